@@ -1,0 +1,1 @@
+"""Training of the bundled toy model: `python -m pipelines.tiny_flux.train --help`."""

@@ -1,0 +1,1 @@
+"""Turns fused functions into compiled graphs."""

@@ -1,0 +1,1 @@
+"""What each device is and what it can do."""

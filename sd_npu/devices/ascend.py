@@ -1,0 +1,78 @@
+"""Which Ascend chip a tensor is on, and what that chip supports."""
+
+import re
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from ..errors import UnsupportedError, one_line
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    bfloat16: bool = True
+    float8: bool = False
+    # The vendor operators that are documented for this chip. Anything else runs on plain torch.
+    operators: frozenset[str] = frozenset()
+    # The older rotary kernel: half mode and a head size of 128 only.
+    legacy_rope: bool = False
+
+
+_EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
+_FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
+
+A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu"})
+A3 = Chip("A3", operators=_FROM_A2)
+# fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`.
+ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"})
+ASCEND_310P = Chip(
+    "310P",
+    bfloat16=False,
+    operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu", "npu_prompt_flash_attention"},
+    legacy_rope=True,
+)
+ASCEND_910A = Chip("910A", bfloat16=False, operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu"}, legacy_rope=True)
+
+# "Ascend910B" with no digit is a first-generation chip, not an A2.
+_NAMES = {
+    r"910B\d": A2,
+    r"910_93": A3,
+    r"950|910_95": ASCEND_950,
+    r"310P": ASCEND_310P,
+    r"910(Pro|Premium)?[AB]?$": ASCEND_910A,
+}
+
+
+def chip_named(soc_name: str) -> Chip:
+    """An unknown chip gets no vendor operators: their limits there are unknown too."""
+    model = soc_name.removeprefix("Ascend")
+    return next((chip for pattern, chip in _NAMES.items() if re.match(pattern, model)), Chip(soc_name, float8=True))
+
+
+def load_torch_npu() -> ModuleType:
+    try:
+        return import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"the Ascend kernels need torch_npu, which cannot be imported ({one_line(error)}); "
+            "install CANN and the torch_npu that matches your torch, or use kernels='auto' on another device"
+        ) from error
+
+
+def current_chip() -> Chip:
+    """The chip of this host; an A2 when there is none to ask."""
+    npu = load_torch_npu().npu
+    return chip_named(npu.get_device_name(0)) if npu.is_available() else A2
+
+
+def require_dtype(chip: Chip, dtype: torch.dtype) -> None:
+    if dtype == torch.bfloat16 and not chip.bfloat16:
+        instead = "torch.float16"
+    elif (dtype.is_floating_point and dtype.itemsize == 1 and not chip.float8) or dtype == torch.float64:
+        instead = "torch.bfloat16" if chip.bfloat16 else "torch.float16"
+    else:
+        return
+    raise UnsupportedError(f"Ascend {chip.name} cannot compute in {dtype}; load the model in {instead}")

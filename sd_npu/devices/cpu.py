@@ -1,0 +1,51 @@
+"""What this host's CPU and toolchain can do."""
+
+import os
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+
+def has_avx512() -> bool:
+    # Asked of torch rather than the CPU, so that ATEN_CPU_CAPABILITY caps our kernels along with torch's.
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def has_avx512_bf16() -> bool:
+    return has_avx512() and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_amx() -> bool:
+    return has_avx512() and torch.cpu._is_amx_tile_supported()
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """False for a half type that this CPU only emulates, several times slower than fp32."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return has_avx512_bf16()
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def cxx_compiler() -> str | None:
+    """The C++ compiler that Inductor would use."""
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX") or default)
+
+
+def cpu_name() -> str:
+    name = platform.processor() or platform.machine()
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        models = (line.partition(":")[2] for line in cpuinfo.read_text().splitlines() if line.startswith("model name"))
+        name = next(models, name).strip()
+    extras = " + AMX" if has_amx() else " + BF16" if has_avx512_bf16() else ""
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}{extras}, {torch.get_num_threads()} threads)"

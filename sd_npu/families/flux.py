@@ -1,0 +1,101 @@
+"""FLUX.1: dev, schnell, Fill, Kontext and the ControlNets."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from diffusers import FluxControlNetModel, FluxTransformer2DModel
+from diffusers.models import attention_dispatch
+from diffusers.models.transformers import transformer_flux as stock
+from torch import Tensor
+
+from .base import Arguments, Family, FusedBlock
+from .binding import UNVETTED, Binder, obstacle, processor_obstacle
+from .parts import Step, clamp_fp16
+from .vetted import is_vetted
+
+_PROCESSOR_HELPERS = ("_get_qkv_projections", "_get_projections", "_get_fused_projections", "apply_rotary_emb")
+_KNOWN_KWARGS = {"attention_mask", "ip_adapter_masks", "ip_hidden_states"}
+
+
+def _attention_obstacle(attn: Any, kwargs: Collection[str]) -> str | None:
+    unknown = set(kwargs) - _KNOWN_KWARGS
+    if why := obstacle(attn, stock.FluxAttention) or processor_obstacle(attn, stock.FluxAttnProcessor, unknown):
+        return why
+    if not all(is_vetted(getattr(stock, helper, None)) for helper in _PROCESSOR_HELPERS):
+        return UNVETTED
+    backend = attn.processor._attention_backend or attention_dispatch._AttentionBackendRegistry._active_backend
+    if backend != "native":
+        return f"uses the attention backend {getattr(backend, 'value', backend)}"
+    return None if attn.processor._parallel_config is None else "runs in parallel over several devices"
+
+
+def _rejoin(text: Tensor, image: Tensor) -> Tensor:
+    """Their concatenation, which is free when they are the two slices that the previous block returned."""
+    whole = None if torch.compiler.is_compiling() else text._base
+    if whole is not None and whole is image._base and whole.ndim == 3 and whole.is_contiguous():
+        slices = whole[:, : text.shape[1]], whole[:, text.shape[1] :]
+        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in (*slices, text, image)]
+        if layouts[:2] == layouts[2:]:
+            return whole
+    return torch.cat([text, image], 1)
+
+
+class _FluxBlock(FusedBlock):
+    processor = stock.FluxAttnProcessor
+    parameters = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "joint_attention_kwargs")
+
+    @staticmethod
+    def mask(arguments: Arguments) -> Tensor | None:
+        return (arguments.get("joint_attention_kwargs") or {}).get("attention_mask")
+
+
+class DoubleBlock(_FluxBlock):
+    stock = stock.FluxTransformerBlock
+    kind = "Flux double"
+
+    def __init__(self, block: Any, bind: Binder) -> None:
+        self.modulate_image = bind.modulation(block.norm1)
+        self.modulate_text = bind.modulation(block.norm1_context)
+        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True)
+        self.update_image = bind.stream_update(block.norm2, block.ff)
+        self.update_text = bind.stream_update(block.norm2_context, block.ff_context)
+
+    def forward(self, step: Step, *streams: Tensor) -> tuple[Tensor, Tensor]:
+        text, image = streams
+        image_update, *image_modulation = self.modulate_image(step, image)
+        text_update, *text_modulation = self.modulate_text(step, text)
+        image_update, text_update, *image_prompt = self.attend(step, image_update, text_update)
+        image = self.update_image(step, image, image_modulation, image_update)
+        if image_prompt:  # IP-Adapter
+            image = image + image_prompt[0]
+        return clamp_fp16(self.update_text(step, text, text_modulation, text_update)), image
+
+
+class SingleBlock(_FluxBlock):
+    stock = stock.FluxSingleTransformerBlock
+    kind = "Flux single"
+
+    def __init__(self, block: Any, bind: Binder) -> None:
+        self.modulate = bind.modulation(block.norm)
+        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True)
+        self.expand = bind.expansion(block.proj_mlp, block.act_mlp)
+        self.contract = bind.linear(block.proj_out)
+        bind.gates(1)
+
+    def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        return (_rejoin(arguments["encoder_hidden_states"], arguments["hidden_states"]),)
+
+    def forward(self, step: Step, *streams: Tensor) -> Tensor:
+        (x,) = streams
+        normed, gate = self.modulate(step, x)
+        expanded = self.expand(step, normed)  # first, as in stock: offload prefetches in the order of calls
+        update = self.contract(step, self.attend(step, normed), expanded)
+        return clamp_fp16(step.kernels.gated_residual(x, gate, update))
+
+    def leave(self, result: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
+        text_tokens = arguments["encoder_hidden_states"].shape[1]
+        return result[:, :text_tokens], result[:, text_tokens:]
+
+
+FAMILY = Family("Flux", (FluxTransformer2DModel, FluxControlNetModel), (DoubleBlock, SingleBlock))

@@ -1,0 +1,197 @@
+"""The operators on a CPU: one class for each kind of arithmetic that beats what torch does by default."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..devices import cpu
+from ..errors import UnsupportedError, one_line
+from . import native
+from .reference import GeluForm, Kernels, Mask, RopeMode, RopeTables, join
+
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_MIN_ROWS = 16  # below this a product is bound by reading the weight, and repacking it only adds to that
+_WIDENED_TILE = 768
+
+
+def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Tensor]) -> _Function:
+    """A custom operator when traced, and a direct call otherwise."""
+    operator = torch.library.custom_op(f"sd_npu::{name}", function, mutates_args=(), device_types="cpu")
+    operator.register_fake(shape_of)
+
+    def call(first: Any, *rest: Any) -> Tensor:
+        traced = torch.compiler.is_compiling() or type(first if isinstance(first, Tensor) else first[0]) is not Tensor
+        return (operator if traced else function)(first, *rest)
+
+    return cast(_Function, call)
+
+
+def _linear_shape(inputs: Sequence[Tensor], weight: Tensor, *_: Any) -> Tensor:
+    return weight.new_empty(*inputs[0].shape[:-1], weight.shape[0])
+
+
+def _joined_shape(streams: Sequence[Tensor], *_: Any) -> Tensor:
+    batch, _tokens, heads, head_size = streams[0].shape
+    return streams[0].new_empty(batch, sum(stream.shape[1] for stream in streams), heads, head_size)
+
+
+def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: str | None) -> Tensor:
+    """The product in fp32, a tile at a time, so that no fp32 copy of the weight or the output ever exists."""
+    out = _linear_shape(inputs, weight)
+    rows = zip(*(part.flatten(0, -2).split(_WIDENED_TILE) for part in (out, *inputs)), strict=True)
+    for out_rows, *input_rows in rows:
+        x = join(input_rows, -1).float()
+        for start in range(0, len(weight), _WIDENED_TILE):
+            tile = slice(start, start + _WIDENED_TILE)
+            y = F.linear(x, weight[tile].float(), None if bias is None else bias[tile].float())
+            out_rows[:, tile] = y if gelu is None else Kernels().gelu(y, cast(GeluForm, gelu))
+    return out
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+native_linear = _opaque_in_graphs(native.linear, "linear", _linear_shape)
+native_attention = _opaque_in_graphs(native.attention, "attention", lambda query, *_: query.new_empty(query.shape))
+native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
+widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
+onednn_linear = _opaque_in_graphs(_onednn_linear, "onednn_linear", lambda x, weight, _: _linear_shape([x], weight))
+
+
+def _all_on_cpu_in(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
+    return all(tensor is None or (tensor.dtype == dtype and tensor.device.type == "cpu") for tensor in tensors)
+
+
+def _is_tall_product(dtype: torch.dtype, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the operands fit each other and have many rows. Torch words the error for those that do not fit."""
+    leading = inputs[0].shape[:-1]
+    return (
+        _all_on_cpu_in(dtype, *inputs, weight, bias)
+        and all(part.shape[:-1] == leading for part in inputs)
+        and sum(part.shape[-1] for part in inputs) == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and math.prod(leading) >= _MIN_ROWS
+    )
+
+
+def _native_head(head_size: int) -> bool:
+    return head_size % native.MULTIPLE == 0 and head_size <= native.MAX_HEAD_SIZE
+
+
+class NativeBf16Kernels(Kernels):
+    name = "cpu avx512-bf16"
+
+    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
+        widths = [weight.shape[0], *(part.shape[-1] for part in inputs)]
+        aligned = all(width % native.MULTIPLE == 0 for width in widths)
+        if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(torch.bfloat16, inputs, weight, bias):
+            return native_linear(list(inputs), weight, bias, gelu)
+        return super().linear(inputs, weight, bias, gelu)
+
+    def norm_rope(
+        self,
+        streams: Sequence[Tensor],
+        weights: Sequence[Tensor | None],
+        eps: float,
+        tables: RopeTables | None,
+        mode: RopeMode,
+    ) -> Tensor:
+        batch, _, heads, head_size = streams[0].shape
+        table_shape = (1, sum(stream.shape[1] for stream in streams), 1, head_size)
+        present = [weight for weight in weights if weight is not None and weight.shape == (head_size,)]
+        cos, sin = tables or (None, None)
+        if (
+            _native_head(head_size)
+            and len(present) == len(streams)
+            and _all_on_cpu_in(torch.bfloat16, *streams, *present)
+            and all(stream.shape[0] == batch and stream.shape[2:] == (heads, head_size) for stream in streams)
+            and _all_on_cpu_in(torch.float32, cos, sin)
+            and all(mode == "interleaved" and table.shape == table_shape for table in tables or ())
+        ):
+            return native_norm_rope(list(streams), present, eps, cos, sin)
+        return super().norm_rope(streams, weights, eps, tables, mode)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
+        batch, _, heads, head_size = query.shape
+        if (
+            mask is None
+            and scale > 0
+            and _native_head(head_size)
+            and _all_on_cpu_in(torch.bfloat16, query, key, value)
+            and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
+            and query.numel() > 0
+            and key.numel() > 0
+        ):
+            return native_attention(query, key, value, scale)
+        return super().attention(query, key, value, mask, scale)
+
+
+class WidenedKernels(Kernels):
+    """For a half type that the CPU only emulates: stored as it is, multiplied in fp32."""
+
+    name = "cpu widened to fp32"
+
+    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
+        if _is_tall_product(weight.dtype, inputs, weight, bias):
+            return widened_linear(list(inputs), weight, bias, gelu)
+        return super().linear(inputs, weight, bias, gelu)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
+        if mask is not None and mask.sdpa.is_floating_point():
+            mask = Mask(mask.sdpa.float())
+        return super().attention(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
+
+
+class OneDnnKernels(Kernels):
+    """For fp32 on CPUs where torch's default BLAS leaves the widest vectors unused."""
+
+    name = "cpu onednn"
+
+    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
+        # On a small weight, oneDNN's set-up outweighs its gain.
+        if weight.numel() < 512 * 512 or not _is_tall_product(torch.float32, inputs, weight, bias):
+            return super().linear(inputs, weight, bias, gelu)
+        out = onednn_linear(join(inputs, -1), weight, bias)
+        return out if gelu is None else self.gelu(out, gelu)
+
+
+@functools.cache
+def _onednn_is_clearly_faster() -> bool:
+    if not (cpu.has_avx512() and torch.backends.mkldnn.is_available()):
+        return False
+    x, weight = (torch.ones(rows, 1024, dtype=torch.float32, device="cpu") for rows in (512, 1024))
+    best = dict.fromkeys((F.linear, _onednn_linear), math.inf)
+    for _ in range(5):
+        for product in best:
+            start = time.perf_counter()
+            product(x, weight, None)
+            best[product] = min(best[product], time.perf_counter() - start)
+    return 1.3 * best[_onednn_linear] < best[F.linear]
+
+
+@functools.cache
+def _native_build_problem() -> str | None:
+    try:
+        native.library()
+    except (UnsupportedError, OSError) as error:
+        return one_line(error)
+    return None
+
+
+def cpu_kernels(dtype: torch.dtype) -> Kernels:
+    if not cpu.multiplies_natively(dtype):
+        return WidenedKernels()
+    if dtype == torch.float32 and _onednn_is_clearly_faster():
+        return OneDnnKernels()
+    # With AMX, torch's own bf16 kernels have wider instructions than ours.
+    if dtype != torch.bfloat16 or not cpu.has_avx512_bf16() or cpu.has_amx():
+        return Kernels()
+    problem = _native_build_problem()
+    return NativeBf16Kernels() if problem is None else Kernels(fallback=f"The bf16 CPU kernels are off: {problem}")

@@ -1,0 +1,139 @@
+"""The public face of the operators: checks the arguments, picks the kernels, and calls them."""
+
+import warnings
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from ..errors import FallbackWarning, OptionError, UnsupportedError
+from ..options import KernelChoice, check_choice
+from .reference import Kernels, RopeMode, RopeTables
+from .selection import select_kernels
+
+_KERNEL_CHOICES = get_args(KernelChoice)
+_ROPE_MODES = get_args(RopeMode)
+
+
+def _kernels_for(choice: KernelChoice, x: Tensor, *others: Tensor | None) -> Kernels:
+    check_choice("kernels", choice, _KERNEL_CHOICES)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, *others)):
+        if choice == "ascend":
+            raise UnsupportedError("the Ascend kernels are for inference; use torch.no_grad() or kernels='auto'")
+        return Kernels()
+    if torch.compiler.is_compiling() and choice != "ascend" and x.device.type != "npu":
+        return Kernels()  # the caller's compiler fuses these itself
+    kernels = select_kernels(choice, x.device, x.dtype)
+    if kernels.fallback is not None:
+        warnings.warn(kernels.fallback, FallbackWarning, stacklevel=3)
+    return kernels
+
+
+def _check_weight(x: Tensor, weight: Tensor | None) -> None:
+    if weight is not None and weight.shape != x.shape[-1:]:
+        raise OptionError(f"the weight must be shaped ({x.shape[-1]},) like the last axis, not {tuple(weight.shape)}")
+
+
+def _tables(kernels: Kernels, x: Tensor, cos: Tensor, sin: Tensor, mode: RopeMode) -> RopeTables:
+    check_choice("mode", mode, _ROPE_MODES)
+    if x.ndim != 4 or x.shape[-1] % 2:
+        raise OptionError(f"RoPE takes (batch, tokens, heads, even head size), not {tuple(x.shape)}")
+    batch, tokens, _, head_size = x.shape
+    if cos.is_complex() or sin.is_complex():
+        raise OptionError("RoPE tables must be real: pass the real and imaginary parts, each widened to the head size")
+    if cos.shape != sin.shape or cos.shape[-2:] != (tokens, head_size) or cos.shape[:-2] not in ((), (1,), (batch,)):
+        raise OptionError(
+            f"cos and sin must be shaped ({tokens}, {head_size}) or ({batch}, {tokens}, {head_size}), "
+            f"not {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+    return kernels.rope_tables(cos, sin, x, mode)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, kernels: KernelChoice = "auto") -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight over the last axis, in x's dtype."""
+    _check_weight(x, weight)
+    return _kernels_for(kernels, x, weight).rms_norm(x, weight, eps)
+
+
+def ada_layer_norm(
+    x: Tensor, shift: Tensor, scale: Tensor, eps: float = 1e-6, *, kernels: KernelChoice = "auto"
+) -> Tensor:
+    """LayerNorm(x) * (1 + scale) + shift. The modulation is (batch, width) or (batch, 1 or tokens, width)."""
+    return _kernels_for(kernels, x, shift, scale).ada_layer_norm(x, shift, scale, eps)
+
+
+def gated_residual(residual: Tensor, gate: Tensor, x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:
+    """residual + gate * x. The gate is (batch, width) or (batch, 1 or tokens, width)."""
+    return _kernels_for(kernels, x, residual, gate).gated_residual(residual, gate, x)
+
+
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, mode: RopeMode = "interleaved", *, kernels: KernelChoice = "auto"
+) -> Tensor:
+    """Rotates x (batch, tokens, heads, head size) by full-width tables, (tokens, head size) or one a sample.
+
+    "interleaved" pairs neighbouring channels, as Flux does; "half" pairs the first half with the second.
+    """
+    chosen = _kernels_for(kernels, x, cos, sin)
+    return chosen.rope(x, _tables(chosen, x, cos, sin, mode), mode)
+
+
+def rms_norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    mode: RopeMode = "interleaved",
+    *,
+    kernels: KernelChoice = "auto",
+) -> Tensor:
+    """`rope(rms_norm(x, weight, eps), cos, sin, mode)`, for queries and keys."""
+    _check_weight(x, weight)
+    chosen = _kernels_for(kernels, x, weight, cos, sin)
+    return chosen.norm_rope([x], [weight], eps, _tables(chosen, x, cos, sin, mode), mode)
+
+
+def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none", *, kernels: KernelChoice = "auto") -> Tensor:
+    """`F.gelu`, but with `approximate` honoured on every chip."""
+    check_choice("approximate", approximate, ("none", "tanh"))
+    return _kernels_for(kernels, x).gelu(x, approximate)
+
+
+def fast_gelu(x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:
+    """x * sigmoid(1.702 x): an approximation, up to 0.021 away from GELU."""
+    return _kernels_for(kernels, x).gelu(x, "fast")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    *,
+    kernels: KernelChoice = "auto",
+) -> Tensor:
+    """Scaled dot-product attention on (batch, tokens, heads, head size) tensors.
+
+    The mask is as in torch: True keeps a key, and floats are added to the scores. It broadcasts to
+    (batch, heads, queries, keys), except that one shaped (batch, keys) is a padding mask, as in diffusers.
+    """
+    if query.ndim != 4 or key.shape != value.shape or (key.shape[:1], key.shape[2:]) != (query.shape[:1], query.shape[2:]):
+        raise OptionError(
+            "attention takes (batch, tokens, heads, head size) tensors that differ only in the query's tokens, "
+            f"not {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+        )
+    if not query.dtype == key.dtype == value.dtype:
+        raise OptionError(f"attention takes one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
+    chosen = _kernels_for(kernels, query, key, value, mask)
+    prepared = None if mask is None else chosen.prepare_mask(mask, query, query.shape[1], key.shape[1])
+    return chosen.attention(query, key, value, prepared, query.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def channels_last(x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:
+    """x as `channels_last` (4-D) or `channels_last_3d` (5-D). Plainly contiguous on an NPU, which refuses both."""
+    check_choice("kernels", kernels, _KERNEL_CHOICES)
+    if kernels == "ascend" or x.device.type == "npu" or x.ndim not in (4, 5):
+        return x.contiguous()
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)

@@ -1,0 +1,96 @@
+"""Our own bf16 kernels for CPUs with AVX-512 BF16. Callers check shapes and dtypes: the C++ trusts its arguments."""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Sequence
+from ctypes import c_float, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from ..reference import FAST_GELU_SLOPE
+from .build import load_library
+
+MULTIPLE = 32  # of every width and head size
+MAX_HEAD_SIZE = 256
+# (a, b) in x * sigmoid(x * (a + b x^2)); a = 0 means no activation.
+GELU_COEFFICIENTS = {None: (0.0, 0.0), "tanh": (1.5957691216, 0.0713548163), "fast": (FAST_GELU_SLOPE, 0.0)}
+_HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    kernels = load_library()
+    pointer, size = c_void_p, c_int64
+    for name, result, arguments in (
+        ("linear_scratch", size, [size]),
+        ("linear", None, [pointer, pointer, size, *[pointer] * 3, *[size] * 3, c_float, c_float, pointer, size]),
+        ("attention_scratch", size, [size] * 3),
+        ("attention", None, [*[pointer] * 4, *[size] * 5, c_float, pointer, size]),
+        ("norm_rope", None, [pointer, pointer, c_float, *[pointer] * 3, *[size] * 7]),
+        ("madvise", ctypes.c_int, [pointer, ctypes.c_size_t, ctypes.c_int]),  # libc's, through our library
+    ):
+        function = getattr(kernels, name)
+        function.restype, function.argtypes = result, arguments
+    return kernels
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    """Asks for huge pages: faulting in 4 KB pages costs more than an elementwise kernel that fills them."""
+    tensor = like.new_empty(shape)
+    skip = -tensor.data_ptr() % _HUGE_PAGE
+    length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        library().madvise(tensor.data_ptr() + skip, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: str | None) -> Tensor:
+    inputs, weight = [part.contiguous() for part in inputs], weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    threads, count = torch.get_num_threads(), len(inputs)
+    out = _empty(weight, *inputs[0].shape[:-1], len(weight))
+    scratch = _empty(weight, library().linear_scratch(threads) // weight.itemsize)
+    library().linear(
+        (c_void_p * count)(*map(_address, inputs)),
+        (c_int64 * count)(*(part.shape[-1] for part in inputs)),
+        count,
+        *map(_address, (weight, bias, out)),
+        out.numel() // len(weight),
+        *weight.shape,
+        *GELU_COEFFICIENTS[gelu],
+        _address(scratch),
+        threads,
+    )
+    return out
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    batch, queries, heads, head_size = query.shape
+    threads, keys = torch.get_num_threads(), key.shape[1]
+    out = _empty(query, *query.shape)
+    scratch = _empty(query, library().attention_scratch(keys, head_size, threads) // query.itemsize)
+    sizes = (batch, queries, keys, heads, head_size)
+    library().attention(*map(_address, (query, key, value, out)), *sizes, scale, _address(scratch), threads)
+    return out
+
+
+def norm_rope(
+    streams: Sequence[Tensor], weights: Sequence[Tensor], eps: float, cos: Tensor | None, sin: Tensor | None
+) -> Tensor:
+    batch, _, heads, head_size = streams[0].shape
+    total, offset = sum(stream.shape[1] for stream in streams), 0
+    out = _empty(streams[0], batch, total, heads, head_size)
+    tables = [None if table is None else table.contiguous() for table in (cos, sin)]
+    for stream, weight in zip(streams, weights, strict=True):
+        inputs = (stream.contiguous(), weight.contiguous())
+        sizes = (batch, stream.shape[1], offset, total, heads, head_size)
+        library().norm_rope(*map(_address, inputs), eps, *map(_address, (*tables, out)), *sizes, torch.get_num_threads())
+        offset += stream.shape[1]
+    return out

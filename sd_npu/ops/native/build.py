@@ -1,0 +1,65 @@
+"""Compiles kernels.cpp at first use, and keeps the library for later processes."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ...devices.cpu import cxx_compiler
+from ...errors import UnsupportedError
+
+_SOURCE = Path(__file__).with_name("kernels.cpp")
+_FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-mfma")
+_INSTRUCTIONS = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512bf16")
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("SD_NPU_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sd_npu"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _compile(output: Path) -> None:
+    compiler = cxx_compiler()
+    if compiler is None:
+        raise UnsupportedError("no C++ compiler was found (install g++, or set CXX)")
+    command = [compiler, *_FLAGS, *_INSTRUCTIONS, str(_SOURCE), "-o", str(output)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        complaint = next((line for line in result.stderr.splitlines() if "error" in line), f"exit {result.returncode}")
+        raise UnsupportedError(f"the C++ compiler {compiler} failed ({complaint})")
+
+
+def _store(content: bytes, path: Path) -> None:
+    """Atomically, since other processes may be looking for the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+def load_library() -> ctypes.CDLL:
+    # A file's name holds the digests of its recipe and of its own bytes, so a stale or damaged one is never loaded.
+    stem = "kernels-v1-" + _digest(_SOURCE.read_bytes() + repr((_FLAGS, _INSTRUCTIONS)).encode())
+    with suppress(OSError):
+        for path in cache_folder().glob(f"{stem}-*.so"):
+            if path.stem == f"{stem}-{_digest(path.read_bytes())}":
+                return ctypes.CDLL(str(path))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernels.so")
+        _compile(built)
+        content = built.read_bytes()
+        cached = cache_folder() / f"{stem}-{_digest(content)}.so"
+        try:
+            _store(content, cached)
+            return ctypes.CDLL(str(cached))
+        except OSError:  # a read-only home costs a build in each process, nothing more
+            return ctypes.CDLL(str(built))

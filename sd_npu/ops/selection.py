@@ -1,0 +1,20 @@
+"""Picks the kernels for a tensor. They follow its device, never the host's."""
+
+import torch
+
+from ..devices import ascend
+from ..options import KernelChoice
+from .ascend import AscendKernels
+from .cpu import cpu_kernels
+from .reference import Kernels
+
+
+def select_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Kernels:
+    # device.type, not is_cuda, which transfer_to_npu makes true for NPU tensors.
+    if choice == "ascend" or device.type == "npu":
+        chip = ascend.current_chip()
+        ascend.require_dtype(chip, dtype)
+        return Kernels() if choice == "torch" else AscendKernels(chip)
+    if choice == "auto" and device.type == "cpu":
+        return cpu_kernels(dtype)
+    return Kernels()

@@ -1,0 +1,100 @@
+"""One patched block: decides on each call how it runs."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..families.base import FusedBlock
+from ..families.binding import UNVETTED
+from ..families.vetted import is_vetted
+from .check import BlockCheck, InconclusiveError
+from .hooks import has_global_hooks
+from .patch import Patch
+from .session import Route, Session, Setup
+from .step import Forward, bind, by_name, current_forward, run_fused
+
+_GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
+
+
+@dataclass
+class Outcome:
+    """How a block last ran, or would run."""
+
+    left_stock: str | None = None
+    kind: str = ""
+    fusions: Counter[str] = field(default_factory=Counter)
+    called: list[tuple[nn.Module, str]] = field(default_factory=list)
+    route: Route | None = None
+
+
+class BlockPatch(Patch):
+    def __init__(self, session: Session, family: str, fused: type[FusedBlock]) -> None:
+        super().__init__(session, family)
+        self.fused = fused
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """Why the whole block must run stock."""
+        if type(module) is not self.fused.stock:
+            return f"is a subclass, {type(module).__name__}"
+        if not self.installed:
+            return "has a forward that other code replaced"
+        if not is_vetted(type(module).forward):
+            return UNVETTED
+        if has_global_hooks():
+            return "runs under global module hooks, which must see every submodule"
+        return self.fused.obstacle(module)
+
+    def outcome(self, module: nn.Module) -> Outcome:
+        if self.last is not None:
+            return self.last
+        if why := self.obstacle(module):
+            return Outcome(why)
+        block, binder = bind(self.fused, module, {})
+        return Outcome(None, block.kind, binder.fusions, binder.called)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self.session
+
+        def stock(why: str) -> Any:
+            self.last = Outcome(why)
+            return type(module).forward(module, *args, **kwargs)
+
+        if why := self.obstacle(module) or (_GRADIENTS if torch.is_grad_enabled() else None):
+            if why in (UNVETTED, _GRADIENTS):
+                session.fall_back(why, f"{type(module).__name__} runs stock: it {why}")
+            return stock(why)
+        arguments = by_name(self.fused, args, kwargs)
+        if arguments is None:
+            return stock("was called with unexpected arguments")
+
+        block, binder = bind(self.fused, module, arguments)
+        for part, why in binder.called:
+            if why.endswith(UNVETTED):
+                session.fall_back(UNVETTED, f"{type(part).__name__} runs stock: it {why}")
+        forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
+        variant = (block.mask(arguments) is not None, *binder.layers)
+        to_compile = run_fused if binder.traceable and forward.compile_blocks else None
+        route = session.route(f"{block.kind} blocks", Setup.of(x), variant, to_compile)
+
+        output = None
+        if session.needs_check(route, module, batched=len(x) > 1):
+            forward.ran_check = True
+            try:
+                output = BlockCheck(session, route, module, arguments, forward).run(block, binder.traceable)
+            except InconclusiveError as problem:
+                output = stock(f"is unchecked: {problem}")  # if the input is at fault, this raises
+                if problem.lasting:
+                    session.leave_stock(route, str(problem))
+                else:
+                    session.fall_back("non-finite", f"{route.label}: {problem}")
+                return output
+            route.passed[len(x) > 1].add(id(module))
+        if route.left_stock:
+            return stock(f"stepped down: {route.left_stock}")
+        self.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
+        if output is None:
+            output = session.run(route, lambda graph: route.call(block, arguments, forward, graph))
+        return output

@@ -1,0 +1,132 @@
+"""One patched transformer or ControlNet: opens the forward that its blocks share, or runs it all as one graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compiler.graph import Graph
+from ..errors import VerificationError
+from ..families.base import Arguments, FusedBlock
+from ..families.binding import Binder, is_hooked
+from ..ops.reference import Kernels
+from .block import BlockPatch, Outcome
+from .check import NON_FINITE, attempt
+from .compare import Reference, is_finite
+from .hooks import shallow_copy
+from .patch import Patch, is_our_forward, patch_of
+from .session import Route, Setup
+from .step import Forward, bind, call_block, current_forward
+
+_Bound = dict[nn.Module, tuple[BlockPatch, FusedBlock, Binder]]
+
+
+class _InlineBlock:
+    """Stands in for a block while the model's own loop is traced."""
+
+    def __init__(self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Forward):
+        self.block, self.kernels, self.fast_gelu, self.forward = block, kernels, fast_gelu, forward
+        self.context_pre_only = getattr(module, "context_pre_only", None)  # SD3's loop reads it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.block.parameters, args, strict=False)) | kwargs
+        return call_block(self.block, arguments, self.kernels, self.fast_gelu, self.forward)
+
+
+def _run_model(model: nn.Module, hidden_states: Tensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """The function that is compiled."""
+    return type(model).forward(model, hidden_states, *args, **kwargs)
+
+
+class ModelPatch(Patch):
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
+        if self.session.options.compile == "model" and isinstance(x, Tensor) and not torch.is_grad_enabled():
+            if self.session.wants_graph(Setup.of(x)):
+                if bound := self._bind_all(module, rest):
+                    return self._as_one_graph(module, bound, x, args[1:], rest)
+                self.session.note(
+                    f"{type(module).__name__} has hooks or stock parts inside, which one graph cannot hold: "
+                    "it ran as with compile='blocks'"
+                )
+        return self._block_by_block(module, args, kwargs, Forward())
+
+    def _block_by_block(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forward: Forward) -> Any:
+        token = current_forward.set(forward)
+        try:
+            output = type(module).forward(module, *args, **kwargs)
+        finally:
+            current_forward.reset(token)
+        # Overflow usually starts deeper than the blocks that are checked. Only a checking forward may sync.
+        if forward.ran_check and not is_finite(output):
+            self.session.fall_back("non-finite", f"{type(module).__name__} gave {NON_FINITE}")
+        return output
+
+    def _bind_all(self, model: nn.Module, kwargs: Arguments) -> _Bound | None:
+        """Every block, bound; None if anything inside the model has to run outside a graph."""
+        bound: _Bound = {}
+        extras = {key: None for key in kwargs.get("joint_attention_kwargs") or () if key != "scale"}
+        for child in model.children():
+            members = list(child) if isinstance(child, nn.ModuleList) else [child]
+            for member in members:
+                patch = patch_of(member)
+                if not isinstance(patch, BlockPatch):
+                    if any(is_hooked(inner) or patch_of(inner) for inner in member.modules()):
+                        return None
+                    continue
+                hooked = member._forward_hooks or member._forward_pre_hooks or not is_our_forward(member.forward)
+                if hooked or patch.session is not self.session or patch.obstacle(member):
+                    return None
+                block, binder = bind(patch.fused, member, {"joint_attention_kwargs": extras})
+                if not binder.traceable:
+                    return None
+                bound[member] = (patch, block, binder)
+        return bound
+
+    def _as_one_graph(self, model: nn.Module, bound: _Bound, x: Tensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        session = self.session
+        masked = (kwargs.get("joint_attention_kwargs") or {}).get("attention_mask") is not None
+        variant = (id(model), masked, *(layer for _, _, binder in bound.values() for layer in binder.layers))
+        route = session.route(type(model).__name__, Setup.of(x), variant, _run_model)
+
+        def call(graph: Graph | None, x: Tensor = x) -> Any:
+            if graph is None:
+                return self._block_by_block(model, (x, *args), kwargs, Forward(compile_blocks=False))
+            output = graph(_with_inline_blocks(model, bound, route), x, args, kwargs)
+            for patch, block, binder in bound.values():
+                patch.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
+            return output
+
+        if route.graph is None or not session.needs_check(route, model, batched=len(x) > 1):
+            return session.run(route, call)
+        # The uncompiled run checks the blocks against stock, and is then the reference for the graph.
+        reference = Reference(lambda given: call(None, given["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype)
+        if not is_finite(reference.output):
+            return reference.output
+        if any(patch.last is not None and patch.last.left_stock for patch, _, _ in bound.values()):
+            session.drop_graph(route, "check", "some of its blocks run stock", VerificationError)
+            return reference.output
+        output, problem = attempt(lambda: call(route.graph))
+        outcomes = [(patch, patch.last) for patch, _, _ in bound.values()]
+        if problem := problem or reference.mismatch(output):
+            session.drop_graph(route, "check", f"the graph failed the first-call check: {problem}", VerificationError)
+            return call(None)
+        for patch, outcome in outcomes:  # measuring the noise may have run the blocks one by one again
+            patch.last = outcome
+        route.passed[len(x) > 1].add(id(model))
+        return output
+
+
+def _with_inline_blocks(model: nn.Module, bound: _Bound, route: Route) -> nn.Module:
+    twin, forward = shallow_copy(model), Forward()
+    for name, child in model.named_children():
+        if isinstance(child, nn.ModuleList) and any(member in bound for member in child):
+            del twin._modules[name]
+            twin.__dict__[name] = [
+                _InlineBlock(member, bound[member][1], route.kernels, route.fast_gelu, forward)
+                if member in bound
+                else member
+                for member in child
+            ]
+    return twin

@@ -1,0 +1,74 @@
+"""Attaches a patch to a module, and takes it off again."""
+
+import copy
+import functools
+import types
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import hooks
+from .session import Session
+
+_ATTRIBUTE = "_sd_npu"
+_forwards: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+
+
+class Patch(ABC):
+    """Runs in place of one module's stock forward. It holds no reference to the module, so copies use their own."""
+
+    def __init__(self, session: Session, family: str) -> None:
+        self.session, self.family = session, family
+        self.installed = True  # False where other code has replaced the forward, and ours is never reached
+        self.last: Any = None
+
+    @abstractmethod
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, session=copy.deepcopy(self.session, memo), last=None)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model is a stock model, which loads without sd_npu."""
+        return type(None), ()
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def is_our_forward(forward: Any) -> bool:
+    return isinstance(forward, types.MethodType) and forward.__func__ in _forwards
+
+
+@functools.cache
+def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
+    # A user's own torch.compile must not trace this: it would freeze one call's decisions, and skip the check.
+    @torch.compiler.disable(reason="sd_npu.accelerate compiles this module itself; use compile='model' for one graph")
+    @functools.wraps(cls.forward)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        patch = patch_of(module)
+        return type(module).forward(module, *args, **kwargs) if patch is None else patch(module, args, kwargs)
+
+    _forwards.add(forward)
+    return forward
+
+
+def attach(module: nn.Module, patch: Patch) -> None:
+    """Replaces any earlier patch. The forward stays where it is, since wrappers added since may hold it."""
+    earlier = patch_of(module)
+    if earlier is None or not earlier.installed or "forward" not in module.__dict__:
+        patch.installed = hooks.slide_beneath(module, types.MethodType(_forward_for(type(module)), module))
+    module.__dict__[_ATTRIBUTE] = patch
+
+
+def detach(module: nn.Module) -> None:
+    """If a foreign wrapper still holds our forward, it finds no patch from now on, and runs stock."""
+    if module.__dict__.pop(_ATTRIBUTE, None) is not None:
+        hooks.slide_out(module, is_our_forward)
