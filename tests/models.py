@@ -7,8 +7,10 @@ import torch
 from diffusers.models import activations
 from torch import nn
 
+import sd_npu
 from pipelines.tiny_flux import parts
 
+DEVICE = torch.device("cpu")  # set by pytest's --device
 # Wide enough for the CPU's own kernels, which take multiples of 32.
 HEADS, HEAD_SIZE = 2, 32
 WIDTH = HEADS * HEAD_SIZE
@@ -54,12 +56,26 @@ def randomise(module, seed=0):
             weight.copy_(noise * weight[0].numel() ** -0.5)
         else:
             weight.copy_(0.2 * noise + name.endswith("weight"))
-    return module.eval()
+    return module.eval().to(DEVICE)
 
 
 def make_model(family, **overrides):
     cls, config = MODELS[family]
     return randomise(cls(**config | overrides))
+
+
+def accelerate(target, **options):
+    """Uncompiled unless a test asks, and with the model's own GELU on an NPU too."""
+    return sd_npu.accelerate(target, **{"compile": False, "gelu": "exact"} | options)
+
+
+def make_pair(family, **options):
+    """An accelerated model and a stock one with the same weights."""
+    return accelerate(make_model(family), **options), make_model(family)
+
+
+def summary(target):
+    return sd_npu.report(target).to_dict()
 
 
 @torch.no_grad()
@@ -176,3 +192,12 @@ def denoise(pipe, batch=1, negative=False, **options):
 
 def assert_same_at_every_step(got, want):
     assert max(error(ours, stock) for ours, stock in zip(got, want, strict=True)) <= 1e-4
+
+
+def assert_same(got, want):
+    assert error(got, want) <= 1e-5
+
+
+def assert_differs(got, want):
+    """Far beyond any tolerance: without this, a feature that was dropped on both sides would pass."""
+    assert error(got, want) > 1e-3

@@ -2,6 +2,12 @@
 
 from pathlib import Path
 
+TINY_FLUX_SIZE = (64, 64)
+TINY_FLUX_NOTICE = (
+    "The bundled model is a toy for trying and testing. At 64 px it draws a red, green, blue, yellow, purple or white "
+    "circle, square or triangle, alone or left of, right of, above or below another. --model loads a real one."
+)
+
 
 def tiny_flux_path() -> Path:
     """The folder of the bundled Flux, for `FluxPipeline.from_pretrained`.

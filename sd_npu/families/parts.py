@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.reference import GeluForm, Kernels, Mask, RopeTables, join
@@ -21,6 +20,7 @@ class Step:
     kernels: Kernels
     fast_gelu: bool
     temb: Tensor
+    activated_temb: Tensor  # its SiLU, which every modulation starts from
     rope: RopeTables | None
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
@@ -112,7 +112,7 @@ class Modulation:
     vectors: int
 
     def __call__(self, step: Step, x: Tensor) -> Any:
-        vectors = self.linear(step, F.silu(step.temb).to(x.dtype)).chunk(self.vectors, 1)
+        vectors = self.linear(step, step.activated_temb.to(x.dtype)).chunk(self.vectors, 1)
         if self.vectors == 2:
             scale, shift = vectors
             return self.norm(step, x, shift, scale)

@@ -1,8 +1,9 @@
 """Does a fused result agree with stock's, as far as the dtype can tell?"""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from ..families.base import Arguments
 
-# A distance below this passes outright. Above it, it must be explained by rounding (see Reference.mismatch).
+# A distance below this passes outright. Above it, it must be explained by rounding (see Reference._noise).
 _SURELY_EQUAL = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 _SURELY_EQUAL_WIDE = 1e-4
-_NOISE_ALLOWANCE = 3
 _TOKENS_AT_ONCE = 512
 
 
@@ -26,30 +26,43 @@ def is_finite(output: Any) -> bool:
     return all(math.isfinite(bound.item()) for bound in extremes)
 
 
-def _distance(got: Tensor, want: Tensor, start: Tensor | None, got_start: Tensor | None, step: float) -> float:
-    """The worst token's error, relative to what stock adds to a token. Without a `start`, the whole tensor's."""
-    if got.shape != want.shape:
-        return math.inf
-    if start is None or got_start is None:
-        return ((got.float() - want.float()).norm() / want.float().norm().clamp_min(1e-30)).item()
-    if want.numel() == 0:
-        return 0.0
+class _Distance(NamedTuple):
+    overall: float
+    worst_token: float
+
+
+_FAR = _Distance(math.inf, math.inf)
+# How many times the measured rounding noise may be exceeded. The worst token's error is the more erratic.
+_ALLOWANCE = _Distance(overall=2.5, worst_token=6)
+
+
+def _relative(error: Tensor, size: Tensor) -> float:
+    ratio = (error / size.clamp_min(1e-30)).max().item()
+    return math.inf if math.isnan(ratio) else ratio
+
+
+def _output_distance(got: Tensor, want: Tensor) -> _Distance:
+    return _Distance(_relative((got.float() - want.float()).norm(), want.float().norm()), 0)
+
+
+def _update_distance(got: Tensor, got_start: Tensor, want: Tensor, start: Tensor, step: float) -> _Distance:
+    """The error in what was added to a stream, relative to what stock added."""
     errors, sizes = [], []
-    for chunks in zip(*(x.split(_TOKENS_AT_ONCE, 1) for x in (got, want, start, got_start)), strict=True):
-        ours, stock, before, our_before = (chunk.float() for chunk in chunks)
+    for chunks in zip(*(x.split(_TOKENS_AT_ONCE, 1) for x in (got, got_start, want, start)), strict=True):
+        ours, our_before, stock, before = (chunk.float() for chunk in chunks)
         added = stock - before
         # Adding to a large stream rounds away up to one step of it, whoever does the adding.
         rounding = step * torch.maximum(stock.abs(), before.abs())
         errors.append(((ours - our_before - added).abs() - rounding).clamp_min(0).norm(dim=-1))
         sizes.append(added.norm(dim=-1))
     error, size = torch.cat(errors, 1), torch.cat(sizes, 1)
-    return (error / torch.maximum(size, size.median()).clamp_min(1e-30)).max().item()
+    return _Distance(_relative(error.norm(), size.norm()), _relative(error, torch.maximum(size, size.mean())))
 
 
 def _nudged(x: Tensor, step: float) -> Tensor:
-    """x with about as much error as one more rounding would add, and no random numbers used."""
+    """x with every other value about one rounding step off. It draws no random numbers."""
     x = x.clone()
-    x[..., ::5] *= 1 + step
+    x[..., ::2] *= 1 + step
     return x
 
 
@@ -63,34 +76,41 @@ class Reference:
         self._run, self._arguments, self._streams = run, arguments, streams
         self._step = torch.finfo(dtype).eps
         self._surely_equal = _SURELY_EQUAL.get(dtype, _SURELY_EQUAL_WIDE)
-        self._noise: float | None = None
         self.output = run(arguments)
 
-    def _distance_of(self, output: Any, arguments: Arguments) -> float:
+    def _distance(self, output: Any, arguments: Arguments) -> _Distance:
         got, want = tensors_in(output), tensors_in(self.output)
-        if [x is None for x in got] != [x is None for x in want]:
-            return math.inf
-        distances = [0.0]
+        if [getattr(x, "shape", None) for x in got] != [getattr(x, "shape", None) for x in want]:
+            return _FAR
+        distances = [_Distance(0, 0)]
         for index, (ours, stock) in enumerate(zip(got, want, strict=True)):
-            if ours is not None and stock is not None:
-                name = self._streams[index] if self._streams else ""
-                distances.append(_distance(ours, stock, self._arguments.get(name), arguments.get(name), self._step))
-        return math.inf if any(map(math.isnan, distances)) else max(distances)
+            if ours is None or stock is None or stock.numel() == 0:
+                continue
+            if self._streams:
+                name = self._streams[index]
+                distances.append(_update_distance(ours, arguments[name], stock, self._arguments[name], self._step))
+            else:
+                distances.append(_output_distance(ours, stock))
+        return _Distance(*map(max, zip(*distances, strict=True)))
+
+    @functools.cached_property
+    def _noise(self) -> _Distance:
+        """How far the reference itself moves when its input is rounded differently.
+
+        Peaked attention and outlier channels magnify rounding, by a factor that only this block and input can tell.
+        """
+        names = [name for name in ("hidden_states", "encoder_hidden_states", "temb") if name in self._arguments]
+        nudged = self._arguments | {name: _nudged(self._arguments[name], self._step) for name in names}
+        noise = self._distance(self._run(nudged), nudged)
+        return noise if math.isfinite(sum(noise)) else _Distance(0, 0)
 
     def mismatch(self, output: Any) -> str | None:
-        distance = self._distance_of(output, self._arguments)
-        if distance <= self._surely_equal:
+        distance = self._distance(output, self._arguments)
+        if math.isinf(sum(distance)):
+            return "the result was non-finite, misshapen or far off"
+        if max(distance) <= self._surely_equal:
             return None
-        # Peaked attention and outlier channels magnify rounding, by a factor that only this block and this input
-        # can tell. So measure it: how far does the reference itself move when its input is rounded differently?
-        if self._noise is None:
-            names = self._streams or ("hidden_states",)
-            nudged = self._arguments | {name: _nudged(self._arguments[name], self._step) for name in names}
-            noise = self._distance_of(self._run(nudged), nudged)
-            self._noise = noise if math.isfinite(noise) else 0.0
-        allowed = max(self._surely_equal, _NOISE_ALLOWANCE * self._noise)
-        if distance <= allowed:
-            return None
-        if math.isinf(distance):
-            return "the output was non-finite or of the wrong shape"
-        return f"the result was {distance:.2%} off where rounding explains {allowed:.2%}"
+        for what, error, noise, allowance in zip(("the result", "a token"), distance, self._noise, _ALLOWANCE, strict=True):
+            if error > (allowed := max(self._surely_equal, allowance * noise)):
+                return f"{what} was {error:.2%} off where rounding explains {allowed:.2%}"
+        return None

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..families.base import Arguments, FusedBlock
@@ -21,13 +23,15 @@ class Forward:
     def __init__(self, compile_blocks: bool = True) -> None:
         self.compile_blocks = compile_blocks
         self.ran_check = False
-        self._prepared: dict[str, tuple[tuple[Tensor, ...], Any]] = {}
+        self._prepared: dict[str, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: str, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
+        """`prepare()`, run again only if a hook has replaced one of its `sources` or edited it in place."""
+        versions = [] if torch.compiler.is_compiling() else [x._version for x in sources if not x.is_inference()]
         known = self._prepared.get(key)
-        if known is None or not all(old is new for old, new in zip(known[0], sources, strict=True)):
-            known = self._prepared[key] = (sources, prepare())
-        return known[1]
+        if known is None or known[1] != versions or not all(a is b for a, b in zip(known[0], sources, strict=True)):
+            known = self._prepared[key] = (sources, versions, prepare())
+        return known[2]
 
 
 current_forward: ContextVar[Forward | None] = ContextVar("sd_npu_forward", default=None)
@@ -74,5 +78,7 @@ def call_block(
         rope = forward.once(f"rope {form}", (cos, sin), lambda: kernels.rope_tables(cos, sin, like, "interleaved"))
     if mask is not None:
         prepared_mask = forward.once(f"mask {form}", (mask,), lambda: kernels.prepare_mask(mask, like, tokens, tokens))
-    step = Step(kernels, fast_gelu, arguments["temb"], rope, prepared_mask, attention_kwargs)
+    temb = arguments["temb"]
+    activated_temb = forward.once("silu", (temb,), lambda: F.silu(temb))
+    step = Step(kernels, fast_gelu, temb, activated_temb, rope, prepared_mask, attention_kwargs)
     return block.leave(run(block, step, streams), arguments)

@@ -1,0 +1,54 @@
+"""The `sd-npu` command. Nothing here imports torch until a command has checked its arguments."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..errors import Error, one_line
+from .bench import bench
+from .generate import generate
+from .terminal import warn
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(bench)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
+    """Make stock diffusers pipelines fast on Ascend NPUs, CUDA and CPUs."""
+    if version:
+        typer.echo(f"sd-npu {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    warn(str(message).removeprefix("sd_npu: "))
+
+
+def _explain(error: Exception) -> str:
+    if hasattr(error, "format_message"):  # a usage error; typer's classes for them have moved between releases
+        return " ".join(error.format_message().split())
+    if isinstance(error, Error):
+        return " ".join(str(error).split())
+    return f"{type(error).__name__}: {one_line(error)} (SD_NPU_DEBUG=1 shows the traceback)"
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        status = app(prog_name="sd-npu", standalone_mode=False)
+    except typer.Abort:
+        status = 130
+    except Exception as error:
+        if os.environ.get("SD_NPU_DEBUG"):
+            raise
+        typer.echo(f"error: {_explain(error)}", err=True)
+        status = getattr(error, "exit_code", 1)
+    sys.exit(status or 0)

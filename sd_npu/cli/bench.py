@@ -1,0 +1,117 @@
+"""`sd-npu bench`: eager diffusers, torch.compile and sd_npu, side by side."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..errors import OptionError
+from . import flags
+from .files import local_or_hub
+from .terminal import progress_bars, quieten_libraries
+
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "SD_NPU_CACHE")
+
+
+@contextmanager
+def _compile_caches(warm: bool) -> Iterator[None]:
+    """Points this process at empty caches, so that a first call means the same on every run."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if not warm:
+            os.environ.update(dict.fromkeys(_CACHES, folder))
+        yield
+
+
+def _print_table(result: dict[str, Any]) -> None:
+    def shown(value: float | None, pattern: str, unit: float = 1) -> str:
+        return "-" if value is None else pattern.format(value / unit)
+
+    table = Table("", *(row["name"] for row in result["results"]), box=box.SIMPLE_HEAD)
+    lines = {
+        "step, median": lambda row: shown(row["step_s"], "{:.3f} s"),
+        "step, range": lambda row: f"{row['step_min_s']:.3f}-{row['step_max_s']:.3f} s",
+        "speed-up": lambda row: shown(row["speedup"], "{:.2f}x"),
+        f"first call, {result['cache']} cache": lambda row: shown(row["first_call_s"], "{:.1f} s"),
+        "peak above the weights": lambda row: shown(row["peak_bytes"], "{:.0f} MB", 1e6),
+        "error against stock": lambda row: shown(row["error_vs_stock"], "{:.1e}"),
+        "error against float64": lambda row: shown(row["error_vs_float64"], "{:.1e}"),
+        "matrix products alone": lambda row: shown(row["matmul_share"], "{:.0%}"),
+    }
+    for title, cell in lines.items():
+        cells = [cell(row) for row in result["results"]]
+        if set(cells) != {"-"}:
+            table.add_row(title, *cells)
+    console = Console(markup=False, highlight=False, emoji=False)
+    typer.echo(f"{result['model']}, {result['size'][0]}x{result['size'][1]}, {result['dtype']}")
+    typer.echo(f"Measured on {result['measured_on']}, {result['rounds']} interleaved rounds")
+    console.print(table)
+    typer.echo(
+        f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights. Matrix products: "
+        f"{result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
+        f"at best {result['matmul_flops_per_s'] / 1e9:.0f} GFLOP/s (measured)."
+    )
+    remarks = [f"{name} could not run: {why}" for name, why in result["skipped"].items()]
+    for remark in (*remarks, *result["report"]["fallbacks"], *result["report"]["notes"]):
+        typer.echo(remark)
+
+
+def bench(
+    family: Annotated[
+        Literal["flux", "sd3", "sd3.5"] | None,
+        typer.Option(help="Three blocks of this family's real width, with random weights. Default: flux."),
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder, in place of --family.")] = None,
+    size: Annotated[str, typer.Option(help="512 or WIDTHxHEIGHT.")] = "512",
+    rounds: Annotated[int, typer.Option(min=1, help="Each round times one step of each contender.")] = 7,
+    warm: Annotated[bool, typer.Option("--warm", help="Use the usual compile caches, not empty ones.")] = False,
+    float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    compile: flags.Compile = "blocks",
+    graph: flags.Graph = "auto",
+    kernels: flags.KernelsFlag = "auto",
+    gelu: flags.Gelu = "auto",
+    verify: flags.Verify = True,
+) -> None:
+    """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
+    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    width, height = flags.parse_size(size)
+    if model is not None and family is not None:
+        raise OptionError("give --model or --family, not both")
+    name = None if model is None else local_or_hub(model, "model")
+
+    quieten_libraries()
+    with _compile_caches(warm), progress_bars() as bars:
+        task = bars.add_task("Loading", total=rounds + 5)
+        from ..diagnostics import workloads
+        from ..diagnostics.bench import run_benchmark
+        from . import loading
+
+        where, precision = loading.placement(device, dtype, options)
+        source = None if name is None else loading.ModelSource.inspect(name)
+        pixels_per_token = source.pixels_per_token if source else workloads.PIXELS_PER_TOKEN
+        flags.require_multiple((width, height), pixels_per_token)
+        if source is None:
+            transformer = workloads.real_width_model(family or "flux", where, precision)
+        else:
+            transformer = source.load(precision).transformer.to(where)
+        inputs = workloads.step_inputs(transformer, height // pixels_per_token, width // pixels_per_token)
+        result = run_benchmark(
+            transformer, inputs, options, rounds, float64, lambda stage: bars.update(task, description=stage, advance=1)
+        )
+        bars.advance(task)
+
+    label = model or f"{family or 'flux'} at real width, 3 blocks, random weights"
+    result |= {"model": label, "size": [width, height], "cache": "warm" if warm else "cold"}
+    if as_json:
+        typer.echo(json.dumps(result, indent=2))
+    else:
+        _print_table(result)

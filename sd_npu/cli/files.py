@@ -1,0 +1,62 @@
+"""Checks the paths that a command is given, and writes pictures whole or not at all."""
+
+import io
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+
+from ..errors import Error, OptionError
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_PROBE_BYTES = 64 << 10
+
+
+def local_or_hub(name: str, what: str) -> str:
+    """A path that exists, or something shaped like a hub id."""
+    path = os.path.expanduser(name)
+    if os.path.exists(path):
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".safetensors"):
+        raise OptionError(f"{what} {name!r} was not found: no such path, and a hub id looks like owner/name")
+    return name
+
+
+@contextmanager
+def _draft(path: Path, content: bytes) -> Iterator[Path]:
+    """A file beside `path` that holds `content`, and is removed afterwards unless it was moved."""
+    draft = path.resolve().with_name(f".sd-npu-{secrets.token_hex(4)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # some file systems admit only here that they are full
+        yield draft
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Finds a wrong name, a missing folder or a full disk before the slow work."""
+    if path.suffix.lower() not in _FORMATS:
+        raise OptionError(f"cannot write {path}: the name must end in {', '.join(_FORMATS)}")
+    if path.exists() and not path.is_file():
+        raise OptionError(f"cannot write {path}: it is not an ordinary file")
+    if not path.resolve().parent.is_dir():
+        raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
+    with _draft(path, bytes(_PROBE_BYTES)):
+        pass
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    encoded = io.BytesIO()
+    picture.save(encoded, _FORMATS[path.suffix.lower()], quality=95)
+    with _draft(path, encoded.getvalue()) as draft:
+        draft.replace(path.resolve())

@@ -1,0 +1,48 @@
+"""The flags that the commands share."""
+
+import re
+from typing import Annotated, Literal
+
+import typer
+
+from ..errors import OptionError
+from ..options import GeluChoice, GraphChoice, KernelChoice, Options
+
+MAX_SIDE = 8192
+_ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
+
+Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
+Dtype = Annotated[
+    Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"],
+    typer.Option(metavar="[auto|bf16|fp16|fp32]", help="auto is bf16 where the device has it natively."),
+]
+Compile = Annotated[
+    Literal["blocks", "model", "false"],
+    typer.Option(help="Each kind of block once, the whole transformer, or nothing.", rich_help_panel=_ACCELERATE),
+]
+Graph = Annotated[GraphChoice, typer.Option(help="What runs the fused graph.", rich_help_panel=_ACCELERATE)]
+KernelsFlag = Annotated[KernelChoice, typer.Option(help="Whose operators run.", rich_help_panel=_ACCELERATE)]
+Gelu = Annotated[
+    GeluChoice, typer.Option(help="fast approximates; auto is fast on Ascend alone.", rich_help_panel=_ACCELERATE)
+]
+Verify = Annotated[bool, typer.Option(help="Check the first call against stock.", rich_help_panel=_ACCELERATE)]
+
+
+def to_options(compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify) -> Options:
+    return Options(False if compile == "false" else compile, graph, kernels, gelu, verify)
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """(width, height), from "512" or "768x512"."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*)?", text)
+    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not all(0 < side <= MAX_SIDE for side in size):
+        raise OptionError(f"bad size {text!r}: give pixels as 512 or WIDTHxHEIGHT, up to {MAX_SIDE} a side")
+    return size
+
+
+def require_multiple(size: tuple[int, int], multiple: int) -> None:
+    """Pipelines would quietly round the size, or fail after loading."""
+    if any(side % multiple for side in size):
+        width, height = (max(multiple, round(side / multiple) * multiple) for side in size)
+        raise OptionError(f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}")

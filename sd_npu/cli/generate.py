@@ -1,0 +1,92 @@
+"""`sd-npu generate`: a prompt in, a picture out."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..errors import OptionError
+from . import flags
+from .files import check_writable, local_or_hub, save_picture
+from .terminal import progress_bars, quieten_libraries, remarks, warn
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help='What to draw, such as "a red circle".')],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg or .webp file.")] = Path("out.png"),
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")] = None,
+    size: Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="INTEGER", help="Of the starting noise.")] = 0,
+    lora: Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")] = None,
+    lora_scale: Annotated[float, typer.Option(help="The LoRA's strength.")] = 1.0,
+    compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    compile: flags.Compile = "blocks",
+    graph: flags.Graph = "auto",
+    kernels: flags.KernelsFlag = "auto",
+    gelu: flags.Gelu = "auto",
+    verify: flags.Verify = True,
+) -> None:
+    """Draw a picture with an accelerated pipeline, and report what was fused."""
+    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    pixels = flags.parse_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
+    if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0)):
+        raise OptionError("--guidance and --lora-scale must be finite numbers")
+    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+    lora = lora and local_or_hub(lora, "LoRA")
+    output = output.expanduser()
+    check_writable(output)
+    sheet = output.with_stem(f"{output.stem}.compare")
+    if compare:
+        check_writable(sheet)
+
+    quieten_libraries()
+    with progress_bars() as bars:
+        loading_task = bars.add_task("Loading", total=3)
+        from ..api import accelerate, report
+        from ..devices.choice import device_name
+        from ..diagnostics.metrics import psnr
+        from . import loading
+        from .drawing import draw, side_by_side
+
+        bars.advance(loading_task)
+        where, precision = loading.placement(device, dtype, options)
+        source = loading.ModelSource.inspect(name)
+        request: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps, "guidance_scale": guidance}
+        if pixels is not None:
+            flags.require_multiple(pixels, source.pixels_per_token)
+            request["width"], request["height"] = pixels
+        request = {key: value for key, value in request.items() if value is not None}
+        if lora:
+            loading.check_lora(lora)
+        pipe = source.load(precision)
+        bars.advance(loading_task)
+        if lora:
+            loading.load_lora(pipe, lora, lora_scale)
+        pipe.to(where)
+        bars.advance(loading_task)
+        if guidance is not None and pipe.transformer.config.get("guidance_embeds") is False:
+            warn("this model takes no guidance, so --guidance has no effect")
+
+        stock = draw(pipe, request, seed, bars, "stock", "first step") if compare else None
+        accelerate(pipe, **asdict(options))
+        ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if options.compile else "checking")
+
+    save_picture(ours.picture(), output)
+    if model is None:
+        remarks.print(TINY_FLUX_NOTICE, style="dim")
+    typer.echo(f"{report(pipe)}\n\nMeasured on {device_name(where)}:")
+    if stock is not None:
+        typer.echo(f"  stock   {stock.timing()}")
+    typer.echo(f"  sd_npu  {ours.timing()}")
+    if stock is not None:
+        ratio = f"{stock.later_step_s / ours.later_step_s:.2f}x stock's speed a step; " if stock.later_step_s and ours.later_step_s else ""
+        typer.echo(f"  {ratio}PSNR against stock {psnr(ours.pixels, stock.pixels):.1f} dB")
+        save_picture(side_by_side(stock, ours), sheet)
+    typer.echo(f"Wrote {output}" + (f" and {sheet} (stock on the left)" if compare else ""))

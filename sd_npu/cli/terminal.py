@@ -1,0 +1,32 @@
+"""Progress and remarks go to stderr, so that stdout holds only results."""
+
+import os
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+# Without markup, a bracket in a path or a prompt stays a bracket.
+remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    remarks.print(f"warning: {message}", style="yellow")
+
+
+def progress_bars() -> Progress:
+    return Progress(
+        SpinnerColumn(finished_text="✓" if remarks.encoding.startswith("utf") else " "),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=remarks,
+        disable=not remarks.is_terminal,
+        refresh_per_second=4,  # redrawing competes with what is being timed
+    )
+
+
+def quieten_libraries() -> None:
+    """Their own bars and advice would bury ours. Call it before importing them; the user's settings win."""
+    for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")

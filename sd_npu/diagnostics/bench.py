@@ -1,0 +1,133 @@
+"""Times one denoising step of eager diffusers, torch.compile and sd_npu on the same weights, interleaved."""
+
+import copy
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import __version__
+from ..api import accelerate, report
+from ..devices.choice import device_name
+from ..errors import one_line
+from ..ops.reference import Kernels
+from ..ops.selection import select_kernels
+from ..options import Options
+from ..patching.hooks import hookless_twin
+from .meters import ProductCounter, peak_bytes_of, seconds_of
+from .metrics import relative_error
+
+EAGER, COMPILED, OURS = "eager diffusers", "torch.compile", "sd_npu"
+
+
+@dataclass
+class _Contender:
+    name: str
+    model: nn.Module
+    inputs: dict[str, Any]
+    first_call: float = 0.0
+    times: list[float] = field(default_factory=list)
+    output: Any = None
+
+    def step(self) -> None:
+        self.output = self.model(**self.inputs, return_dict=False)[0]
+
+
+def _with_compiled_blocks(model: nn.Module) -> nn.Module:
+    for blocks in model.children():
+        if isinstance(blocks, nn.ModuleList):
+            for block in blocks:
+                block.compile(dynamic=False)  # static shapes are its best case
+    return model
+
+
+def _compiler_start_up(device: torch.device) -> float:
+    """Only the first compile in a process pays for this, so it is timed apart and charged to all that compile."""
+    x = torch.ones(64, device=device)
+    return seconds_of(lambda: torch.compile(lambda x: x.sin() + 1)(x), device)
+
+
+def _product_rate(x: Tensor, weight: Tensor) -> float:
+    """FLOP/s of one large linear layer, by the quicker of torch's kernel and ours."""
+    both = (Kernels(), select_kernels("auto", x.device, x.dtype))
+    seconds = min(seconds_of(partial(kernels.linear, [x], weight, None, None), x.device) for kernels in both * 2)
+    return 2 * len(x) * weight.numel() / seconds
+
+
+def _float64_output(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+    wide = {name: x.cpu().double() for name, x in inputs.items()}
+    return copy.deepcopy(model).cpu().double()(**wide, return_dict=False)[0]
+
+
+@torch.no_grad()
+def run_benchmark(
+    model: Any, inputs: dict[str, Tensor], options: Options, rounds: int, float64: bool, announce: Callable[[str], None]
+) -> dict[str, Any]:
+    """The result is ready for `json.dumps`. `announce` is told of each stage as it starts."""
+    device = inputs["hidden_states"].device
+    eager = _Contender(EAGER, model, inputs)
+    compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_twin(model)), inputs)
+    ours = _Contender(OURS, accelerate(hookless_twin(model), **asdict(options)), inputs)
+    contenders, skipped, start_up = [eager, compiled, ours], {}, 0.0
+
+    announce(f"First call: {EAGER}")
+    with ProductCounter() as counter:
+        eager.first_call = seconds_of(eager.step, device)
+    announce(f"First call: {COMPILED}")
+    try:
+        start_up = _compiler_start_up(device)
+        compiled.first_call = start_up + seconds_of(compiled.step, device)
+    except Exception as error:  # no compiler, or no Inductor for this device: the other two are still worth timing
+        contenders.remove(compiled)
+        skipped[COMPILED] = one_line(error)
+    announce(f"First call: {OURS}")
+    ours.first_call = seconds_of(ours.step, device)
+    if report(ours.model).compiles:
+        ours.first_call += start_up
+
+    weight = model.transformer_blocks[0].ff.net[0].proj.weight
+    x = torch.randn(4096 if device.type != "cpu" else 768, weight.shape[1]).to(weight)
+    rates = []
+    for index in range(rounds):
+        announce(f"Round {index + 1} of {rounds}")
+        first = index % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            contender.times.append(seconds_of(contender.step, device))
+        rates.append(_product_rate(x, weight))
+
+    announce("Memory and error")
+    exact = _float64_output(model, inputs) if float64 else None
+
+    def row(contender: _Contender) -> dict[str, Any]:
+        step = statistics.median(contender.times)
+        return {
+            "name": contender.name,
+            "step_s": step,
+            "step_min_s": min(contender.times),
+            "step_max_s": max(contender.times),
+            "speedup": statistics.median(eager.times) / step,
+            "first_call_s": contender.first_call,
+            "peak_bytes": peak_bytes_of(contender.step, device),
+            "error_vs_stock": relative_error(contender.output, eager.output),
+            "error_vs_float64": None if exact is None else relative_error(contender.output, exact),
+            "matmul_share": counter.flops / max(rates) / step,
+        }
+
+    return {
+        "format_version": 1,
+        "measured_on": device_name(device),
+        "versions": {"sd_npu": __version__, "torch": torch.__version__, "diffusers": version("diffusers")},
+        "dtype": str(weight.dtype).removeprefix("torch."),
+        "rounds": rounds,
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "matmul_flops": counter.flops,
+        "matmul_flops_per_s": max(rates),
+        "results": [row(contender) for contender in contenders],
+        "skipped": skipped,
+        "report": report(ours.model).to_dict(),
+    }

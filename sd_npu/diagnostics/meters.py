@@ -1,0 +1,64 @@
+"""Time, memory and arithmetic of one call."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from ..devices.choice import synchronize
+
+
+def seconds_of(run: Callable[[], Any], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes_of(run: Callable[[], Any], device: torch.device) -> int | None:
+    """The most memory that `run` adds to what was in use before it. None where the system cannot tell."""
+    gc.collect()
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
+        run()
+        return backend.max_memory_allocated(device) - before
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier call freed would count as already in use
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = _resident_peak()
+    except (AttributeError, IndexError, OSError, TypeError):
+        return None
+    run()
+    return _resident_peak() - before
+
+
+class ProductCounter(TorchFunctionMode):
+    """Counts the floating-point operations of linear layers and attention in eager code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if func is F.linear:
+            self.flops += 2 * out.numel() * args[0].shape[-1]
+        elif func is F.scaled_dot_product_attention:
+            key = kwargs["key"] if "key" in kwargs else args[1]
+            self.flops += 4 * out.numel() * key.shape[-2]
+        return out

@@ -1,0 +1,1 @@
+"""The real torch_npu wheel with no card. See docs/testing.md."""

@@ -1,0 +1,189 @@
+"""CPU kernels for the vendor's operators, written from the vendor's documentation and not from sd_npu.ops.
+
+They refuse what the chip refuses and keep its odd defaults. They compute in float64 with numpy, and round once.
+Nothing here says how the real kernels round, or how fast they are.
+"""
+
+import os
+from collections import Counter
+
+import numpy as np
+import torch
+import torch_npu  # noqa: F401  (it defines the schemas)
+
+SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9391", "310P": "Ascend310P3", "950": "Ascend950PR_9599"}
+SOC_VERSIONS = {"A2": 223, "A3": 250, "310P": 202, "950": 260}
+INT_MAX = 2**31 - 1
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32)
+
+calls = Counter()
+# A test plants a fault by mapping an operator's name to a function that edits its (args, kwargs).
+faults = {}
+_library = torch.library.Library("npu", "IMPL")
+
+
+class ChipError(RuntimeError):
+    pass
+
+
+def chip():
+    return next(name for name, soc in SOC_NAMES.items() if soc == os.environ["RIG_SOC"])
+
+
+def need(condition, what):
+    if not condition:
+        raise ChipError(f"Ascend {chip()} refuses this call: {what}")
+
+
+def operator(*chips):
+    def register(kernel):
+        def checked(*args, **kwargs):
+            need(chip() in chips, f"{kernel.__name__} does not exist here")
+            for x in (*args, *kwargs.values()):
+                if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()):
+                    need(x.dtype in FLOATS and (x.dtype, chip()) != (torch.bfloat16, "310P"), f"dtype {x.dtype}")
+            calls[kernel.__name__] += 1
+            if kernel.__name__ in faults:
+                args, kwargs = faults[kernel.__name__](args, kwargs)
+            return kernel(*args, **kwargs)
+
+        _library.impl(kernel.__name__, checked, "CPU")
+        return kernel
+
+    return register
+
+
+def wide(x):
+    return x.detach().double().numpy()
+
+
+def rounded(array, dtype):
+    return torch.from_numpy(np.ascontiguousarray(array)).to(dtype)
+
+
+@operator("A2", "A3", "310P", "950")
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    need(2 <= x.ndim <= 8, "2 to 8 dims")
+    need(x.shape[-gamma.ndim :] == gamma.shape, "gamma spans the trailing dims")
+    need(gamma.dtype == x.dtype or (gamma.dtype == torch.float32 and chip() != "310P"), "this pair of dtypes")
+    need(chip() != "310P" or x.shape[-1] * x.element_size() >= 32, "a last axis under 32 bytes")
+    rstd = 1 / np.sqrt((wide(x) ** 2).mean(tuple(range(-gamma.ndim, 0)), keepdims=True) + epsilon)
+    return rounded(wide(x) * rstd * wide(gamma), x.dtype), rounded(rstd, torch.float32)
+
+
+@operator("A2", "A3", "310P")
+def npu_fast_gelu(x):
+    need(x.ndim <= 8, "8 dims at most")
+    return rounded(wide(x) * 0.5 * (1 + np.tanh(0.851 * wide(x))), x.dtype)
+
+
+@operator("A2", "310P")
+def npu_gelu(x, *, approximate="none"):
+    need(x.ndim <= 8 and approximate in ("none", "tanh"), "8 dims at most, and a known form")
+    v = wide(x)
+    if approximate == "tanh":
+        return rounded(0.5 * v * (1 + np.tanh(np.sqrt(2 / np.pi) * (v + 0.044715 * v**3))), x.dtype)
+    return rounded(v * wide(torch.special.ndtr(x.double())), x.dtype)
+
+
+@operator("A2", "A3", "310P", "950")
+def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
+    """Taken as BSND, the only layout that sd_npu uses."""
+    need(rotate is None, "the rig has no rotation matrix")
+    need(rotary_mode in ("half", "interleave"), f"mode {rotary_mode}")
+    need(x.ndim == r1.ndim == 4 and r1.shape == r2.shape, "4-D input and tables")
+    b, s, n, d = x.shape
+    if chip() == "310P":
+        need(rotary_mode == "half" and d == 128, "the legacy kernel is half-mode with D = 128")
+    need(d % 2 == 0 and d < 896, "D even and below 896")
+    if rotary_mode == "half":
+        need(b < 1000 and n < 1000 and r1.shape in ((1, s, 1, d), (b, s, 1, d), (b, s, n, d)), "half-mode shapes")
+    else:
+        need(b * n < 1000 and r1.shape == (1, s, 1, d), "interleave takes B * N below 1000 and 1S1D tables")
+    cos, sin, v = wide(r1.to(x.dtype)), wide(r2.to(x.dtype)), wide(x)  # the tables are silently cast
+    need(max(abs(cos).max(), abs(sin).max()) <= 1, "tables within [-1, 1]")
+    first, second = (slice(d // 2), slice(d // 2, d)) if rotary_mode == "half" else (slice(0, d, 2), slice(1, d, 2))
+    turned = np.empty_like(v)
+    turned[..., first], turned[..., second] = -v[..., second], v[..., first]
+    return rounded(v * cos + turned * sin, x.dtype)
+
+
+def _attention(q, k, v, heads, layout, scale, mask, mask_shapes, before, after):
+    need(q.dtype == k.dtype == v.dtype and k.shape == v.shape, "one dtype, and key and value of one shape")
+    need(layout in ("BSH", "BSND", "BNSD"), f"layout {layout}")
+    need(q.ndim == len(layout), f"{q.ndim} dims for layout {layout}")
+
+    def bnsd(x):
+        x = wide(x)
+        x = x.reshape(*x.shape[:2], heads, -1) if layout == "BSH" else x
+        return x if layout == "BNSD" else x.transpose(0, 2, 1, 3)
+
+    query, key, value = bnsd(q), bnsd(k), bnsd(v)
+    b, n, sq, _ = query.shape
+    skv = key.shape[2]
+    need(n == heads and n <= 256, f"{heads} heads declared, {n} given, 256 at most")
+    scores = scale * query @ key.swapaxes(-1, -2)
+    if mask is not None:  # without one, the window is ignored
+        need(mask.dtype in (torch.bool, torch.int8, torch.uint8), "masks are bool or 8-bit, never additive")
+        need(mask.is_contiguous(), "a contiguous mask")
+        need(mask.shape in [(*lead, sq, skv) for lead in mask_shapes(b, n)], f"mask shape {tuple(mask.shape)}")
+        ahead = np.arange(skv) - np.arange(sq)[:, None]
+        excluded = mask.bool().numpy() | (ahead > after) | (-ahead > before)
+        need(not excluded.all(-1).any(), "a fully masked row")
+        scores = np.where(excluded, -np.inf, scores)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    out = weights / total @ value
+    return rounded((out if layout == "BNSD" else out.transpose(0, 2, 1, 3)).reshape(q.shape), q.dtype), top, total
+
+
+def _inference_limits(query, key, value, num_heads, input_layout):
+    head_size = query.shape[-1] // (num_heads if input_layout == "BSH" else 1)
+    need(query.dtype in HALF, "fp16 or bf16")
+    need(all(x.is_contiguous() for x in (query, key, value)), "contiguous inputs")
+    need(head_size <= 512 and head_size % 16 == 0, "D up to 512, in multiples of 16")
+    need(input_layout == "BNSD" or num_heads * head_size < 65535, "N * D below 65535")
+
+
+def _shared_by_heads(b, n):
+    return [(), (1,), (1, 1), (b, 1)]
+
+
+@operator("A2", "A3", "950")
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
+    pre_tockens=INT_MAX, next_tockens=INT_MAX,
+):  # fmt: skip
+    need(pse is None and padding_mask is None and keep_prob == 1, "the rig has no bias or dropout")
+    need(query.shape[-1] // (head_num if input_layout == "BSH" else 1) <= 768, "D up to 768")
+    out, *statistics = _attention(
+        query, key, value, head_num, input_layout, scale, atten_mask, lambda b, n: [(), (1, 1), (b, 1), (b, n)],
+        pre_tockens, next_tockens,
+    )  # fmt: skip
+    return out, *(rounded(x.repeat(8, -1), torch.float32) for x in statistics), out.new_empty(0), 0, 0, 0
+
+
+@operator("A2", "A3")
+def npu_fused_infer_attention_score(
+    query, key, value, *, atten_mask=None, num_heads=1, scale=1.0, pre_tokens=INT_MAX, next_tokens=INT_MAX,
+    input_layout="BSH",
+):  # fmt: skip
+    _inference_limits(query, key, value, num_heads, input_layout)
+    window = (pre_tokens, next_tokens)
+    out, _, _ = _attention(query, key, value, num_heads, input_layout, scale, atten_mask, _shared_by_heads, *window)
+    return out, torch.zeros(1)
+
+
+@operator("A2", "A3", "310P")
+def npu_prompt_flash_attention(
+    query, key, value, *, atten_mask=None, num_heads=1, scale_value=1.0, pre_tokens=INT_MAX, next_tokens=0,
+    input_layout="BSH",
+):  # fmt: skip
+    _inference_limits(query, key, value, num_heads, input_layout)
+    if chip() == "310P":
+        need(len(query) <= 128 and query.shape[2 if input_layout == "BNSD" else 1] <= 65535, "B to 128, S to 65535")
+        need(pre_tokens == INT_MAX and next_tokens in (0, INT_MAX), "this window")
+    window = (pre_tokens, next_tokens)
+    return _attention(query, key, value, num_heads, input_layout, scale_value, atten_mask, _shared_by_heads, *window)[0]

@@ -1,0 +1,150 @@
+"""Whole models and pipelines on the vendor's operators, as each chip."""
+
+import copy
+
+import pytest
+import torch
+from diffusers.models import normalization
+
+import sd_npu
+from sd_npu.ops import selection
+from sd_npu.patching import session
+from tests import models, operators
+from tests.ascend.rig import kernels as rig
+from tests.models import accelerate, denoise, make_inputs, make_model, make_pipeline, run, summary
+
+
+@pytest.mark.parametrize("family", models.MODELS)
+@pytest.mark.parametrize("gelu", ["auto", "exact"])
+def test_a_pipeline_equals_stock_at_every_step(chip, family, gelu):
+    pipe, stock = sd_npu.accelerate(make_pipeline(family), kernels="ascend", gelu=gelu), make_pipeline(family)
+    fast = gelu == "auto" and chip != "950"
+    if fast:
+        exact = denoise(stock)
+        models.with_fast_gelu(stock.transformer)
+        assert models.error(denoise(stock), exact) > 2e-4
+    models.assert_same_at_every_step(denoise(pipe), denoise(stock))
+    result = summary(pipe)
+    assert {(g["kernels"], g["graph"], g["checked"]) for g in result["blocks"]} == {(f"ascend {chip}", "none", True)}
+    assert any("approximation" in note for note in result["notes"]) == fast
+
+
+@pytest.mark.parametrize("family", models.MODELS)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_accuracy_with_peaked_attention_and_outliers(chip, dtype, family, batch):
+    stock = models.make_harsh(make_model(family)).to(dtype)
+    models.assert_as_accurate_as_stock(accelerate(copy.deepcopy(stock), kernels="ascend"), stock, batch=batch)
+
+
+@pytest.mark.parametrize("kind", operators.MASKS)
+def test_masks_in_flux(chip, kind):
+    stock = make_model("flux").half()
+    inputs = make_inputs(stock, batch=2)
+    masked = {"joint_attention_kwargs": {"attention_mask": operators.mask(kind, 2, models.HEADS, 31, 31, torch.half)}}
+    want = run(stock, inputs, **masked)
+    assert models.error(run(stock, inputs), want) > 1e-2
+    assert models.error(run(accelerate(stock, kernels="ascend"), inputs, **masked), want) < 2e-3
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+def test_the_report_counts_the_vendor_calls_that_were_made(family):
+    model = sd_npu.accelerate(make_model(family).half(), kernels="ascend", verify=False)
+    run(model)
+    fusions = summary(model)["fusions"]
+    names = {"rms_norm": "npu_rms_norm", "rope": "npu_rotary_mul", "gelu": "npu_fast_gelu"}
+    names["attention"] = "npu_fused_infer_attention_score"
+    assert {key: rig.calls[name] for key, name in names.items()} == {key: fusions[key] for key in names}
+
+
+@pytest.mark.cpu_only
+def test_the_report_names_what_the_chip_had_no_kernel_for(become):
+    become("310P")
+    model = accelerate(make_model("flux").half(), kernels="ascend")
+    run(model)
+    assert "npu_rotary_mul" not in rig.calls
+    assert any("npu_rotary_mul ran on plain torch" in note for note in summary(model)["notes"])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("name", "refused", "advice"), [("310P", torch.bfloat16, "torch.float16"), ("A2", torch.float8_e4m3fn, "bfloat16")]
+)
+def test_a_dtype_that_the_chip_lacks_is_refused_before_anything_changes(become, name, refused, advice):
+    become(name)
+    model = make_model("flux")
+    model.single_transformer_blocks[-1].proj_out.to(refused)
+    with pytest.raises(sd_npu.UnsupportedError, match=f"{name} cannot compute in {refused}.*{advice}"):
+        sd_npu.accelerate(model, kernels="ascend")
+    assert not summary(model)["accelerated"]
+
+
+@pytest.mark.cpu_only
+def test_casting_to_such_a_dtype_afterwards_is_refused_too(become):
+    become("310P")
+    model = sd_npu.accelerate(make_model("flux"), kernels="ascend").bfloat16()
+    with pytest.raises(sd_npu.UnsupportedError, match=r"torch\.float16"):
+        run(model)
+
+
+@pytest.mark.cpu_only
+def test_where_stock_cannot_run_the_reference_is_the_torch_kernels(monkeypatch):
+    """With torch_npu installed, diffusers' RMSNorm calls it on CPU tensors, which a real host refuses."""
+    want = run(make_model("sd3.5"))
+    monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: True)
+    rig.faults["npu_rms_norm"] = lambda args, kwargs: rig.need(False, "a CPU tensor")
+    model = accelerate(make_model("sd3.5"))
+    models.assert_same(run(model), want)
+    assert "checked against kernels='torch'" in str(sd_npu.report(model))
+
+
+def without_scale(args, kwargs):
+    return args, {name: value for name, value in kwargs.items() if name != "scale"}
+
+
+def inverted_mask(args, kwargs):
+    return args, kwargs | {"atten_mask": ~kwargs["atten_mask"]}
+
+
+FAULTS = {
+    "wrong rotary mode": ("npu_rotary_mul", lambda args, kwargs: ((*args[:3], "half"), kwargs)),
+    "missing attention scale": ("npu_fused_infer_attention_score", without_scale),
+    "inverted mask": ("npu_fused_infer_attention_score", inverted_mask),
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("half", rig.HALF, ids=str)
+@pytest.mark.parametrize("fault", FAULTS)
+class TestPlantedFaults:
+    @pytest.fixture
+    def call(self, fault):
+        operator, edit = FAULTS[fault]
+        rig.faults[operator] = edit
+        mask = (torch.arange(31) % 3 > 0)[None]
+        return lambda model: run(model, joint_attention_kwargs={"attention_mask": mask})
+
+    def test_the_rig_shows_it(self, call, half):
+        stock = make_model("flux").to(half)
+        broken = accelerate(copy.deepcopy(stock), kernels="ascend", verify=False)
+        wrong = models.error(call(broken), call(stock))
+        rig.faults.clear()
+        assert wrong > 4 * models.error(call(broken), call(stock))
+
+    def test_kernels_chosen_by_name_raise(self, call, half):
+        model = accelerate(make_model("flux").to(half), kernels="ascend")
+        for _ in range(2):
+            with pytest.raises(sd_npu.VerificationError, match="Flux double blocks: the ascend A2 kernels failed"):
+                call(model)
+
+    def test_an_automatic_choice_steps_down_to_stock(self, call, half, monkeypatch):
+        # CPU tensors stand in for the NPU's, so "auto" has to be told where they are.
+        monkeypatch.setattr(session, "select_kernels", lambda _, *where: selection.select_kernels("ascend", *where))
+        stock = make_model("flux").to(half)
+        model = sd_npu.accelerate(copy.deepcopy(stock))
+        with pytest.warns(sd_npu.FallbackWarning, match="first-call check") as caught:
+            got = call(model)
+        assert len(caught) == 1
+        assert torch.equal(got, call(stock))
+        assert len(summary(model)["left_stock"]) == 4
+        assert not any(summary(model)["fusions"].values())

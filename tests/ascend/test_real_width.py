@@ -1,0 +1,125 @@
+"""Real-width models with no values: what reaches the device, and what a block costs. Counted, not timed."""
+
+import subprocess
+import sys
+
+import diffusers
+import pytest
+import torch
+from diffusers.models.attention import JointTransformerBlock
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from torch._subclasses import FakeTensorMode
+
+import sd_npu
+from tests.ascend.rig.trace import Trace
+from tests.models import run, summary
+
+pytestmark = pytest.mark.cpu_only
+
+
+def cost(block, batch, text_tokens, width, rotates):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    inputs = [empty(batch, 4096, width), empty(batch, text_tokens, width), empty(batch, width)]
+    if rotates:
+        inputs.append((empty(4608, 128, dtype=torch.float32), empty(4608, 128, dtype=torch.float32)))
+    with torch.no_grad(), Trace() as trace:
+        block(*inputs)
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "kernels", "megabytes"),
+    [
+        (lambda: FluxSingleTransformerBlock(3072, 24, 128), (1, 512, 3072, True), 20, 950),
+        (lambda: FluxTransformerBlock(3072, 24, 128), (1, 512, 3072, True), 42, 1000),
+        (lambda: JointTransformerBlock(2432, 38, 64, qk_norm="rms_norm"), (2, 333, 2432, False), 46, 1500),
+    ],
+    ids=["Flux single", "Flux double", "SD3.5-large"],
+)
+def test_cost_of_a_block_at_1024_px(build, shape, kernels, megabytes):
+    with torch.device("meta"):
+        block = build().bfloat16()
+    trace = cost(sd_npu.accelerate(block, kernels="ascend", compile=False, verify=False), *shape)
+    print(f"counted: {len(trace.kernels)} kernels, {trace.megabytes:.0f} MB")
+    assert trace.kernels.count("npu_fused_infer_attention_score") == 1
+    assert len(trace.kernels) <= kernels
+    assert trace.megabytes <= megabytes
+
+
+def real_width(family, dtype, device="npu:0", blocks=2):
+    """A model and its 1024 px input. Call it under FakeTensorMode."""
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device(device):
+            if family == "flux":
+                model = diffusers.FluxTransformer2DModel(num_layers=blocks, num_single_layers=blocks)
+                shapes = {"hidden_states": (1, 4096, 64), "img_ids": (4096, 3), "txt_ids": (512, 3), "timestep": (1,)}
+                shapes |= {"encoder_hidden_states": (1, 512, 4096), "pooled_projections": (1, 768)}
+            else:
+                config = {"num_attention_heads": 38, "caption_projection_dim": 2432, "dual_attention_layers": (0,)}
+                model = diffusers.SD3Transformer2DModel(num_layers=blocks + 1, qk_norm="rms_norm", **config)
+                shapes = {"hidden_states": (2, 16, 128, 128), "timestep": (2,)}
+                shapes |= {"encoder_hidden_states": (2, 333, 4096), "pooled_projections": (2, 2048)}
+        return model, {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("family", "mask"), [("flux", None), ("flux", torch.bool), ("flux", torch.half), ("sd3.5", None)])
+def test_nothing_reaches_the_device_that_it_cannot_take(chip, family, mask):
+    """A host sync on a fake tensor raises."""
+    with FakeTensorMode():
+        model, inputs = real_width(family, torch.float16)
+        if mask is not None:
+            inputs["joint_attention_kwargs"] = {"attention_mask": torch.ones(1, 4608, dtype=mask, device="npu:0")}
+        sd_npu.accelerate(model)
+        with Trace() as trace:
+            assert run(model, inputs).device.type == "npu"
+    assert trace.offences() == set()
+    assert {group["kernels"] for group in summary(model)["blocks"]} == {f"ascend {chip}"}
+    assert trace.kernels.count("npu_rms_norm") == summary(model)["fusions"]["rms_norm"] > 0
+
+
+def test_tables_and_masks_are_prepared_once_a_forward():
+    with FakeTensorMode():
+        model, inputs = real_width("flux", torch.bfloat16, blocks=3)
+        inputs["joint_attention_kwargs"] = {"attention_mask": torch.ones(1, 4608, dtype=torch.bool, device="npu:0")}
+        sd_npu.accelerate(model)
+        with Trace() as trace:
+            run(model, inputs)
+    tables = [call.inputs[1] for call in trace.calls if call.name == "npu_rotary_mul"]
+    masks = [call.kwargs["atten_mask"] for call in trace.calls if "attention" in call.name]
+    assert (len(tables), len(masks)) == (12, 6)
+    assert len(set(map(id, tables))) == len(set(map(id, masks))) == 1
+    assert tables[0].dtype == torch.bfloat16  # or the kernel would cast it on every call
+
+
+def test_float64_tables_and_channels_last_stop_at_the_host():
+    with FakeTensorMode():
+        x, table = torch.ones(1, 8, 2, 128, device="npu:0"), torch.ones(8, 128, dtype=torch.float64)
+        with Trace() as trace:
+            assert sd_npu.ops.rope(x, table, table).device == x.device
+            assert sd_npu.ops.channels_last(x).is_contiguous()
+    assert trace.offences() == set()
+    assert "npu_rotary_mul" in trace.kernels
+
+
+def test_under_transfer_to_npu_cuda_takes_the_npu_path():
+    """In a process of its own, since that import rewrites torch."""
+    script = """
+import torch, sd_npu
+from torch_npu.contrib import transfer_to_npu
+from torch._subclasses import FakeTensorMode
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+with FakeTensorMode(), torch.no_grad():
+    torch.set_default_dtype(torch.bfloat16)
+    x = torch.zeros(1, 8, 256, device="cuda:0")
+    with torch.device(x.device):
+        block = sd_npu.accelerate(FluxSingleTransformerBlock(256, 2, 128))
+    block(x, x, torch.zeros(1, 256, device="cuda:0"))
+print(x.is_cuda, sd_npu.report(block).blocks[0].kernels)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.stdout.splitlines()[-1:] == ["True ascend A2"], result.stderr[-3000:]

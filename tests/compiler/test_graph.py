@@ -1,0 +1,159 @@
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import sd_npu
+from sd_npu.devices.choice import pick_dtype
+from sd_npu.ops import cpu
+from tests import models
+from tests.models import accelerate, assert_differs, assert_same, make_inputs, make_model, make_pair, run, summary
+
+pytestmark = pytest.mark.inductor
+
+
+def test_57_blocks_cost_two_compiles_and_keep_their_own_weights():
+    stock = make_model("flux", num_layers=19, num_single_layers=38)
+    model = accelerate(copy.deepcopy(stock), compile=True)
+    for _ in range(2):
+        assert_same(run(model), run(stock))
+    assert summary(model)["compiles"] == 2
+    assert {(group["graph"], group["checked"]) for group in summary(model)["blocks"]} == {("inductor", True)}
+
+
+def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device):
+    stock = models.make_harsh(make_model("flux")).to(pick_dtype(device))
+    model = accelerate(copy.deepcopy(stock), compile=True)
+    shapes = [{"rows": rows, "text_tokens": text, "batch": batch} for batch in (1, 2, 3) for text in (17, 19, 24) for rows in (4, 5, 8)]
+    for shape in shapes:
+        models.assert_as_accurate_as_stock(model, stock, **shape)
+    compiles = summary(model)["compiles"]
+    assert compiles <= 7
+    for shape in shapes:
+        run(model, make_inputs(model, **shape))
+    assert summary(model)["compiles"] == compiles
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+def test_compiled_blocks_in_a_half_type(family):
+    stock = models.make_harsh(make_model(family)).bfloat16()
+    model = accelerate(copy.deepcopy(stock), compile=True)
+    models.assert_as_accurate_as_stock(model, stock, batch=2)
+    assert summary(model)["compiles"] == len(summary(model)["blocks"])
+
+
+def test_hitting_the_limit_is_reported_and_results_stay_right():
+    model, stock = make_pair("flux", compile=True)
+    other = make_inputs(stock, rows=5)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        run(model)
+        with pytest.warns(sd_npu.FallbackWarning, match="recompile limit"):
+            assert_same(run(model, other), run(stock, other))
+        assert_same(run(model), run(stock))
+    assert summary(model)["compiles"] == 2
+
+
+def test_a_hook_added_after_compiling_is_noticed_and_so_is_its_removal():
+    model, stock = make_pair("flux", compile=True)
+    plain = run(model)
+    layers = [x.single_transformer_blocks[1].proj_mlp for x in (model, stock)]
+    handles = [layer.register_forward_hook(lambda module, args, output: -output) for layer in layers]
+    assert_differs(run(stock), plain)
+    assert_same(run(model), run(stock))
+    handles[0].remove()
+    assert torch.equal(run(model), plain)
+    assert summary(model)["compiles"] == 2
+
+
+def test_outputs_are_not_overwritten_by_later_calls():
+    model = accelerate(make_model("flux"), compile=True)
+    kept = []
+    model.single_transformer_blocks[0].register_forward_hook(lambda m, args, out: kept.append((out[1], out[1].clone())))
+    for seed in range(3):
+        run(model, make_inputs(model, seed=seed))
+    assert [torch.equal(*pair) for pair in kept] == [True] * 3
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+def test_the_whole_model_is_one_graph(family):
+    pipe = models.make_pipeline(family)
+    want = models.denoise(pipe)
+    models.assert_same_at_every_step(models.denoise(accelerate(pipe, compile="model")), want)
+    assert summary(pipe)["compiles"] == 1
+    assert {(group["graph"], group["checked"]) for group in summary(pipe)["blocks"]} == {("inductor", True)}
+
+
+def test_a_hook_inside_a_whole_model_graph_sends_it_back_to_blocks():
+    model, stock = make_pair("flux", compile="model")
+    plain = run(model)
+    for target in (model, stock):
+        target.transformer_blocks[0].register_forward_hook(lambda module, args, out: (out[0], -out[1]))
+    assert_differs(run(stock), plain)
+    assert_same(run(model), run(stock))
+    assert "ran as with compile='blocks'" in str(sd_npu.report(model))
+
+
+def test_graph_none_compiles_nothing():
+    model, stock = make_pair("flux", compile=True, graph="none")
+    assert_same(run(model), run(stock))
+    assert summary(model)["compiles"] == 0
+
+
+def test_a_users_own_torch_compile_around_it_changes_nothing():
+    model, stock = make_pair("flux")
+    wrapped = torch.compile(model)
+    assert_same(run(wrapped, make_inputs(stock)), run(stock))
+    assert all(group["checked"] for group in summary(wrapped)["blocks"])
+
+
+@pytest.mark.cpu_only
+class TestWithoutACompiler:
+    @pytest.fixture(autouse=True)
+    def _no_compiler(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("CXX", "no-such-compiler")
+        monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
+        caches = (cpu._native_build_problem, cpu.native.library)
+        for cache in caches:
+            cache.cache_clear()
+        yield
+        for cache in caches:
+            cache.cache_clear()
+
+    def test_it_runs_uncompiled_and_says_so_once(self):
+        stock = make_model("flux").bfloat16()
+        model = sd_npu.accelerate(copy.deepcopy(stock))
+        with pytest.warns(sd_npu.FallbackWarning, match=r"no C\+\+ compiler") as caught:
+            models.assert_as_accurate_as_stock(model, stock)
+        assert len(caught) == 1
+        assert {group["graph"] for group in summary(model)["blocks"]} == {"none"}
+
+    @pytest.mark.skipif(torch.accelerator.is_available(), reason="the model might yet move to the card")
+    def test_inductor_by_name_is_refused_at_once(self):
+        with pytest.raises(sd_npu.UnsupportedError, match=r"no C\+\+ compiler"):
+            sd_npu.accelerate(make_model("flux"), graph="inductor")
+
+
+def test_a_second_process_reuses_the_cache_and_a_damaged_cache_means_a_recompile(tmp_path):
+    script = """
+import json, sd_npu, torch
+from tests import models
+model, stock = (models.make_model("flux", num_layers=0) for _ in range(2))
+models.assert_same(models.run(sd_npu.accelerate(model, graph="inductor")), models.run(stock))
+print(json.dumps(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]))
+"""
+
+    def cache_hits():
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr[-3000:]
+        return json.loads(result.stdout)
+
+    assert (cache_hits(), cache_hits()) == (0, 1)
+    for file in tmp_path.rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert cache_hits() == 0

@@ -1,0 +1,52 @@
+import os
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+import pytest
+import torch
+
+from sd_npu.devices.choice import pick_device
+from tests import models
+
+IN_RIG = "RIG_SOC" in os.environ
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the models under test run: cpu, cuda or npu")
+
+
+def pytest_configure(config):
+    models.DEVICE = pick_device(config.getoption("--device"))
+    config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
+    config.addinivalue_line("markers", "cpu_only: is about the CPU, or stands it in for a chip")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/ascend needs torch_npu: a card, or the rig's process, which `make test` starts."""
+    if collection_path.name == "ascend" and not IN_RIG and models.DEVICE.type != "npu":
+        return True
+    return None
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not IN_RIG and models.DEVICE.type != "npu":
+        terminalreporter.write_line("tests/ascend runs in a process of its own: make test-ascend")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("inductor") and models.DEVICE.type == "npu":
+        pytest.skip("Inductor is not used on an NPU")
+    if item.get_closest_marker("cpu_only") and models.DEVICE.type != "cpu":
+        pytest.skip("runs with --device cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return models.DEVICE

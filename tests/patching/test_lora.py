@@ -1,0 +1,70 @@
+import pytest
+
+from tests.loras import make_lora
+from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_pipeline, summary
+
+MODES = [False, pytest.param("blocks", marks=pytest.mark.inductor)]
+
+
+def follow(family, stages, compile, accelerate_after=0):
+    """Takes a stock and an accelerated pipeline through the same stages, and yields the latter after each."""
+    pipe, stock = make_pipeline(family), make_pipeline(family)
+    previous = denoise(stock)
+    for index, (stage, request, changes) in enumerate(stages):
+        if index == accelerate_after:
+            denoise(accelerate(pipe, compile=compile))
+        stage(pipe)
+        stage(stock)
+        want = denoise(stock, **request)
+        if changes:
+            assert_differs(want, previous)
+        assert_same_at_every_step(denoise(pipe, **request), want)
+        previous = want
+        yield pipe
+
+
+def load(family, seed, name, **options):
+    lora = make_lora(make_pipeline(family).transformer, seed)
+    return lambda pipe: pipe.load_lora_weights(dict(lora), adapter_name=name, **options)
+
+
+@pytest.mark.parametrize("accelerate_after", [0, 1])
+@pytest.mark.parametrize(
+    ("family", "compile"), [("flux", False), ("sd3.5", False), pytest.param("flux", "blocks", marks=pytest.mark.inductor)]
+)
+def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after):
+    stages = [
+        (load(family, 1, "a"), {}, True),
+        (lambda pipe: pipe.set_adapters("a", 0.5), {}, True),
+        (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
+        (load(family, 2, "b"), {}, True),
+        (lambda pipe: pipe.set_adapters("a"), {}, True),
+        (lambda pipe: pipe.fuse_lora(), {}, False),
+        (lambda pipe: pipe.unfuse_lora(), {}, False),
+        (lambda pipe: pipe.disable_lora(), {}, True),
+        (lambda pipe: pipe.enable_lora(), {}, True),
+        (lambda pipe: (pipe.fuse_lora(lora_scale=0.4), pipe.unload_lora_weights()), {}, True),
+    ]
+    for pipe in follow(family, stages, compile, accelerate_after):
+        result = summary(pipe)
+        assert {group["graph"] for group in result["blocks"]} <= {"inductor" if compile else "none"}
+    assert result["fusions"]["attention"] == 4
+    assert not result["left_stock"]
+
+
+@pytest.mark.parametrize("compile", MODES)
+def test_a_hot_swap_does_not_recompile(compile):
+    stages = [
+        (lambda pipe: (pipe.enable_lora_hotswap(target_rank=4), load("flux", 1, "a")(pipe)), {}, True),
+        (load("flux", 2, "a", hotswap=True), {}, True),
+        (load("flux", 3, "a", hotswap=True), {}, True),
+    ]
+    compiles = [summary(pipe)["compiles"] for pipe in follow("flux", stages, compile, accelerate_after=1)]
+    assert compiles[1:] == [2 if compile else 0] * 2
+
+
+@pytest.mark.inductor
+def test_sweeping_the_scale_does_not_compile_for_each_value():
+    sweep = [(lambda pipe: None, {"joint_attention_kwargs": {"scale": n / 7}}, True) for n in range(8, 20)]
+    *_, pipe = follow("flux", [(load("flux", 1, "a"), {}, True), *sweep], "blocks", accelerate_after=1)
+    assert summary(pipe)["compiles"] <= 4

@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+
+import diffusers
+import pytest
+import torch
+
+import sd_npu
+from tests import models
+from tests.models import accelerate, denoise, make_model, make_pipeline, run, summary
+
+
+def snapshot(model):
+    return [(name, id(module), type(module), set(vars(module))) for name, module in model.named_modules()]
+
+
+@pytest.mark.parametrize("family", models.MODELS)
+def test_accelerate_works_in_place_and_restore_leaves_no_trace(family):
+    pipe = make_pipeline(family)
+    want, before = denoise(pipe), snapshot(pipe.transformer)
+    weights = {name: weight.data_ptr() for name, weight in pipe.transformer.state_dict().items()}
+    assert accelerate(pipe, gelu="fast") is pipe
+    assert not torch.equal(denoise(pipe), want)
+    assert [entry[:3] for entry in snapshot(pipe.transformer)] == [entry[:3] for entry in before]
+    assert {name: weight.data_ptr() for name, weight in pipe.transformer.state_dict().items()} == weights
+    assert sd_npu.restore(pipe) is pipe
+    assert torch.equal(denoise(pipe), want)
+    assert snapshot(pipe.transformer) == before
+    assert "not accelerated" in str(sd_npu.report(sd_npu.restore(pipe)))
+
+
+def test_a_second_call_replaces_the_options():
+    model = accelerate(make_model("flux"), gelu="fast")
+    run(model)
+    models.assert_same(run(accelerate(model)), run(make_model("flux")))
+    assert summary(model)["options"]["gelu"] == "exact"
+    assert "forward" not in vars(sd_npu.restore(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"compile": "all"}, "'blocks', 'model', False"),
+        ({"compile": 0}, "compile=0"),
+        ({"graph": "ge"}, "graph='ge' is not available"),
+        ({"graph": "aclgraph"}, "not available"),
+        ({"graph": "inductor", "compile": False}, "needs compile"),
+        ({"kernels": "cuda"}, "kernels='cuda'"),
+        ({"gelu": None}, "gelu=None"),
+        ({"verify": "no"}, "verify='no'"),
+        ({"cache": "fast"}, "unknown option 'cache'"),
+    ],
+)
+def test_a_bad_option_is_named_and_the_earlier_ones_stay(options, cause):
+    model = accelerate(make_model("flux"), gelu="fast")
+    before = summary(model)
+    with pytest.raises(sd_npu.OptionError, match=cause):
+        sd_npu.accelerate(model, **options)
+    assert summary(model) == before
+
+
+def test_ascend_kernels_without_torch_npu_are_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    model = make_model("flux")
+    with pytest.raises(sd_npu.UnsupportedError, match="need torch_npu"):
+        sd_npu.accelerate(model, kernels="ascend")
+    assert not summary(model)["accelerated"]
+
+
+def test_an_unsupported_model_is_refused_by_name_with_the_families():
+    unet = diffusers.UNet2DModel(block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",))
+    with pytest.raises(sd_npu.UnsupportedError, match=r"DDPMPipeline \(its model is a UNet2DModel\).*Flux.*SD3"):
+        sd_npu.accelerate(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
+    for other in (unet, "black-forest-labs/FLUX.1-dev", None, diffusers.FluxPipeline):
+        with pytest.raises(sd_npu.UnsupportedError, match=type(other).__name__):
+            sd_npu.accelerate(other)
+
+
+def test_the_report_before_and_after_a_call(device):
+    pipe = accelerate(make_pipeline("flux"))
+    planned = summary(pipe)
+    assert "2 x Flux double: not run yet" in str(sd_npu.report(pipe))
+    denoise(pipe)
+    result = json.loads(json.dumps(summary(pipe)))
+    fusions = {"rms_norm": 12, "rope": 8, "adaln": 10, "gated_residual": 10, "gelu": 6, "attention": 4}
+    assert result["fusions"] == planned["fusions"] == fusions
+    ran = [(g["kind"], g["count"], g["device"], g["dtype"], g["graph"], g["checked"]) for g in result["blocks"]]
+    assert ran == [(kind, 2, str(device), "float32", "none", True) for kind in ("Flux double", "Flux single")]
+
+
+def test_importing_is_light_and_accelerating_changes_nothing_process_wide():
+    script = """
+import os, signal, sys, warnings
+import sd_npu, sd_npu.cli
+assert "torch" not in sys.modules
+import torch, torch._inductor.config
+from tests import models
+def state():
+    configs = [config.get_config_copy() for config in (torch._dynamo.config, torch._inductor.config)]
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    return dict(os.environ), configs, handlers, torch.get_num_threads(), torch.get_rng_state().tolist(), models.run(other).tolist()
+model, other = models.make_model("flux").bfloat16(), models.make_model("flux")
+before = state()
+models.run(sd_npu.accelerate(sd_npu.accelerate(model), compile=False))
+assert state() == before
+assert not sd_npu.report(other).accelerated
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
