@@ -32,4 +32,6 @@ class Options:
         check_choice("gelu", self.gelu, get_args(GeluChoice))
         check_choice("verify", self.verify, (True, False))
         if self.graph == "inductor" and not self.compile:
-            raise OptionError("graph='inductor' needs compile='blocks' or 'model'; with compile=False there is no graph")
+            raise OptionError(
+                "graph='inductor' needs compile='blocks' or 'model'; with compile=False there is no graph"
+            )

@@ -51,7 +51,9 @@ def rope(x, angles, mode):
     x = wide(x)
     pairs = (x[..., 0::2], x[..., 1::2]) if mode == "interleaved" else x.chunk(2, -1)
     turned = torch.complex(*pairs) * torch.exp(1j * angles.unsqueeze(-2))
-    return torch.view_as_real(turned).flatten(-2) if mode == "interleaved" else torch.cat([turned.real, turned.imag], -1)
+    return (
+        torch.view_as_real(turned).flatten(-2) if mode == "interleaved" else torch.cat([turned.real, turned.imag], -1)
+    )
 
 
 def mask(kind, batch, heads, queries, keys, dtype):

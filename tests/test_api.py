@@ -69,7 +69,9 @@ def test_ascend_kernels_without_torch_npu_are_refused(monkeypatch):
 
 
 def test_an_unsupported_model_is_refused_by_name_with_the_families():
-    unet = diffusers.UNet2DModel(block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",))
+    unet = diffusers.UNet2DModel(
+        block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",)
+    )
     with pytest.raises(sd_npu.UnsupportedError, match=r"DDPMPipeline \(its model is a UNet2DModel\).*Flux.*SD3"):
         sd_npu.accelerate(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
     for other in (unet, "black-forest-labs/FLUX.1-dev", None, diffusers.FluxPipeline):
@@ -99,7 +101,8 @@ from tests import models
 def state():
     configs = [config.get_config_copy() for config in (torch._dynamo.config, torch._inductor.config)]
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    return dict(os.environ), configs, handlers, torch.get_num_threads(), torch.get_rng_state().tolist(), models.run(other).tolist()
+    tensors = [x.tolist() for x in (torch.get_rng_state(), models.run(other))]
+    return dict(os.environ), configs, handlers, torch.get_num_threads(), tensors
 model, other = models.make_model("flux").bfloat16(), models.make_model("flux")
 before = state()
 models.run(sd_npu.accelerate(sd_npu.accelerate(model), compile=False))

@@ -36,11 +36,12 @@ def _draw(canvas: ImageDraw.ImageDraw, rng: random.Random, centre: list[float], 
     return f"a {colour} {shape}"
 
 
-def scene(rng: random.Random) -> tuple[Image.Image, str]:
+def scene(rng: random.Random, polish: bool = False) -> tuple[Image.Image, str]:
+    """With `polish`, mostly lone shapes of middling size: their long outlines are the slowest to come right."""
     picture = Image.new("RGB", (SIZE * _OVERSAMPLING,) * 2, GROUND)
     canvas = ImageDraw.Draw(picture)
-    if rng.random() < 0.3:
-        radius = rng.uniform(13, 21)
+    if rng.random() < (0.65 if polish else 0.3):
+        radius = rng.uniform(13, 17 if polish else 21)
         caption = _draw(canvas, rng, [rng.uniform(radius + 3, SIZE - radius - 3) for _ in "xy"], radius)
     else:
         relation = rng.choice(list(RELATIONS))
@@ -54,7 +55,7 @@ def scene(rng: random.Random) -> tuple[Image.Image, str]:
     return picture.reduce(_OVERSAMPLING), caption
 
 
-def batch(rng: random.Random, count: int) -> tuple[torch.Tensor, list[str]]:
+def batch(rng: random.Random, count: int, polish: bool = False) -> tuple[torch.Tensor, list[str]]:
     """Pictures in [-1, 1], shaped (count, 3, SIZE, SIZE), and their captions."""
-    pictures, captions = zip(*(scene(rng) for _ in range(count)), strict=True)
+    pictures, captions = zip(*(scene(rng, polish) for _ in range(count)), strict=True)
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1, list(captions)

@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import parts, shapes
 
-PICTURES = 40_000
 # Eight words, the end mark, the padding that can still see them, and one token that stands for all other padding.
 TEXT_TOKENS = 8 + 1 + parts.T5_REACH + 1
 PADDED_LENGTHS = (16, 32, 128, 256, 512, 512)
@@ -77,19 +76,21 @@ def train_vae(vae: AutoencoderKL, steps: int, checkpoint: Path) -> None:
     vae.requires_grad_(False)
 
 
-def encode_pictures(vae: AutoencoderKL) -> tuple[Tensor, list[str]]:
-    """Packed unit-variance latents and their captions. Records the normalisation in the VAE's config."""
+def encode_pictures(vae: AutoencoderKL, count: int, polish: bool) -> tuple[Tensor, list[str]]:
+    """Packed unit-variance latents and their captions. The first call records the normalisation in the VAE."""
     rng = random.Random(-1)
     chunks, captions = [], []
-    for _ in range(PICTURES // 50):
-        pictures, names = shapes.batch(rng, 50)
+    for _ in range(math.ceil(count / 50)):
+        pictures, names = shapes.batch(rng, 50, polish)
         with autocast():
             chunks.append(vae.encode(pictures).latent_dist.mean.float())
         captions += names
     latents = torch.cat(chunks).contiguous()
-    shift, scale = round(latents.mean().item(), 4), round(1 / latents.std().item(), 4)
-    vae.register_to_config(shift_factor=shift, scaling_factor=scale)
-    return FluxPipeline._pack_latents((latents - shift) * scale, *latents.shape), captions
+    if vae.config.shift_factor is None:
+        shift, scale = round(latents.mean().item(), 4), round(1 / latents.std().item(), 4)
+        vae.register_to_config(shift_factor=shift, scaling_factor=scale)
+    latents = (latents - vae.config.shift_factor) * vae.config.scaling_factor
+    return FluxPipeline._pack_latents(latents, *latents.shape), captions
 
 
 def reword(caption: str, rng: random.Random) -> str:
@@ -102,14 +103,14 @@ def reword(caption: str, rng: random.Random) -> str:
     return caption.capitalize() if draw < 0.3 else caption
 
 
-def train_transformer(pipe: FluxPipeline, steps: int, checkpoint: Path) -> None:
-    latents, captions = encode_pictures(pipe.vae)
+def train_transformer(pipe: FluxPipeline, pictures: int, steps: int, checkpoint: Path, polish: bool) -> None:
+    latents, captions = encode_pictures(pipe.vae, pictures, polish)
     side = math.isqrt(latents.shape[1])
     image_ids = FluxPipeline._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)
 
     def loss_at(step: int) -> Tensor:
         rng = random.Random(step)
-        chosen = rng.sample(range(PICTURES), 32)
+        chosen = rng.sample(range(len(latents)), 32)
         prompts = [reword(captions[index], rng) for index in chosen]
         clip_ids, t5_ids = (
             tokenizer(prompts, padding="max_length", max_length=TEXT_TOKENS, return_tensors="pt").input_ids
@@ -134,7 +135,8 @@ def train_transformer(pipe: FluxPipeline, steps: int, checkpoint: Path) -> None:
         return F.mse_loss(velocity.float(), noise - clean)
 
     model = nn.ModuleList([pipe.transformer, pipe.text_encoder, pipe.text_encoder_2]).train()
-    matrices, rest = [], []
+    matrices: list[nn.Parameter] = []
+    rest: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         in_block = "transformer_blocks" in name and ".linear." not in name
         (matrices if in_block and parameter.ndim == 2 else rest).append(parameter)
@@ -142,7 +144,6 @@ def train_transformer(pipe: FluxPipeline, steps: int, checkpoint: Path) -> None:
         torch.optim.Muon(matrices, 3e-3, weight_decay=0.02, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, 1.5e-3, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
-    pipe.transformer.compile_repeated_blocks(dynamic=False, options={"pattern_matcher": False})
     fit(model, optimizers, loss_at, steps, checkpoint)
 
 
@@ -152,6 +153,9 @@ def main() -> None:
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
     parser.add_argument("--vae-steps", type=int, default=3000)
     parser.add_argument("--steps", type=int, default=9000)
+    parser.add_argument("--polish-steps", type=int, default=5000)
+    parser.add_argument("--pictures", type=int, default=40_000)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     args.checkpoints.mkdir(parents=True, exist_ok=True)
 
@@ -167,7 +171,10 @@ def main() -> None:
         transformer=parts.transformer(),
     )
     train_vae(pipe.vae, args.vae_steps, args.checkpoints / "vae.pt")
-    train_transformer(pipe, args.steps, args.checkpoints / "transformer.pt")
+    if args.compile:  # the pattern matcher would put the fused attention back
+        pipe.transformer.compile_repeated_blocks(dynamic=False, options={"pattern_matcher": False})
+    train_transformer(pipe, args.pictures, args.steps, args.checkpoints / "transformer.pt", polish=False)
+    train_transformer(pipe, args.pictures, args.polish_steps, args.checkpoints / "polish.pt", polish=True)
     pipe.vae.to(memory_format=torch.contiguous_format)
     pipe.to(torch.float16).save_pretrained(args.out)
 

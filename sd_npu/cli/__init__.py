@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..errors import Error, one_line
+from ..errors import Error, FallbackWarning, one_line
 from .bench import bench
 from .generate import generate
 from .terminal import warn
@@ -28,8 +28,10 @@ def _root(context: typer.Context, version: Annotated[bool, typer.Option("--versi
         typer.echo(context.get_help())
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    warn(str(message).removeprefix("sd_npu: "))
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    """Ours as one line. The libraries' are addressed to programmers, not to the user of a command."""
+    if issubclass(category, FallbackWarning) or os.environ.get("SD_NPU_DEBUG"):
+        warn(str(message).removeprefix("sd_npu: "))
 
 
 def _explain(error: Exception) -> str:

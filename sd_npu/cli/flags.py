@@ -45,4 +45,6 @@ def require_multiple(size: tuple[int, int], multiple: int) -> None:
     """Pipelines would quietly round the size, or fail after loading."""
     if any(side % multiple for side in size):
         width, height = (max(multiple, round(side / multiple) * multiple) for side in size)
-        raise OptionError(f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}")
+        raise OptionError(
+            f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}"
+        )

@@ -21,7 +21,7 @@ def generate(
     size: Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")] = None,
     guidance: Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="INTEGER", help="Of the starting noise.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")] = 0,
     lora: Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")] = None,
     lora_scale: Annotated[float, typer.Option(help="The LoRA's strength.")] = 1.0,
     compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
@@ -86,7 +86,11 @@ def generate(
         typer.echo(f"  stock   {stock.timing()}")
     typer.echo(f"  sd_npu  {ours.timing()}")
     if stock is not None:
-        ratio = f"{stock.later_step_s / ours.later_step_s:.2f}x stock's speed a step; " if stock.later_step_s and ours.later_step_s else ""
+        ratio = (
+            f"{stock.later_step_s / ours.later_step_s:.2f}x stock's speed a step; "
+            if stock.later_step_s and ours.later_step_s
+            else ""
+        )
         typer.echo(f"  {ratio}PSNR against stock {psnr(ours.pixels, stock.pixels):.1f} dB")
         save_picture(side_by_side(stock, ours), sheet)
     typer.echo(f"Wrote {output}" + (f" and {sheet} (stock on the left)" if compare else ""))

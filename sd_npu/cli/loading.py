@@ -47,7 +47,8 @@ class ModelSource:
                 raise UnsupportedError(f"model {name!r} is a {index.get('_class_name')}; the families are {families}")
             vae = diffusers.AutoencoderKL.load_config(name, subfolder="vae")
         except (OSError, ValueError) as error:
-            raise Error(f"cannot read model {name!r}: {one_line(error)}") from error
+            advice = "" if Path(name).exists() else " Check the name, the network and, if it is gated, `hf auth login`."
+            raise Error(f"cannot read model {name!r}: {one_line(error)}{advice}") from error
         # The VAE halves the picture at each level but the last, and a token is 2 x 2 latent pixels.
         return cls(name, 2 ** len(vae["block_out_channels"]))
 

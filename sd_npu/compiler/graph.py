@@ -42,10 +42,9 @@ class Graph:
         self._call = torch.compile(self._function, backend=self._lower, fullgraph=True)
 
     def _lower(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        from torch._inductor.compile_fx import compile_fx  # takes seconds, and is not always needed
+        from .inductor import lower  # importing Inductor takes seconds, and is not always needed
 
-        # Weights must stay inputs, since blocks share the graph; and replay would overwrite earlier outputs.
-        compiled = compile_fx(graph, inputs, config_patches={"freezing": False, "triton.cudagraphs": False})
+        compiled = lower(graph, inputs)
         self.compiles += 1
         return compiled
 

@@ -185,13 +185,11 @@ class Attention:
     def _attend(self, step: Step, streams: list[Tensor]) -> Tensor:
         pairs = zip(self.projections, streams, strict=True)
         queries, keys, values = zip(*[self._project(step, layers, x) for layers, x in pairs], strict=True)
-        # Rebinding each name frees the projections as soon as they have been used.
-        queries = self.query_norm(step, queries)
-        keys = self.key_norm(step, keys)
-        values = join(values, 1)
-        # Under autocast the norms may have widened them.
-        queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-        return step.kernels.attention(queries, keys, values, step.mask, self.head_size**-0.5).flatten(2)
+        query, key, value = self.query_norm(step, queries), self.key_norm(step, keys), join(values, 1)
+        del queries, keys, values  # a lower peak
+        # Under autocast the norms may have widened their results.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        return step.kernels.attention(query, key, value, step.mask, self.head_size**-0.5).flatten(2)
 
     def __call__(self, step: Step, image: Tensor, text: Tensor | None = None) -> Any:
         streams = [image] if text is None else [text, image] if self.text_first else [image, text]

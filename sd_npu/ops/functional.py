@@ -119,7 +119,11 @@ def attention(
     The mask is as in torch: True keeps a key, and floats are added to the scores. It broadcasts to
     (batch, heads, queries, keys), except that one shaped (batch, keys) is a padding mask, as in diffusers.
     """
-    if query.ndim != 4 or key.shape != value.shape or (key.shape[:1], key.shape[2:]) != (query.shape[:1], query.shape[2:]):
+    if (
+        query.ndim != 4
+        or key.shape != value.shape
+        or (key.shape[:1], key.shape[2:]) != (query.shape[:1], query.shape[2:])
+    ):
         raise OptionError(
             "attention takes (batch, tokens, heads, head size) tensors that differ only in the query's tokens, "
             f"not {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"

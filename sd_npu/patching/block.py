@@ -75,6 +75,8 @@ class BlockPatch(Patch):
             if why.endswith(UNVETTED):
                 session.fall_back(UNVETTED, f"{type(part).__name__} runs stock: it {why}")
         forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
+        if not binder.traceable and session.wants_graph(Setup.of(x)):
+            session.note("Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled")
         variant = (block.mask(arguments) is not None, *binder.layers)
         to_compile = run_fused if binder.traceable and forward.compile_blocks else None
         route = session.route(f"{block.kind} blocks", Setup.of(x), variant, to_compile)

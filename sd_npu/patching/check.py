@@ -65,7 +65,7 @@ def _without_extras(arguments: Arguments) -> Arguments:
 
 
 class BlockCheck:
-    def __init__(self, session: Session, route: Route, module: nn.Module, arguments: Arguments, forward: Forward):
+    def __init__(self, session: Session, route: Route, module: nn.Module, arguments: Arguments, forward: Forward) -> None:
         self.session, self.route, self.module, self.forward = session, route, module, forward
         self.arguments = _without_extras(arguments)
 
@@ -94,7 +94,9 @@ class BlockCheck:
         reference, problem = result_of(lambda given: stock(**given))
         if problem is None:
             return reference
-        reference, other = result_of(lambda given: call_block(plain_block, given, Kernels(), route.fast_gelu, Forward()))
+        reference, other = result_of(
+            lambda given: call_block(plain_block, given, Kernels(), route.fast_gelu, Forward())
+        )
         if other is not None:
             raise InconclusiveError(f"the first-call check has no reference: {problem}", lasting=True)
         self.session.note(f"{route.label}: checked against kernels='torch', as stock cannot run here: {problem}")

@@ -110,7 +110,9 @@ class Reference:
             return "the result was non-finite, misshapen or far off"
         if max(distance) <= self._surely_equal:
             return None
-        for what, error, noise, allowance in zip(("the result", "a token"), distance, self._noise, _ALLOWANCE, strict=True):
+        for what, error, noise, allowance in zip(
+            ("the result", "a token"), distance, self._noise, _ALLOWANCE, strict=True
+        ):
             if error > (allowed := max(self._surely_equal, allowance * noise)):
                 return f"{what} was {error:.2%} off where rounding explains {allowed:.2%}"
         return None

@@ -24,12 +24,12 @@ _Bound = dict[nn.Module, tuple[BlockPatch, FusedBlock, Binder]]
 class _InlineBlock:
     """Stands in for a block while the model's own loop is traced."""
 
-    def __init__(self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Forward):
+    def __init__(self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Forward) -> None:
         self.block, self.kernels, self.fast_gelu, self.forward = block, kernels, fast_gelu, forward
         self.context_pre_only = getattr(module, "context_pre_only", None)  # SD3's loop reads it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(self.block.parameters, args, strict=False)) | kwargs
+        arguments = {self.block.parameters[index]: value for index, value in enumerate(args)} | kwargs
         return call_block(self.block, arguments, self.kernels, self.fast_gelu, self.forward)
 
 
@@ -42,14 +42,14 @@ class ModelPatch(Patch):
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
-        if self.session.options.compile == "model" and isinstance(x, Tensor) and not torch.is_grad_enabled():
-            if self.session.wants_graph(Setup.of(x)):
-                if bound := self._bind_all(module, rest):
-                    return self._as_one_graph(module, bound, x, args[1:], rest)
-                self.session.note(
-                    f"{type(module).__name__} has hooks or stock parts inside, which one graph cannot hold: "
-                    "it ran as with compile='blocks'"
-                )
+        whole = self.session.options.compile == "model" and not torch.is_grad_enabled()
+        if whole and isinstance(x, Tensor) and self.session.wants_graph(Setup.of(x)):
+            if bound := self._bind_all(module, rest):
+                return self._as_one_graph(module, bound, x, args[1:], rest)
+            self.session.note(
+                f"{type(module).__name__} has hooks or stock parts inside, which one graph cannot hold: "
+                "it ran as with compile='blocks'"
+            )
         return self._block_by_block(module, args, kwargs, Forward())
 
     def _block_by_block(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forward: Forward) -> Any:
@@ -84,7 +84,9 @@ class ModelPatch(Patch):
                 bound[member] = (patch, block, binder)
         return bound
 
-    def _as_one_graph(self, model: nn.Module, bound: _Bound, x: Tensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    def _as_one_graph(
+        self, model: nn.Module, bound: _Bound, x: Tensor, args: tuple[Any, ...], kwargs: Arguments
+    ) -> Any:
         session = self.session
         masked = (kwargs.get("joint_attention_kwargs") or {}).get("attention_mask") is not None
         variant = (id(model), masked, *(layer for _, _, binder in bound.values() for layer in binder.layers))
@@ -101,7 +103,9 @@ class ModelPatch(Patch):
         if route.graph is None or not session.needs_check(route, model, batched=len(x) > 1):
             return session.run(route, call)
         # The uncompiled run checks the blocks against stock, and is then the reference for the graph.
-        reference = Reference(lambda given: call(None, given["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype)
+        reference = Reference(
+            lambda given: call(None, given["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype
+        )
         if not is_finite(reference.output):
             return reference.output
         if any(patch.last is not None and patch.last.left_stock for patch, _, _ in bound.values()):

@@ -47,7 +47,6 @@ def is_our_forward(forward: Any) -> bool:
     return isinstance(forward, types.MethodType) and forward.__func__ in _forwards
 
 
-@functools.cache
 def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
     # A user's own torch.compile must not trace this: it would freeze one call's decisions, and skip the check.
     @torch.compiler.disable(reason="sd_npu.accelerate compiles this module itself; use compile='model' for one graph")

@@ -67,6 +67,8 @@ def call_block(
     run: Callable[..., Any] = run_fused,
 ) -> Any:
     streams = block.enter(arguments)
+    if run is not run_fused:  # a graph would be compiled again for a stream that is a view
+        streams = tuple(stream.detach() for stream in streams)
     like, tokens = streams[0], sum(stream.shape[1] for stream in streams)
     attention_kwargs = dict(arguments.get("joint_attention_kwargs") or {})
     tables, mask = arguments.get("image_rotary_emb"), block.mask(arguments)

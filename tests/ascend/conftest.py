@@ -39,4 +39,4 @@ def _rig(monkeypatch):
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: False)
     if models.DEVICE.type != "npu":  # the real one starts the whole runtime
         for module in (_meta_registrations, torch_npu.npu):
-            monkeypatch.setattr(module, "get_soc_version", lambda: rig.SOC_VERSIONS[rig.chip()])
+            monkeypatch.setattr(module, "get_soc_version", lambda: rig.SOC_VERSIONS[rig.chip()], raising=False)

@@ -67,7 +67,9 @@ def real_width(family, dtype, device="npu:0", blocks=2):
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize(("family", "mask"), [("flux", None), ("flux", torch.bool), ("flux", torch.half), ("sd3.5", None)])
+@pytest.mark.parametrize(
+    ("family", "mask"), [("flux", None), ("flux", torch.bool), ("flux", torch.half), ("sd3.5", None)]
+)
 def test_nothing_reaches_the_device_that_it_cannot_take(chip, family, mask):
     """A host sync on a fake tensor raises."""
     with FakeTensorMode():

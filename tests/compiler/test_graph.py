@@ -28,7 +28,12 @@ def test_57_blocks_cost_two_compiles_and_keep_their_own_weights():
 def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device):
     stock = models.make_harsh(make_model("flux")).to(pick_dtype(device))
     model = accelerate(copy.deepcopy(stock), compile=True)
-    shapes = [{"rows": rows, "text_tokens": text, "batch": batch} for batch in (1, 2, 3) for text in (17, 19, 24) for rows in (4, 5, 8)]
+    shapes = [
+        {"rows": rows, "text_tokens": text, "batch": batch}
+        for batch in (1, 2, 3)
+        for text in (17, 19, 24)
+        for rows in (4, 5, 8)
+    ]
     for shape in shapes:
         models.assert_as_accurate_as_stock(model, stock, **shape)
     compiles = summary(model)["compiles"]
@@ -85,6 +90,23 @@ def test_the_whole_model_is_one_graph(family):
     models.assert_same_at_every_step(models.denoise(accelerate(pipe, compile="model")), want)
     assert summary(pipe)["compiles"] == 1
     assert {(group["graph"], group["checked"]) for group in summary(pipe)["blocks"]} == {("inductor", True)}
+
+
+@pytest.mark.parametrize("compile", ["blocks", "model"])
+def test_masks_and_controlnet_residuals_reach_the_graph(compile, device):
+    stock = make_model("flux", num_layers=1, num_single_layers=1)
+    model = accelerate(copy.deepcopy(stock), compile=compile)
+    previous = run(stock)
+    for keep_every in (2, 3):
+        extras = {
+            "joint_attention_kwargs": {"attention_mask": (torch.arange(31, device=device) % keep_every == 0)[None]},
+            "controlnet_block_samples": [torch.randn(1, 24, models.WIDTH).to(device)],
+        }
+        want = run(stock, **extras)
+        assert_differs(want, previous)
+        assert_same(run(model, **extras), want)
+        previous = want
+    assert summary(model)["compiles"] == (2 if compile == "blocks" else 1)
 
 
 def test_a_hook_inside_a_whole_model_graph_sends_it_back_to_blocks():
@@ -148,12 +170,19 @@ print(json.dumps(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]))
 
     def cache_hits():
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
+        )
         assert result.returncode == 0, result.stderr[-3000:]
         return json.loads(result.stdout)
 
     assert (cache_hits(), cache_hits()) == (0, 1)
+    libraries = {file: file.stat().st_size for file in tmp_path.rglob("*.main.so")}
+    for file, size in libraries.items():
+        os.truncate(file, size // 4)
+    assert cache_hits() == 1
+    assert libraries == {file: file.stat().st_size for file in tmp_path.rglob("*.main.so")} != {}
     for file in tmp_path.rglob("*"):
-        if file.is_file():
-            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+        if file.is_file() and (file.suffix != ".so" or file in libraries):
+            file.write_text("damaged (")
     assert cache_hits() == 0

@@ -27,7 +27,9 @@ def test_an_unknown_chip_gets_no_vendor_operators():
     assert ascend.chip_named("Ascend310B4").operators == frozenset()
 
 
-@pytest.mark.parametrize(("name", "cause"), [("tpu", "unknown device"), ("cuda:99", "not available"), ("cpu:x", "cpu:x")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("tpu", "unknown device"), ("cuda:99", "not available"), ("cpu:x", "cpu:x")]
+)
 def test_a_device_that_is_named_must_exist(name, cause):
     with pytest.raises(sd_npu.Error, match=cause):
         choice.pick_device(name)

@@ -85,7 +85,9 @@ def test_a_mask_that_a_hook_edits_between_blocks_is_seen():
     for model in make_pair("flux"):
         model.single_transformer_blocks[0].register_forward_pre_hook(open_mask, with_kwargs=True)
         mask = torch.linspace(-9, 0, 31, device=model.device).half()[None]
-        outputs.append(run(model, joint_attention_kwargs={"attention_mask": mask if len(outputs) == 0 else mask.float()}))
+        outputs.append(
+            run(model, joint_attention_kwargs={"attention_mask": mask if len(outputs) == 0 else mask.float()})
+        )
     assert_same(*outputs)
 
 
@@ -98,7 +100,9 @@ def test_streams_cut_from_one_tensor_in_another_order_are_not_mistaken_for_joine
         assert_same(got, want)
 
 
-@pytest.mark.parametrize(("name", "gate"), [("transformer_blocks.0", "norm1_context"), ("single_transformer_blocks.0", "norm")])
+@pytest.mark.parametrize(
+    ("name", "gate"), [("transformer_blocks.0", "norm1_context"), ("single_transformer_blocks.0", "norm")]
+)
 @torch.no_grad()
 def test_stocks_fp16_clamps_are_kept(name, gate):
     stock = make_model("flux").get_submodule(name)

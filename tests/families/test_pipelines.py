@@ -17,7 +17,12 @@ CASES = {
     "true CFG": ("flux", None, {}, {"negative": True, "true_cfg_scale": 3.0}),
     "img2img": ("flux", "FluxImg2ImgPipeline", {}, EDIT),
     "inpaint": ("flux", "FluxInpaintPipeline", {}, EDIT | {"mask_image": HOLE}),
-    "Fill": ("flux", "FluxFillPipeline", {"in_channels": 96, "out_channels": 16}, {"image": PICTURE, "mask_image": HOLE}),
+    "Fill": (
+        "flux",
+        "FluxFillPipeline",
+        {"in_channels": 96, "out_channels": 16},
+        {"image": PICTURE, "mask_image": HOLE},
+    ),
     "Kontext": ("flux", "FluxKontextPipeline", {}, {"image": PICTURE, "max_area": 32 * 48, "_auto_resize": False}),
     "SD3": ("sd3", None, {}, {"batch": 2}),
     "SD3.5": ("sd3.5", None, {}, {"guidance_scale": 1.0}),
@@ -46,12 +51,17 @@ def sd3_controlnet():
 
 def sd35_controlnet():
     """Image-only blocks, as in Stability's own ControlNets."""
-    config = models.SD3 | {"joint_attention_dim": None, "use_pos_embed": False, "force_zeros_for_pooled_projection": False}
+    config = models.SD3 | {
+        "joint_attention_dim": None,
+        "use_pos_embed": False,
+        "force_zeros_for_pooled_projection": False,
+    }
     return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**config)
 
 
 @pytest.mark.parametrize(
-    ("family", "build", "blocks"), [("flux", flux_controlnet, 8), ("sd3.5", sd3_controlnet, 6), ("sd3.5", sd35_controlnet, 6)]
+    ("family", "build", "blocks"),
+    [("flux", flux_controlnet, 8), ("sd3.5", sd3_controlnet, 6), ("sd3.5", sd35_controlnet, 6)],
 )
 def test_a_controlnet_is_accelerated_too_and_still_steers(family, build, blocks):
     cls, controlnet = build()

@@ -69,7 +69,11 @@ def test_attention_when_all_scores_are_far_below_zero():
     """The padding of the last tile scores 0, and must not become the maximum."""
     query, key = torch.full((1, 3, 1, 32), 9, dtype=BF16), noise(1, 37, 1, 32, dtype=BF16, scale=0.1) - 9
     value = noise(1, 37, 1, 32, dtype=BF16)
-    assert_close(NativeBf16Kernels().attention(query, key, value, None, 0.2), operators.attention(query, key, value, scale=0.2), BF16)
+    assert_close(
+        NativeBf16Kernels().attention(query, key, value, None, 0.2),
+        operators.attention(query, key, value, scale=0.2),
+        BF16,
+    )
 
 
 @needs_bf16

@@ -20,7 +20,9 @@ from tests.operators import noise
 def checked(monkeypatch):
     """The blocks that have been checked."""
     blocks, original = [], check.BlockCheck.run
-    monkeypatch.setattr(check.BlockCheck, "run", lambda self, *args: (blocks.append(self.module), original(self, *args))[1])
+    monkeypatch.setattr(
+        check.BlockCheck, "run", lambda self, *args: (blocks.append(self.module), original(self, *args))[1]
+    )
     return blocks
 
 

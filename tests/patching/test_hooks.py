@@ -61,6 +61,12 @@ def add_diffusers_hooks(model):
         registry.register_hook(Halve(), "halve")
 
 
+def sequential_offload(pipe):
+    """What enable_sequential_cpu_offload does; that method itself cannot take the CPU as its device."""
+    for model in (pipe.vae, pipe.transformer):
+        hf_accelerate.cpu_offload(model, models.DEVICE)
+
+
 def group_offload(level):
     options = {"num_blocks_per_group": 1} if level == "block_level" else {}
     return lambda pipe: pipe.transformer.enable_group_offload(models.DEVICE, offload_type=level, **options)
@@ -70,7 +76,7 @@ ATTACHMENTS = {
     "diffusers hooks": lambda pipe: add_diffusers_hooks(pipe.transformer),
     "first-block cache": lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=100)),
     "model offload": lambda pipe: pipe.enable_model_cpu_offload(device=models.DEVICE),
-    "sequential offload": lambda pipe: hf_accelerate.cpu_offload(pipe.transformer, models.DEVICE),
+    "sequential offload": sequential_offload,
     "offload by block": lambda pipe: hf_accelerate.cpu_offload(
         pipe.transformer.transformer_blocks[0], models.DEVICE, preload_module_classes=["FluxTransformerBlock"]
     ),
@@ -87,7 +93,7 @@ def test_it_works_in_either_order_and_survives_restore(attachment, order):
     pipe, stock = models.make_pipeline("flux"), models.make_pipeline("flux")
     ATTACHMENTS[attachment](stock)
     if order == "after":
-        denoise(accelerate(pipe))
+        run(accelerate(pipe).transformer)
     ATTACHMENTS[attachment](pipe)
     if order == "before":
         accelerate(pipe)
@@ -136,7 +142,9 @@ def test_sd3s_merged_processor_keeps_its_own_behaviour():
 class Counting(FluxAttnProcessor):
     calls = 0
 
-    def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None, image_rotary_emb=None, gain=1):
+    def __call__(
+        self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None, image_rotary_emb=None, gain=1
+    ):
         self.calls += 1
         return super().__call__(attn, gain * hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
@@ -150,7 +158,10 @@ def test_a_users_processor_keeps_running_and_is_reported():
     assert_differs(want, run(stock))
     assert_same(run(model, joint_attention_kwargs={"gain": 2}), want)
     assert processor.calls == 4
-    assert summary(model)["left_stock"][0] == {"module": "transformer_blocks.0.attn", "reason": "uses the processor Counting"}
+    assert summary(model)["left_stock"][0] == {
+        "module": "transformer_blocks.0.attn",
+        "reason": "uses the processor Counting",
+    }
     assert (summary(model)["fusions"]["attention"], summary(model)["fusions"]["adaln"]) == (0, 10)
 
 
@@ -167,7 +178,11 @@ def test_ip_adapter(family):
             block.attn.set_processor(models.randomise(processor))
 
     def prompted(target, picture):
-        extras = {"ip_hidden_states": [picture]} if family == "flux" else {"ip_hidden_states": picture, "temb": picture[:, 0]}
+        extras = (
+            {"ip_hidden_states": [picture]}
+            if family == "flux"
+            else {"ip_hidden_states": picture, "temb": picture[:, 0]}
+        )
         return run(target, joint_attention_kwargs=extras)
 
     assert_differs(prompted(stock, picture), prompted(stock, -picture))
@@ -179,7 +194,9 @@ def test_an_attention_backend_that_the_user_chose_is_kept():
     for block in model.transformer_blocks:
         block.attn.set_attention_backend("_native_math")
     assert_same(run(model), run(stock))
-    assert [entry["reason"] for entry in summary(model)["left_stock"]] == ["uses the attention backend _native_math"] * 2
+    assert [entry["reason"] for entry in summary(model)["left_stock"]] == [
+        "uses the attention backend _native_math"
+    ] * 2
 
 
 def test_global_module_hooks_see_what_they_see_in_stock():
@@ -196,4 +213,7 @@ def test_subclassed_and_chunked_blocks_are_left_stock():
     first.__class__ = type("Mine", (type(first),), {})
     second.set_chunk_feed_forward(1, dim=1)
     assert_same(run(accelerate(model)), run(stock))
-    assert [entry["reason"] for entry in summary(model)["left_stock"]] == ["is a subclass, Mine", "has feed-forward chunking on"]
+    assert [entry["reason"] for entry in summary(model)["left_stock"]] == [
+        "is a subclass, Mine",
+        "has feed-forward chunking on",
+    ]

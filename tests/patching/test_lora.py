@@ -3,7 +3,7 @@ import pytest
 from tests.loras import make_lora
 from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_pipeline, summary
 
-MODES = [False, pytest.param("blocks", marks=pytest.mark.inductor)]
+MODES = [False, *(pytest.param(mode, marks=pytest.mark.inductor) for mode in ("blocks", "model"))]
 
 
 def follow(family, stages, compile, accelerate_after=0):
@@ -30,7 +30,8 @@ def load(family, seed, name, **options):
 
 @pytest.mark.parametrize("accelerate_after", [0, 1])
 @pytest.mark.parametrize(
-    ("family", "compile"), [("flux", False), ("sd3.5", False), pytest.param("flux", "blocks", marks=pytest.mark.inductor)]
+    ("family", "compile"),
+    [("flux", False), ("sd3.5", False), pytest.param("flux", "blocks", marks=pytest.mark.inductor)],
 )
 def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after):
     stages = [
@@ -60,7 +61,18 @@ def test_a_hot_swap_does_not_recompile(compile):
         (load("flux", 3, "a", hotswap=True), {}, True),
     ]
     compiles = [summary(pipe)["compiles"] for pipe in follow("flux", stages, compile, accelerate_after=1)]
-    assert compiles[1:] == [2 if compile else 0] * 2
+    assert compiles[1:] == [{False: 0, "blocks": 2, "model": 1}[compile]] * 2
+
+
+@pytest.mark.inductor
+def test_a_whole_model_graph_follows_a_lora():
+    stages = [
+        (load("flux", 1, "a"), {}, True),
+        (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
+        (lambda pipe: pipe.unload_lora_weights(), {}, True),
+    ]
+    for pipe in follow("flux", stages, "model"):
+        assert {group["graph"] for group in summary(pipe)["blocks"]} == {"inductor"}
 
 
 @pytest.mark.inductor

@@ -91,6 +91,8 @@ def norm_rope(
     for stream, weight in zip(streams, weights, strict=True):
         inputs = (stream.contiguous(), weight.contiguous())
         sizes = (batch, stream.shape[1], offset, total, heads, head_size)
-        library().norm_rope(*map(_address, inputs), eps, *map(_address, (*tables, out)), *sizes, torch.get_num_threads())
+        library().norm_rope(
+            *map(_address, inputs), eps, *map(_address, (*tables, out)), *sizes, torch.get_num_threads()
+        )
         offset += stream.shape[1]
     return out

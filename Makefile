@@ -1,0 +1,32 @@
+PYTHON ?= python3
+PROMPT ?= a blue square left of a yellow triangle
+export PROMPT
+BIN := .venv/bin
+# The release that the Ascend rig's torch_npu is built for.
+TORCH := torch==2.13.0
+
+.PHONY: run test test-main test-ascend lint bench
+
+run: .venv/ready
+	$(BIN)/sd-npu generate "$$PROMPT" --compare -o out.png
+
+test: test-main test-ascend
+
+test-main: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+test-ascend: .venv/ready
+	$(BIN)/python -m tests.ascend.rig -m pytest -q tests/ascend
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/sd-npu bench
+
+.venv/ready: pyproject.toml Makefile
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,210 @@
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from diffusers import FluxTransformer2DModel
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import sd_npu
+from sd_npu.cli import main
+from tests import models
+from tests.loras import make_lora
+from tests.test_tiny_flux import shows
+
+QUICK = ("--compile", "false", "--steps", "2")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs sd-npu in an empty folder, and returns its status, stdout and stderr."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", ["sd-npu", name, "--device", str(models.DEVICE), *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return shutil.copytree(sd_npu.tiny_flux_path(), tmp_path / "模型 [copy]")
+
+
+def assert_refused(result, cause):
+    status, out, err = result
+    assert status != 0
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert cause in err
+    assert os.listdir() == []
+
+
+def test_the_default_path_end_to_end(tmp_path):
+    prompt = "a blue square left of a yellow triangle"
+    arguments = [sys.executable, "-m", "sd_npu", "generate", prompt, "--compare", "--device", str(models.DEVICE)]
+    result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert shows(Image.open(tmp_path / "out.png"), prompt)
+    assert Image.open(tmp_path / "out.compare.png").size == (130, 64)
+    assert "toy" in result.stderr
+    assert "warning" not in result.stderr
+    assert "6 attention" in result.stdout
+    assert ("compiled by inductor, checked" in result.stdout) == (models.DEVICE.type != "npu")
+    assert float(result.stdout.partition("PSNR against stock ")[2].split()[0]) > 30
+
+
+def test_seed_size_and_lora_change_the_picture(command, tmp_path):
+    lora = tmp_path / "my style.safetensors"
+    save_file(make_lora(FluxTransformer2DModel.from_pretrained(sd_npu.tiny_flux_path() / "transformer"), 0), lora)
+
+    def picture(*arguments):
+        assert command("generate", "a [red] circle", *QUICK, *arguments)[0] == 0
+        return np.asarray(Image.open("out.png"))
+
+    plain = picture()
+    assert np.array_equal(picture(), plain)
+    assert not np.array_equal(picture("--seed", 1), plain)
+    assert picture("--size", "96x32").shape == (32, 96, 3)
+    assert np.abs(picture("--lora", lora).astype(int) - plain).mean() > 2
+    assert np.abs(picture("--lora", lora, "--lora-scale", 0).astype(int) - plain).mean() < 0.5
+
+
+def test_a_folder_and_every_option(command, toy):
+    options = ("--graph", "none", "--kernels", "torch", "--gelu", "fast", "--no-verify", "--compile", "model")
+    status, out, err = command(
+        "generate",
+        "x",
+        "--model",
+        toy,
+        "--size",
+        32,
+        "--steps",
+        1,
+        "--dtype",
+        "fp32",
+        "--guidance",
+        2,
+        "-o",
+        "圆.JPG",
+        *options,
+    )
+    assert status == 0
+    assert "compile='model', graph='none', kernels='torch', gelu='fast', verify=False" in out
+    assert "--guidance has no effect" in err
+    assert Image.open("圆.JPG").format == "JPEG"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--colour", "red"], "--colour"),
+        (["--graph", "ge"], "'ge'"),
+        (["--graph", "inductor", "--compile", "false"], "needs compile"),
+        (["--steps", "0"], "--steps"),
+        (["--guidance", "nan"], "finite"),
+        (["--size", "big"], "bad size 'big'"),
+        (["--size", "0"], "bad size"),
+        (["--size", "99999"], "up to 8192"),
+        (["--size", "70x64"], "multiples of 8; try 72x64"),
+        (["--model", "./nowhere"], "'./nowhere' was not found"),
+        (["--model", "."], "no model_index.json"),
+        (["--model", "nobody/nothing"], "nobody/nothing"),
+        (["--lora", "styles/none.safetensors"], "was not found"),
+        (["--device", "tpu"], "unknown device"),
+        (["-o", "out.txt"], "must end in"),
+        (["-o", "missing/out.png"], "no folder missing"),
+    ],
+)
+def test_bad_input_ends_in_one_line(command, arguments, cause):
+    assert_refused(command("generate", "a red circle", *arguments), cause)
+
+
+def test_bad_models_end_in_one_line(command, toy):
+    def generate():
+        return command("generate", "a red circle", "--model", toy, "--size", 64, *QUICK)
+
+    weights = toy / "transformer" / "diffusion_pytorch_model.safetensors"
+    tensors = load_file(weights)
+    save_file(tensors | {"proj_out.bias": tensors["proj_out.bias"] * float("nan")}, weights)
+    status, _, err = generate()
+    assert (status, os.listdir()) == (1, [])
+    assert "non-finite" in err
+    weights.write_bytes(weights.read_bytes()[:999])
+    assert_refused(generate(), "cannot load model")
+    weights.unlink()
+    torch.save(tensors, weights.with_suffix(".bin"))  # a pickle must never be opened
+    assert_refused(generate(), "safetensors")
+    (toy / "model_index.json").write_text('{"_class_name": "StableDiffusionPipeline", "unet": ["diffusers", "UNet"]}')
+    assert_refused(generate(), "StableDiffusionPipeline; the families are Flux, SD3")
+    (toy / "model_index.json").write_text("{")
+    assert_refused(generate(), "cannot read model")
+
+
+def test_bad_loras_end_in_one_line(command, tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"pickle")
+    (tmp_path / "b.safetensors").write_bytes(b"half a downl")
+    save_file({"unet.a.lora_A.weight": torch.ones(2, 2)}, tmp_path / "c.safetensors")
+    save_file(make_lora(models.make_model("flux"), 0), tmp_path / "d.safetensors")
+    causes = {
+        "a.bin": "must be a .safetensors",
+        "b.safetensors": "damaged",
+        "c.safetensors": "no weights for any layer",
+        "d.safetensors": "cannot load LoRA",
+    }
+    for name, cause in causes.items():
+        assert_refused(command("generate", "a red circle", *QUICK, "--lora", tmp_path / name), cause)
+
+
+def test_no_room_is_found_before_loading_and_spares_the_old_picture(tmp_path):
+    (tmp_path / "out.png").write_text("earlier")
+    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import sd_npu.__main__"
+    result = subprocess.run(
+        [sys.executable, "-B", "-c", script, "generate", "a red circle"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+    )
+    assert (result.returncode, result.stdout) == (1, "False\n")
+    assert result.stderr == "error: cannot write out.png: File too large\n"
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.png": "earlier"}
+
+
+@pytest.mark.inductor
+def test_bench(command, toy):
+    arguments = ("--model", toy, "--size", 64, "--rounds", 2, "--warm", "--float64", "--dtype", "fp32")
+    status, out, _ = command("bench", *arguments, "--json")
+    assert status == 0
+    result = json.loads(out)
+    assert [row["name"] for row in result["results"]] == ["eager diffusers", "torch.compile", "sd_npu"]
+    assert [row["error_vs_stock"] > 0 for row in result["results"]] == [False, True, True]
+    assert all(0 < row["error_vs_float64"] < 1e-4 for row in result["results"])
+    assert result["report"]["compiles"] == 2
+    tokens, width = 64 + 512, 128
+    in_blocks = 6 * (24 * tokens * width**2 + 4 * tokens**2 * width)
+    assert in_blocks < result["matmul_flops"] < 1.01 * in_blocks
+    assert "matrix products alone" in command("bench", *arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--size", "500"], "multiples of 16"),
+        (["--family", "wan"], "'wan'"),
+        (["--family", "sd3", "--model", "."], "not both"),
+    ],
+)
+def test_bad_bench_input_ends_in_one_line(command, arguments, cause):
+    assert_refused(command("bench", "--warm", *arguments), cause)

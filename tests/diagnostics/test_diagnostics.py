@@ -1,0 +1,32 @@
+import math
+
+import pytest
+import torch
+
+from sd_npu.diagnostics import meters, metrics, workloads
+from tests import models
+
+
+def test_psnr_is_computed_in_floating_point():
+    black = torch.zeros(4, 4, 3)
+    assert metrics.psnr(black + 0.1, black) == pytest.approx(20)
+    assert metrics.psnr(black, black + 1) == 0
+    assert metrics.psnr(black, black) == math.inf
+
+
+def test_the_peak_is_that_of_the_call_alone(device):
+    def hold(megabytes):
+        return meters.peak_bytes_of(lambda: torch.ones(megabytes * 250_000, device=device), device) / 1e6
+
+    assert 190 < hold(200) < 230
+    assert 45 < hold(50) < 80
+
+
+def test_a_real_width_model_runs_on_its_inputs(device):
+    model = workloads.real_width_model("sd3", device, torch.float32)
+    inputs = workloads.step_inputs(model, 2, 3)
+    assert inputs["encoder_hidden_states"].shape == (2, 333, 4096)
+    inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"][:, :8]
+    want = models.run(model, inputs)
+    assert want.shape == (2, 16, 4, 6)
+    models.assert_same(models.run(models.accelerate(model), inputs), want)
