@@ -81,8 +81,12 @@ class BlockPatch(Patch):
         to_compile = run_fused if binder.traceable and forward.compile_blocks else None
         route = session.route(f"{block.kind} blocks", Setup.of(x), variant, to_compile)
 
-        output = None
-        if session.needs_check(route, module, batched=len(x) > 1):
+        def fused() -> Any:
+            return session.run(route, batched, lambda graph: route.call(block, arguments, forward, graph))
+
+        batched = len(x) > 1
+        output = None if route.left_stock or session.needs_check(route, module, batched) else fused()
+        if session.needs_check(route, module, batched):  # asked again, since that call may have recompiled
             forward.ran_check = True
             try:
                 output = BlockCheck(session, route, module, arguments, forward).run(block, binder.traceable)
@@ -93,10 +97,8 @@ class BlockPatch(Patch):
                 else:
                     session.fall_back("non-finite", f"{route.label}: {problem}")
                 return output
-            route.passed[len(x) > 1].add(id(module))
+            route.passed[batched].add(id(module))
         if route.left_stock:
             return stock(f"stepped down: {route.left_stock}")
         self.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
-        if output is None:
-            output = session.run(route, lambda graph: route.call(block, arguments, forward, graph))
-        return output
+        return fused() if output is None else output

@@ -65,7 +65,9 @@ def _without_extras(arguments: Arguments) -> Arguments:
 
 
 class BlockCheck:
-    def __init__(self, session: Session, route: Route, module: nn.Module, arguments: Arguments, forward: Forward) -> None:
+    def __init__(
+        self, session: Session, route: Route, module: nn.Module, arguments: Arguments, forward: Forward
+    ) -> None:
         self.session, self.route, self.module, self.forward = session, route, module, forward
         self.arguments = _without_extras(arguments)
 

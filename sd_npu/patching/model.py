@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
 from ..compiler.graph import Graph
@@ -24,7 +25,9 @@ _Bound = dict[nn.Module, tuple[BlockPatch, FusedBlock, Binder]]
 class _InlineBlock:
     """Stands in for a block while the model's own loop is traced."""
 
-    def __init__(self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Forward) -> None:
+    def __init__(
+        self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Forward
+    ) -> None:
         self.block, self.kernels, self.fast_gelu, self.forward = block, kernels, fast_gelu, forward
         self.context_pre_only = getattr(module, "context_pre_only", None)  # SD3's loop reads it
 
@@ -36,6 +39,12 @@ class _InlineBlock:
 def _run_model(model: nn.Module, hidden_states: Tensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """The function that is compiled."""
     return type(model).forward(model, hidden_states, *args, **kwargs)
+
+
+@apply_lora_scale("joint_attention_kwargs")
+def _call_graph(model: nn.Module, graph: Graph, twin: nn.Module, x: Tensor, args: Any, /, **kwargs: Any) -> Any:
+    """A call's LoRA scale is applied out here. Traced, that edit of the layers' state gives a wrong graph."""
+    return graph(twin, x, args, kwargs)
 
 
 class ModelPatch(Patch):
@@ -95,13 +104,18 @@ class ModelPatch(Patch):
         def call(graph: Graph | None, x: Tensor = x) -> Any:
             if graph is None:
                 return self._block_by_block(model, (x, *args), kwargs, Forward(compile_blocks=False))
-            output = graph(_with_inline_blocks(model, bound, route), x, args, kwargs)
+            output = _call_graph(model, graph, _with_inline_blocks(model, bound, route), x, args, **kwargs)
             for patch, block, binder in bound.values():
                 patch.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
             return output
 
-        if route.graph is None or not session.needs_check(route, model, batched=len(x) > 1):
-            return session.run(route, call)
+        def needs_check() -> bool:
+            return route.graph is not None and session.needs_check(route, model, len(x) > 1)
+
+        if not needs_check():
+            output = session.run(route, len(x) > 1, call)
+            if not needs_check():  # that call may have recompiled
+                return output
         # The uncompiled run checks the blocks against stock, and is then the reference for the graph.
         reference = Reference(
             lambda given: call(None, given["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype

@@ -95,13 +95,16 @@ class Session:
         unchecked = len(passed) < CHECKED_BLOCKS and id(module) not in passed
         return unchecked and self.options.verify and route.setup.has_values and not route.left_stock
 
-    def run(self, route: Route, call: Callable[[Graph | None], Any]) -> Any:
-        """`call(graph)` on a route that needs no check. A later recompile can still fail, or hit the limit."""
+    def run(self, route: Route, batched: bool, call: Callable[[Graph | None], Any]) -> Any:
+        """`call(graph)` on a route that needs no check. If that compiles a new graph, it needs one again."""
+        compiles = route.graph and route.graph.compiles
         try:
             output = call(route.graph)
         except GraphError as error:
             output = call(None)  # if the input is at fault, this raises, and the route stays as it is
             self.drop_graph(route, "compiler", f"compiling failed: {one_line(error)}")
+        if route.graph is not None and route.graph.compiles != compiles:
+            route.passed[batched].clear()
         if route.graph is not None and route.graph.at_limit:
             self.fall_back("limit", f"{route.label}: torch's recompile limit was hit, so new variants run uncompiled")
         return output

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+from torch.utils._pytree import tree_map_only
 
 import sd_npu
 from sd_npu.compiler.graph import Graph
@@ -124,6 +125,20 @@ class TestWrongGraph:
         with pytest.warns(sd_npu.FallbackWarning, match="FluxTransformer2DModel: running uncompiled"):
             assert_same(run(model), run(stock))
         assert_same(run(model), run(stock))
+
+    @pytest.mark.parametrize("compile", ["blocks", "model"])
+    def test_a_graph_compiled_later_is_checked_before_its_result_is_used(self, monkeypatch, compile):
+        def wrong_once_recompiled(self, *arguments):
+            self.compiles = compiles
+            return tree_map_only(torch.Tensor, lambda x: x if compiles == 1 else 1.1 * x, self._function(*arguments))
+
+        monkeypatch.setattr(Graph, "__call__", wrong_once_recompiled)
+        model, stock = make_pair("flux", compile=compile)
+        compiles = 1
+        assert_same(run(model), run(stock))
+        compiles = 2
+        with pytest.warns(sd_npu.FallbackWarning, match="graph failed the first-call check"):
+            assert_same(run(model), run(stock))
 
 
 def test_non_finite_output_is_named_and_passes_no_check(checked):

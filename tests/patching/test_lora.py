@@ -69,6 +69,8 @@ def test_a_whole_model_graph_follows_a_lora():
     stages = [
         (load("flux", 1, "a"), {}, True),
         (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
+        (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.0}}, True),
+        (lambda pipe: None, {}, True),
         (lambda pipe: pipe.unload_lora_weights(), {}, True),
     ]
     for pipe in follow("flux", stages, "model"):
