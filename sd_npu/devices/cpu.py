@@ -9,6 +9,10 @@ from pathlib import Path
 import torch
 
 
+def has_avx2_alone() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def has_avx512() -> bool:
     # Asked of torch rather than the CPU, so that ATEN_CPU_CAPABILITY caps our kernels along with torch's.
     return torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -85,13 +85,40 @@ def _native_head(head_size: int) -> bool:
     return head_size % native.MULTIPLE == 0 and head_size <= native.MAX_HEAD_SIZE
 
 
-class NativeBf16Kernels(Kernels):
-    name = "cpu avx512-bf16"
+class WidenedKernels(Kernels):
+    """For a half type that the CPU only emulates: stored as it is, multiplied in fp32."""
+
+    name = "cpu widened to fp32"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.emulated = None if cpu.multiplies_natively(dtype) else dtype
+
+    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
+        if weight.dtype == self.emulated and _is_tall_product(weight.dtype, inputs, weight, bias):
+            return widened_linear(list(inputs), weight, bias, gelu)
+        return super().linear(inputs, weight, bias, gelu)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
+        if query.dtype != self.emulated:
+            return super().attention(query, key, value, mask, scale)
+        if mask is not None and mask.sdpa.is_floating_point():
+            mask = Mask(mask.sdpa.float())
+        return super().attention(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
+
+
+class NativeKernels(WidenedKernels):
+    """Our C++ kernels, for the shapes that they take."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.dtype = dtype
+        self.name = f"cpu {native.instruction_set(dtype)}"
 
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         widths = [weight.shape[0], *(part.shape[-1] for part in inputs)]
         aligned = all(width % native.MULTIPLE == 0 for width in widths)
-        if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(torch.bfloat16, inputs, weight, bias):
+        if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(self.dtype, inputs, weight, bias):
             return native_linear(list(inputs), weight, bias, gelu)
         return super().linear(inputs, weight, bias, gelu)
 
@@ -110,7 +137,7 @@ class NativeBf16Kernels(Kernels):
         if (
             _native_head(head_size)
             and len(present) == len(streams)
-            and _all_on_cpu_in(torch.bfloat16, *streams, *present)
+            and _all_on_cpu_in(self.dtype, *streams, *present)
             and all(stream.shape[0] == batch and stream.shape[2:] == (heads, head_size) for stream in streams)
             and _all_on_cpu_in(torch.float32, cos, sin)
             and all(mode == "interleaved" and table.shape == table_shape for table in tables or ())
@@ -124,29 +151,13 @@ class NativeBf16Kernels(Kernels):
             mask is None
             and scale > 0
             and _native_head(head_size)
-            and _all_on_cpu_in(torch.bfloat16, query, key, value)
+            and _all_on_cpu_in(self.dtype, query, key, value)
             and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
             and query.numel() > 0
             and key.numel() > 0
         ):
             return native_attention(query, key, value, scale)
         return super().attention(query, key, value, mask, scale)
-
-
-class WidenedKernels(Kernels):
-    """For a half type that the CPU only emulates: stored as it is, multiplied in fp32."""
-
-    name = "cpu widened to fp32"
-
-    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
-        if _is_tall_product(weight.dtype, inputs, weight, bias):
-            return widened_linear(list(inputs), weight, bias, gelu)
-        return super().linear(inputs, weight, bias, gelu)
-
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
-        if mask is not None and mask.sdpa.is_floating_point():
-            mask = Mask(mask.sdpa.float())
-        return super().attention(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
 
 
 class OneDnnKernels(Kernels):
@@ -177,21 +188,28 @@ def _onednn_is_clearly_faster() -> bool:
 
 
 @functools.cache
-def _native_build_problem() -> str | None:
+def _native_build_problem(dtype: torch.dtype) -> str | None:
     try:
-        native.library()
+        native.library(dtype)
     except (UnsupportedError, OSError) as error:
         return one_line(error)
     return None
 
 
-def cpu_kernels(dtype: torch.dtype) -> Kernels:
+def _torch_kernels(dtype: torch.dtype) -> Kernels:
     if not cpu.multiplies_natively(dtype):
-        return WidenedKernels()
-    if dtype == torch.float32 and _onednn_is_clearly_faster():
-        return OneDnnKernels()
-    # With AMX, torch's own bf16 kernels have wider instructions than ours.
-    if dtype != torch.bfloat16 or not cpu.has_avx512_bf16() or cpu.has_amx():
-        return Kernels()
-    problem = _native_build_problem()
-    return NativeBf16Kernels() if problem is None else Kernels(fallback=f"The bf16 CPU kernels are off: {problem}")
+        return WidenedKernels(dtype)
+    return OneDnnKernels() if dtype == torch.float32 and _onednn_is_clearly_faster() else Kernels()
+
+
+def cpu_kernels(dtype: torch.dtype) -> Kernels:
+    """Ours, unless torch's have wider instructions for this dtype: AMX, or AVX-512 against our AVX2."""
+    ours_are_widest = cpu.has_avx2_alone() or (native.instruction_set(dtype) != "avx2" and not cpu.has_amx())
+    if dtype not in native.DTYPES or not ours_are_widest:
+        return _torch_kernels(dtype)
+    problem = _native_build_problem(dtype)
+    if problem is None:
+        return NativeKernels(dtype)
+    kernels = _torch_kernels(dtype)
+    kernels.fallback = f"Our own CPU kernels are off: {problem}"
+    return kernels

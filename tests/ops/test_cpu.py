@@ -4,14 +4,19 @@ import pytest
 import torch
 
 from sd_npu.devices import cpu
-from sd_npu.ops.cpu import NativeBf16Kernels, OneDnnKernels, WidenedKernels
-from sd_npu.ops.native import build
+from sd_npu.ops import native
+from sd_npu.ops.cpu import NativeKernels, OneDnnKernels, WidenedKernels
 from tests import operators
-from tests.operators import assert_close, noise, wide
+from tests.operators import noise, wide
 
 pytestmark = pytest.mark.cpu_only
-needs_bf16 = pytest.mark.skipif(not cpu.has_avx512_bf16(), reason="this CPU has no AVX-512 BF16")
-BF16 = torch.bfloat16
+needs_x86 = pytest.mark.skipif(not (cpu.has_avx2_alone() or cpu.has_avx512()), reason="this CPU has no AVX2")
+# bfloat16 tests avx512_bf16.cpp where the CPU can run it; everything else tests avx2.cpp.
+each_native_dtype = pytest.mark.parametrize(
+    "dtype", [pytest.param(dtype, marks=needs_x86, id=str(dtype)) for dtype in native.DTYPES]
+)
+# For the worst row. On peaked attention, torch's own is 1e-5 off in float32.
+ROW_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 @pytest.fixture(params=[1, 3])
@@ -25,19 +30,20 @@ def threads(request):
 def assert_every_row_close(got, want):
     """A wrong edge tile would drown in the norm of the whole."""
     assert got.shape == want.shape
-    assert ((wide(got) - want).norm(dim=-1) / want.norm(dim=-1)).max() <= 1e-2
+    assert ((wide(got) - want).norm(dim=-1) / want.norm(dim=-1)).max() <= ROW_TOLERANCE[got.dtype]
 
 
 @pytest.mark.parametrize(
     ("kernels", "dtype"),
     [
-        pytest.param(NativeBf16Kernels, BF16, marks=needs_bf16),
-        (WidenedKernels, BF16),
+        *(pytest.param(NativeKernels, dtype, marks=needs_x86) for dtype in native.DTYPES),
+        (WidenedKernels, torch.bfloat16),
         (WidenedKernels, torch.float16),
-        (OneDnnKernels, torch.float32),
+        (lambda dtype: OneDnnKernels(), torch.float32),
     ],
 )
-def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads):
+def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads, monkeypatch):
+    monkeypatch.setattr(cpu, "multiplies_natively", lambda dtype: dtype == torch.float32)
     rng = random.Random(0)
     shapes = [(2311, [32], 32), (20, [1568, 32], 800)]
     for _ in range(25):
@@ -48,69 +54,83 @@ def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads):
         weight = noise(columns, sum(widths), dtype=dtype, scale=2 * sum(widths) ** -0.5)
         bias, form = rng.choice([None, noise(columns, dtype=dtype)]), rng.choice([None, "tanh", "fast", "none"])
         want = wide(torch.cat(inputs, -1)) @ wide(weight).T + (0 if bias is None else wide(bias))
-        got = kernels().linear(inputs, weight, bias, form)
+        got = kernels(dtype).linear(inputs, weight, bias, form)
         assert got.dtype == dtype
         assert_every_row_close(got, want if form is None else operators.gelu(want, form))
 
 
-@needs_bf16
-def test_attention_on_shapes_around_every_tile_edge(threads):
+@each_native_dtype
+def test_attention_on_shapes_around_every_tile_edge(dtype, threads):
     rng = random.Random(0)
-    for keys in (1, 15, 17, 32, 33, 64, 65, 97, 511, 512, 513, 545, 1100):
+    for keys in (1, 15, 17, 32, 33, 64, 65, 97, 255, 256, 257, 511, 512, 513, 545, 1100):
         queries, head_size = rng.choice([1, 5, 48, 49, 103]), rng.choice([32, 64, 96, 128, 256])
-        query = noise(2, queries, 2, head_size, dtype=BF16, scale=rng.choice([1, 10]))
-        key, value = (noise(2, keys, 2, head_size, dtype=BF16) for _ in range(2))
-        got = NativeBf16Kernels().attention(query, key, value, None, head_size**-0.5)
+        query = noise(2, queries, 2, head_size, dtype=dtype, scale=rng.choice([1, 10]))
+        key, value = (noise(2, keys, 2, head_size, dtype=dtype) for _ in range(2))
+        got = NativeKernels(dtype).attention(query, key, value, None, head_size**-0.5)
         assert_every_row_close(got, operators.attention(query, key, value))
 
 
-@needs_bf16
-def test_attention_when_all_scores_are_far_below_zero():
+@each_native_dtype
+def test_attention_when_all_scores_are_far_below_zero(dtype):
     """The padding of the last tile scores 0, and must not become the maximum."""
-    query, key = torch.full((1, 3, 1, 32), 9, dtype=BF16), noise(1, 37, 1, 32, dtype=BF16, scale=0.1) - 9
-    value = noise(1, 37, 1, 32, dtype=BF16)
-    assert_close(
-        NativeBf16Kernels().attention(query, key, value, None, 0.2),
-        operators.attention(query, key, value, scale=0.2),
-        BF16,
-    )
+    query, key = torch.full((1, 3, 1, 32), 9, dtype=dtype), noise(1, 37, 1, 32, dtype=dtype, scale=0.1) - 9
+    value = noise(1, 37, 1, 32, dtype=dtype)
+    got = NativeKernels(dtype).attention(query, key, value, None, 0.2)
+    assert_every_row_close(got, operators.attention(query, key, value, scale=0.2))
 
 
-@needs_bf16
+@each_native_dtype
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-def test_non_finite_input_stays_visible(poison):
-    x = noise(1, 20, 1, 32, dtype=BF16)
+def test_non_finite_input_stays_visible(dtype, poison):
+    x = noise(1, 20, 1, 32, dtype=dtype)
     bad = x.clone()
     bad[0, 7, 0, 3] = poison
-    kernels = NativeBf16Kernels()
+    kernels = NativeKernels(dtype)
     for qkv in ((bad, x, x), (x, bad, x), (x, x, bad)):
         assert not kernels.attention(*qkv, None, 1.0).isfinite().all()
-    assert not kernels.linear([bad], noise(32, 32, dtype=BF16), None, "tanh").isfinite().all()
-    assert not kernels.norm_rope([bad], [noise(32, dtype=BF16)], 1e-6, None, "interleaved").isfinite().all()
+    assert not kernels.linear([bad], noise(32, 32, dtype=dtype), None, "tanh").isfinite().all()
+    assert not kernels.norm_rope([bad], [noise(32, dtype=dtype)], 1e-6, None, "interleaved").isfinite().all()
 
 
-@needs_bf16
-def test_operands_that_do_not_fit_never_reach_the_c_code():
-    x, kernels = noise(1, 20, 1, 32, dtype=BF16), NativeBf16Kernels()
+@each_native_dtype
+def test_operands_that_do_not_fit_never_reach_the_c_code(dtype):
+    x, kernels = noise(1, 20, 1, 32, dtype=dtype), NativeKernels(dtype)
     with pytest.raises(RuntimeError, match="shapes"):
-        kernels.linear([x], noise(32, 64, dtype=BF16), None, None)
+        kernels.linear([x], noise(32, 64, dtype=dtype), None, None)
     short = kernels.rope_tables(torch.ones(5, 32), torch.ones(5, 32), x, "interleaved")
     with pytest.raises(RuntimeError, match="size"):
-        kernels.norm_rope([x], [noise(32, dtype=BF16)], 1e-6, short, "interleaved")
+        kernels.norm_rope([x], [noise(32, dtype=dtype)], 1e-6, short, "interleaved")
 
 
-@needs_bf16
+@each_native_dtype
+def test_results_are_rounded_to_nearest_even_as_torch_rounds(dtype):
+    x, bias = noise(64, 32, dtype=dtype), noise(32, dtype=dtype)
+    assert torch.equal(NativeKernels(dtype).linear([x], torch.eye(32, dtype=dtype), bias, None), x + bias)
+
+
+@needs_x86
+@pytest.mark.parametrize("form", ["tanh", "fast"])
+def test_gelu_holds_from_tiny_to_huge_values(form):
+    x = (torch.logspace(-8, 30, 1024) * torch.tensor([[1.0], [-1.0]])).view(64, 32)
+    got = NativeKernels(torch.float32).linear([x], torch.eye(32), None, form)
+    torch.testing.assert_close(wide(got), operators.gelu(wide(x), form), rtol=1e-6, atol=1e-7)
+
+
+@needs_x86
 def test_the_library_is_reused_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
+    def load():
+        return native.library.__wrapped__(torch.bfloat16)
+
     monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path / "first"))
-    build.load_library()
+    load()
     (built,) = (tmp_path / "first").iterdir()
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
-        assert build.load_library()._name == str(built)
+        assert load()._name == str(built)
 
     damaged = tmp_path / "second" / built.name
     damaged.parent.mkdir()
     damaged.write_bytes(built.read_bytes()[:5000])
     monkeypatch.setenv("SD_NPU_CACHE", str(damaged.parent))
-    assert build.load_library().linear_scratch(1) > 0
+    assert load().linear_scratch(1) > 0
     assert damaged.read_bytes() == built.read_bytes()

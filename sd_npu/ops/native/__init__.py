@@ -1,4 +1,4 @@
-"""Our own bf16 kernels for CPUs with AVX-512 BF16. Callers check shapes and dtypes: the C++ trusts its arguments."""
+"""Our own kernels for x86 CPUs. Callers check shapes and dtypes: the C++ trusts its arguments."""
 
 import ctypes
 import functools
@@ -9,9 +9,11 @@ from ctypes import c_float, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from ...devices import cpu
 from ..reference import FAST_GELU_SLOPE
 from .build import load_library
 
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MULTIPLE = 32  # of every width and head size
 MAX_HEAD_SIZE = 256
 # (a, b) in x * sigmoid(x * (a + b x^2)); a = 0 means no activation.
@@ -19,9 +21,16 @@ GELU_COEFFICIENTS = {None: (0.0, 0.0), "tanh": (1.5957691216, 0.0713548163), "fa
 _HUGE_PAGE = 2 << 20
 
 
+def instruction_set(dtype: torch.dtype) -> str:
+    return "avx512-bf16" if dtype == torch.bfloat16 and cpu.has_avx512_bf16() else "avx2"
+
+
 @functools.cache
-def library() -> ctypes.CDLL:
-    kernels = load_library()
+def library(dtype: torch.dtype) -> ctypes.CDLL:
+    if instruction_set(dtype) == "avx2":
+        kernels = load_library("avx2.cpp", ["-mavx2", "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
+    else:
+        kernels = load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
     pointer, size = c_void_p, c_int64
     for name, result, arguments in (
         ("linear_scratch", size, [size]),
@@ -42,7 +51,7 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
     skip = -tensor.data_ptr() % _HUGE_PAGE
     length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
     if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        library().madvise(tensor.data_ptr() + skip, length, mmap.MADV_HUGEPAGE)
+        library(like.dtype).madvise(tensor.data_ptr() + skip, length, mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -55,8 +64,8 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
     bias = None if bias is None else bias.contiguous()
     threads, count = torch.get_num_threads(), len(inputs)
     out = _empty(weight, *inputs[0].shape[:-1], len(weight))
-    scratch = _empty(weight, library().linear_scratch(threads) // weight.itemsize)
-    library().linear(
+    scratch = _empty(weight, library(weight.dtype).linear_scratch(threads) // weight.itemsize)
+    library(weight.dtype).linear(
         (c_void_p * count)(*map(_address, inputs)),
         (c_int64 * count)(*(part.shape[-1] for part in inputs)),
         count,
@@ -75,9 +84,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     batch, queries, heads, head_size = query.shape
     threads, keys = torch.get_num_threads(), key.shape[1]
     out = _empty(query, *query.shape)
-    scratch = _empty(query, library().attention_scratch(keys, head_size, threads) // query.itemsize)
+    scratch = _empty(query, library(query.dtype).attention_scratch(keys, head_size, threads) // query.itemsize)
     sizes = (batch, queries, keys, heads, head_size)
-    library().attention(*map(_address, (query, key, value, out)), *sizes, scale, _address(scratch), threads)
+    library(query.dtype).attention(*map(_address, (query, key, value, out)), *sizes, scale, _address(scratch), threads)
     return out
 
 
@@ -91,7 +100,7 @@ def norm_rope(
     for stream, weight in zip(streams, weights, strict=True):
         inputs = (stream.contiguous(), weight.contiguous())
         sizes = (batch, stream.shape[1], offset, total, heads, head_size)
-        library().norm_rope(
+        library(out.dtype).norm_rope(
             *map(_address, inputs), eps, *map(_address, (*tables, out)), *sizes, torch.get_num_threads()
         )
         offset += stream.shape[1]

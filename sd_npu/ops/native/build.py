@@ -1,19 +1,18 @@
-"""Compiles kernels.cpp at first use, and keeps the library for later processes."""
+"""Compiles a file of kernels at first use, and keeps the library for later processes."""
 
 import ctypes
 import hashlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...devices.cpu import cxx_compiler
 from ...errors import UnsupportedError
 
-_SOURCE = Path(__file__).with_name("kernels.cpp")
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-mfma")
-_INSTRUCTIONS = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512bf16")
 
 
 def cache_folder() -> Path:
@@ -26,11 +25,11 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _compile(output: Path) -> None:
+def _compile(source: Path, flags: Sequence[str], output: Path) -> None:
     compiler = cxx_compiler()
     if compiler is None:
         raise UnsupportedError("no C++ compiler was found (install g++, or set CXX)")
-    command = [compiler, *_FLAGS, *_INSTRUCTIONS, str(_SOURCE), "-o", str(output)]
+    command = [compiler, *flags, str(source), "-o", str(output)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         complaint = next((line for line in result.stderr.splitlines() if "error" in line), f"exit {result.returncode}")
@@ -46,16 +45,17 @@ def _store(content: bytes, path: Path) -> None:
         draft.replace(path)
 
 
-def load_library() -> ctypes.CDLL:
+def load_library(name: str, extra_flags: Sequence[str]) -> ctypes.CDLL:
+    source, flags = Path(__file__).with_name(name), (*_FLAGS, *extra_flags)
     # A file's name holds the digests of its recipe and of its own bytes, so a stale or damaged one is never loaded.
-    stem = "kernels-v1-" + _digest(_SOURCE.read_bytes() + repr((_FLAGS, _INSTRUCTIONS)).encode())
+    stem = "kernels-v1-" + _digest(source.read_bytes() + repr(flags).encode())
     with suppress(OSError):
         for path in cache_folder().glob(f"{stem}-*.so"):
             if path.stem == f"{stem}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
-        _compile(built)
+        _compile(source, flags, built)
         content = built.read_bytes()
         cached = cache_folder() / f"{stem}-{_digest(content)}.so"
         try:
