@@ -6,22 +6,32 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from . import parts, shapes
 
 # Eight words, the end mark, the padding that can still see them, and one token that stands for all other padding.
 TEXT_TOKENS = 8 + 1 + parts.T5_REACH + 1
 PADDED_LENGTHS = (16, 32, 128, 256, 512, 512)
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
+
+
+class Bfloat16OnlyIfNative(TorchFunctionMode):
+    """Muon always works in bfloat16. Emulated, that takes several times as long as the rest of a step."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.bfloat16 and not HAS_BF16 else func(*args, **(kwargs or {}))
 
 
 def autocast() -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    return torch.autocast("cpu", torch.bfloat16, enabled=HAS_BF16)
 
 
 def fit(
@@ -47,7 +57,8 @@ def fit(
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = optimizer.defaults["lr"] * rate
-            optimizer.step()
+            with Bfloat16OnlyIfNative():
+                optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
         if (step + 1) % 100 == 0 or step + 1 == steps:

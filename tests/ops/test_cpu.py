@@ -134,3 +134,11 @@ def test_the_library_is_reused_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatc
     monkeypatch.setenv("SD_NPU_CACHE", str(damaged.parent))
     assert load().linear_scratch(1) > 0
     assert damaged.read_bytes() == built.read_bytes()
+
+
+@needs_x86
+def test_the_avx512_file_builds_even_where_it_cannot_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
+    avx2 = native.library.__wrapped__(torch.float32)
+    monkeypatch.setattr(cpu, "has_avx512_bf16", lambda: True)
+    assert native.library.__wrapped__(torch.bfloat16).linear_scratch(1) != avx2.linear_scratch(1)
