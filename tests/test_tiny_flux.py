@@ -45,7 +45,7 @@ def shows(picture, caption):
 
 @pytest.fixture(scope="module")
 def pipe():
-    pipe = FluxPipeline.from_pretrained(sd_npu.tiny_flux_path(), torch_dtype=torch.float32).to(models.DEVICE)
+    pipe = FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()).to(models.DEVICE)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -96,7 +96,9 @@ def test_the_training_script_writes_a_pipeline_and_resumes_to_the_same_weights(t
         folders = ["--out", tmp_path / name, "--checkpoints", tmp_path / "checkpoints"]
         sizes = ["--vae-steps", "2", "--steps", "2", "--polish-steps", "1", "--pictures", "50", "--no-compile"]
         subprocess.run([sys.executable, "-m", "pipelines.tiny_flux.train", *folders, *sizes], check=True)
-        return FluxPipeline.from_pretrained(tmp_path / name).transformer.proj_out.weight
+        pipe = FluxPipeline.from_pretrained(tmp_path / name)
+        assert pipe.text_encoder.dtype == pipe.text_encoder_2.dtype == pipe.transformer.dtype
+        return pipe.transformer.proj_out.weight
 
     trained = train("first")
     assert trained.abs().sum() > 0  # it starts at zero

@@ -188,6 +188,11 @@ def main() -> None:
     train_transformer(pipe, args.pictures, args.polish_steps, args.checkpoints / "polish.pt", polish=True)
     pipe.vae.to(memory_format=torch.contiguous_format)
     pipe.to(torch.float16).save_pretrained(args.out)
+    # With no dtype given, diffusers loads in float32 and transformers in the config's. They must agree.
+    for name in ("text_encoder", "text_encoder_2"):
+        config = pipe.components[name].config
+        config.dtype = torch.float32
+        config.save_pretrained(args.out / name)
 
 
 if __name__ == "__main__":
