@@ -1,0 +1,141 @@
+"""Finds the fused operators in an ATen graph of plain PyTorch.
+
+A match replaces only its last node. An intermediate that something else uses is still computed, so it keeps its value.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from ...ops.reference import Kernels
+from ..aten import aten
+from . import fused
+from .attention import match_attention, match_linear
+from .gelu import match_gelu
+from .merges import match_merge
+from .nodes import Match, calls, is_float, uncast, value
+from .norms import match_ada_layer_norm, match_gated_residual, match_rms_norm
+from .rope import match_rope
+from .tidy import is_barrier, tidy
+
+Pattern = Callable[[Node, torch.dtype], Match | None]
+# By the report's names. The gated residual is last, since RoPE and AdaLN also end in a multiply and an add.
+PATTERNS: dict[str, Pattern] = {
+    "rope": match_rope,
+    "adaln": match_ada_layer_norm,
+    "rms_norm": match_rms_norm,
+    "gelu": match_gelu,
+    "attention": match_attention,
+    "gated_residual": match_gated_residual,
+    "linear": match_linear,
+}
+
+
+def _is_fused(node: Node) -> bool:
+    return getattr(node.target, "__module__", None) == fused.__name__
+
+
+def _erase_if_unused(node: Node) -> None:
+    if node.op == "call_function" and not node.users and not node._erased and not node.meta["sd_npu_barrier"]:
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in inputs:
+            _erase_if_unused(source)
+
+
+def _replace(root: Node, match: Match) -> bool:
+    """False if the match reaches back past a write, where its inputs may have held other values."""
+    leaves: set[Node] = set()
+    torch.fx.map_arg(match.args, leaves.add)
+    inside, seen = [root], set(leaves)
+    while inside:
+        node = inside.pop()
+        if node.meta["sd_npu_epoch"] != root.meta["sd_npu_epoch"]:
+            return False
+        more = [x for x in node.all_input_nodes if x not in seen and isinstance(value(x), (Tensor, list, tuple))]
+        seen.update(more)
+        inside += [x for x in more if x.op == "call_function"]
+    with root.graph.inserting_before(root):
+        new = root.graph.call_function(match.function, match.args)
+    new.meta = dict(root.meta)
+    root.replace_all_uses_with(new)
+    _erase_if_unused(root)
+    return True
+
+
+class Fused:
+    """A copy of a graph, with what the named patterns found in it replaced by functions of `fused`."""
+
+    def __init__(self, stock: GraphModule, names: Sequence[str] = tuple(PATTERNS)) -> None:
+        graph = Graph()
+        graph.output(graph.graph_copy(stock.graph, {}))
+        self.free_layouts = tidy(graph)
+        epoch = 0
+        for node in graph.nodes:
+            node.meta.update(sd_npu_barrier=is_barrier(node), sd_npu_epoch=(epoch := epoch + is_barrier(node)))
+        self.counts: Counter[str] = Counter()
+        # From the end, so that the largest match wins.
+        for node in reversed(list(graph.nodes)):
+            if node.users and is_float(node) and value(node).dtype != torch.float64:
+                self._fuse_at(node, names)
+        for node in list(graph.nodes):
+            if not node._erased and (match := match_merge(node)):
+                _replace(node, match)
+        self.graph = GraphModule(stock, graph)
+        for old, new in zip(*(x.find_nodes(op="placeholder") for x in (stock.graph, graph)), strict=True):
+            new.__dict__.update({name: x for name, x in vars(old).items() if name == "_dynamo_source"})
+        self.graph.__dict__.update({name: x for name, x in vars(stock).items() if name == "_param_name_to_source"})
+
+    def _fuse_at(self, root: Node, names: Sequence[str]) -> None:
+        dtype = value(root).dtype
+        inner = uncast(root, dtype)
+        if inner is not root and (len(inner.users) > 1 or calls(root, aten.contiguous, aten.clone)):
+            return  # it is matched on its own, for all its users
+        for name in names:
+            if (match := PATTERNS[name](inner, dtype)) and _replace(root, match):
+                self.counts[name] += 1
+                return
+
+
+def _laid_out_like(x: Tensor, like: Tensor) -> Tensor:
+    order = sorted(range(like.ndim), key=lambda axis: -_hint(like.stride(axis)))
+    arranged = x.permute(order)
+    if arranged.is_contiguous() or not like.permute(order).is_contiguous():
+        return x
+    return arranged.contiguous().permute([order.index(axis) for axis in range(like.ndim)])
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+class Runner(Interpreter):
+    """Runs or traces a fused graph. `choose` gives the kernels for a result, and whether GELU is the fast one."""
+
+    def __init__(self, graph: Fused, choose: Callable[[Tensor], tuple[Kernels, bool]]) -> None:
+        super().__init__(graph.graph)
+        self._free_layouts, self._choose = graph.free_layouts, choose
+        self._prepared: dict[Hashable, Any] = {}
+
+    def run_node(self, node: Node) -> Any:
+        if node.op == "output":  # the caller was traced against stock's layouts
+            self._prepared.clear()
+            return torch.fx.map_arg(node.args[0], lambda x: self._as_in_stock(self.env[x], x))
+        if calls(node, aten.view_as_complex) and self._free_layouts:  # the one view that has no copying twin
+            self.env[node.all_input_nodes[0]] = self.env[node.all_input_nodes[0]].contiguous()
+        if not _is_fused(node):
+            return super().run_node(node)
+        like = value(node)
+        site = fused.Site(*self._choose(like), like.dtype, self._prepared if self._free_layouts else {})
+        with self._set_current_node(node):
+            out = node.target(site, *self.fetch_args_kwargs_from_env(node)[0])  # type: ignore[operator]
+            out = out if out.dtype == like.dtype else out.to(like.dtype)
+            return out if self._free_layouts else self._as_in_stock(out, node)
+
+    @staticmethod
+    def _as_in_stock(x: Any, node: Node) -> Any:
+        return _laid_out_like(x, value(node)) if isinstance(x, Tensor) else x

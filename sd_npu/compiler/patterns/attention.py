@@ -1,0 +1,77 @@
+"""Attention, as SDPA or with the softmax written out, and the linear layers."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..aten import arguments, aten
+from . import fused
+from .nodes import Match, calls, either_order, is_float, is_last_axis, is_number, same, shape, uncast, unscaled, value
+
+_PRODUCTS = (aten.matmul, aten.bmm)
+
+
+def _fit(query: Any, key: tuple[Any, ...], values: Any) -> bool:
+    """`key` is the keys' shape. Grouped heads and broadcast batches are not the plain attention that ops has."""
+    sizes = shape(query)
+    if not (is_float(query) and is_float(values) and len(sizes) in (3, 4) and is_number(sizes[-1])):
+        return False
+    return same(key, shape(values)) and same((*key[:-2], key[-1]), (*sizes[:-2], sizes[-1]))
+
+
+def _sdpa(node: Node) -> Match | None:
+    given = arguments(node)
+    query, key, values, scale = given["query"], given["key"], given["value"], given["scale"]
+    if given["dropout_p"] != 0 or given["is_causal"] is not False or not _fit(query, tuple(shape(key)), values):
+        return None
+    scale = shape(query)[-1] ** -0.5 if scale is None else scale
+    args = (uncast(query), uncast(key), uncast(values), given["attn_mask"], scale)
+    return Match(fused.attention, args) if is_number(scale) else None
+
+
+def _readings_of_scores(node: Any) -> list[tuple[Any, Any]]:
+    """(scores before masking, mask), where a bool mask is True for what is left out."""
+    readings = [(node, None), *((scores, bias) for scores, bias in either_order(node, aten.add) if is_float(bias))]
+    if calls(node, aten.masked_fill) and node.args[2] == -math.inf:
+        readings.append(node.args[:2])
+    return readings
+
+
+def _written_out(node: Node, dtype: torch.dtype) -> Match | None:
+    softmax: Any = uncast(node.args[0], dtype)
+    if not calls(softmax, aten.softmax, aten._softmax) or not is_last_axis(arguments(softmax)["dim"], softmax):
+        return None
+    if torch.promote_types(value(softmax).dtype, dtype) != value(softmax).dtype:
+        return None
+    for scores, mask in _readings_of_scores(uncast(softmax.args[0], dtype)):
+        product, scale = unscaled(scores, dtype)
+        if calls(product, aten.baddbmm) and arguments(product)["beta"] == 0 and is_number(arguments(product)["alpha"]):
+            factors, scale = product.args[1:3], scale * arguments(product)["alpha"]
+        elif calls(product, *_PRODUCTS):
+            factors = product.args
+        else:
+            continue
+        (query, first), (key, second) = (unscaled(factor, dtype) for factor in factors)
+        sizes = shape(key)
+        if len(sizes) > 2 and same(shape(product), shape(softmax)):
+            if _fit(query, (*sizes[:-2], sizes[-1], sizes[-2]), node.args[1]):
+                return Match(fused.softmax_attention, (query, key, uncast(node.args[1]), mask, scale * first * second))
+    return None
+
+
+def match_attention(node: Node, dtype: torch.dtype) -> Match | None:
+    if calls(node, aten.scaled_dot_product_attention):
+        return _sdpa(node)
+    return _written_out(node, dtype) if calls(node, *_PRODUCTS) else None
+
+
+def match_linear(node: Node, dtype: torch.dtype) -> Match | None:
+    """Not a fusion in itself, but a device may have a faster product."""
+    if not calls(node, aten.linear):
+        return None
+    x, weight, bias = arguments(node).values()
+    if len(shape(weight)) != 2 or any(value(part).dtype != dtype for part in (node, *node.all_input_nodes)):
+        return None
+    return Match(fused.linear, ([x], weight, bias, None))
