@@ -6,27 +6,40 @@ The names in `__all__`, here and in `sd_npu.ops`, are the public API. All other 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error, FallbackWarning, OptionError, UnsupportedError, VerificationError
+from .errors import Error, ExportError, FallbackWarning, OptionError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:
     from . import ops
     from .api import accelerate, report, restore
     from .assets import tiny_flux_path
+    from .compiler.ge.converters import register_converter
+    from .exporting.loading import load_export
+    from .exporting.saving import export
+    from .patching.backend import Backend
     from .patching.report import Report
+    from .patching.traced import compile
+    from .warming import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
+    "Backend",
     "Error",
+    "ExportError",
     "FallbackWarning",
     "OptionError",
     "Report",
     "UnsupportedError",
     "VerificationError",
     "accelerate",
+    "compile",
+    "export",
+    "load_export",
     "ops",
+    "register_converter",
     "report",
     "restore",
     "tiny_flux_path",
+    "warm_up",
 ]
 
 # Imported on first use, so that `sd-npu --help` does not wait for torch.
@@ -34,6 +47,12 @@ _HOMES = {
     "accelerate": ".api",
     "report": ".api",
     "restore": ".api",
+    "Backend": ".patching.backend",
+    "compile": ".patching.traced",
+    "register_converter": ".compiler.ge.converters",
+    "export": ".exporting.saving",
+    "load_export": ".exporting.loading",
+    "warm_up": ".warming",
     "Report": ".patching.report",
     "tiny_flux_path": ".assets",
 }

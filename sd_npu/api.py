@@ -1,20 +1,21 @@
 """`accelerate`, `restore` and `report`."""
 
+import os
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from .compiler.graph import inductor_obstacle
+from .compiler.runners import Runner
 from .devices import ascend
-from .errors import OptionError, UnsupportedError
+from .errors import UnsupportedError
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options
-from .patching.patch import attach, detach
+from .patching.fused_graph import last_graph_of
+from .patching.patch import attach, detach, patch_of
 from .patching.report import Report, build_report
-from .patching.session import Session
-from .patching.targets import named_modules, plan_patches
+from .patching.session import Session, refuse_unavailable
+from .patching.targets import NO_FAMILY, named_modules, plan_patches
 
 Target = TypeVar("Target")
 
@@ -23,11 +24,16 @@ def _refuse_what_cannot_run(modules: Iterable[nn.Module], options: Options) -> N
     """The same tests are made at the first call, for a model that is moved or cast in the meantime."""
     placements = {(weight.device, weight.dtype) for module in modules for weight in module.parameters()}
     for device, dtype in placements:
-        if options.kernels == "ascend" or device.type == "npu":
+        if options.asks_for_ascend or device.type == "npu":
             ascend.require_dtype(ascend.current_chip(), dtype)
         stays_here = device.type != "cpu" or not torch.accelerator.is_available()
-        if options.graph == "inductor" and stays_here and (why := inductor_obstacle(device)):
+        if options.graph == "inductor" and stays_here and (why := Runner("inductor").obstacle(device)):
             raise UnsupportedError(f"graph='inductor' cannot run: {why}. graph='auto' runs uncompiled")
+
+
+def _forget_graphs(module: nn.Module) -> None:
+    for weight in module.parameters(recurse=False):
+        last_graph_of.pop(weight, None)
 
 
 def accelerate(
@@ -38,37 +44,46 @@ def accelerate(
     kernels: KernelChoice = "auto",
     gelu: GeluChoice = "auto",
     verify: bool = True,
+    graph_config: Any = None,
+    debug: str | os.PathLike[str] | None = None,
     **unknown: Any,
 ) -> Target:
-    """Speeds up a Flux or SD3 pipeline, transformer or block in place, and returns it.
+    """Speeds up a pipeline, a transformer or a block in place, and returns it.
 
+    Flux and SD3 have fused blocks. Any other diffusers transformer is fused by graph patterns.
     Calling it again replaces the earlier options. If it raises, the target is untouched.
 
     Args:
         compile: "blocks" (or True) compiles each kind of block once, "model" the whole transformer, False nothing.
-        graph: What runs the fused graph. "auto" is "inductor", except on Ascend, where it is "none".
+        graph: What runs the fused graph. "auto" is "ge" on Ascend and "inductor" elsewhere.
         kernels: "auto" follows each tensor's device, "ascend" always calls torch_npu, "torch" is the plain reference.
         gelu: "exact" is the model's own, "fast" is x * sigmoid(1.702 x), and "auto" is "fast" on Ascend alone.
         verify: Compare with stock the first time each kind of block runs in a set-up, and step down on a mismatch.
+        graph_config: A `torchair.CompilerConfig` for graph="ge", or a `npugraph_ex.CompilerConfig` for "aclgraph".
+        debug: A folder for graph dumps and debug logs.
     """
-    if unknown:
-        known = ", ".join(option.name for option in fields(Options))
-        raise OptionError(f"unknown option {', '.join(map(repr, unknown))}; the options are {known}")
-    options = Options("blocks" if compile is True else compile, graph, kernels, gelu, verify)
+    given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
+    options = Options.of(compile="blocks" if compile is True else compile, **given, debug=debug, **unknown)
     patches = plan_patches(target, Session(options))
     _refuse_what_cannot_run(patches, options)
+    refuse_unavailable(options)
+    for _, module in named_modules(target):
+        _forget_graphs(module)
+        if module not in patches and getattr(patch_of(module), "family", None) == NO_FAMILY:
+            detach(module)  # it was traced at another level
     for module, patch in patches.items():
         attach(module, patch)
     return target
 
 
 def restore(target: Target) -> Target:
-    """Undoes `accelerate`, so that results are bit-identical to stock again. Hooks, LoRAs and offloading stay."""
+    """Undoes `accelerate`, or `compile` on a module: bit-identical to stock again. Hooks, LoRAs and offloading stay."""
     for _, module in named_modules(target):
         detach(module)
+        _forget_graphs(module)
     return target
 
 
 def report(target: Any) -> Report:
-    """What ran in the most recent forward of whatever was accelerated, what was left stock, and why."""
+    """What ran in the most recent forward of whatever was accelerated or compiled, what was left stock, and why."""
     return build_report(target)

@@ -17,6 +17,10 @@ class VerificationError(Error):
     """A path that was chosen by name failed the first-call check."""
 
 
+class ExportError(Error):
+    """An export cannot be made, is damaged, or does not fit this model, input or machine."""
+
+
 class FallbackWarning(UserWarning):
     """A slower path ran in place of an automatic choice. `sd_npu.report` has the details."""
 

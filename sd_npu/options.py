@@ -1,12 +1,13 @@
 """The options of `accelerate`. Free of torch, so that the command line can check them at once."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+import os
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 from .errors import OptionError
 
 CompileChoice = Literal["blocks", "model"]
-GraphChoice = Literal["auto", "inductor", "none"]
+GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
 
@@ -24,6 +25,8 @@ class Options:
     kernels: KernelChoice = "auto"
     gelu: GeluChoice = "auto"
     verify: bool = True
+    graph_config: Any = None
+    debug: Any = None  # a folder
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -31,7 +34,38 @@ class Options:
         check_choice("kernels", self.kernels, get_args(KernelChoice))
         check_choice("gelu", self.gelu, get_args(GeluChoice))
         check_choice("verify", self.verify, (True, False))
-        if self.graph == "inductor" and not self.compile:
+        if self.names_a_runner and not self.compile:
             raise OptionError(
-                "graph='inductor' needs compile='blocks' or 'model'; with compile=False there is no graph"
+                f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"
             )
+        if self.graph_config is not None and self.graph not in ("ge", "aclgraph"):
+            raise OptionError("graph_config is for graph='ge' or graph='aclgraph'; name one of them")
+        if self.debug is not None:
+            if not isinstance(self.debug, (str, os.PathLike)) or os.path.isfile(self.debug):
+                raise OptionError(f"debug={self.debug!r} must be a folder, for the graph dumps and logs")
+            object.__setattr__(self, "debug", os.path.abspath(os.path.expanduser(self.debug)))
+
+    @classmethod
+    def of(cls, known: list[str] | None = None, /, **given: Any) -> "Options":
+        known = known or [option.name for option in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise OptionError(f"unknown option {', '.join(map(repr, unknown))}; the options are {', '.join(known)}")
+        return cls(**given)
+
+    @classmethod
+    def without_compile(cls, **given: Any) -> "Options":
+        """For the backend and the decorator, where the caller has chosen what is compiled."""
+        return cls.of([option.name for option in fields(cls) if option.name != "compile"], **given)
+
+    @property
+    def names_a_runner(self) -> bool:
+        return self.graph not in ("auto", "none")
+
+    @property
+    def asks_for_ascend(self) -> bool:
+        return self.kernels == "ascend" or self.graph in ("ge", "aclgraph")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON. Options that are None are left out."""
+        shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
+        return {name: value for name, value in shown.items() if value is not None}

@@ -43,8 +43,9 @@ def test_a_second_call_replaces_the_options():
     [
         ({"compile": "all"}, "'blocks', 'model', False"),
         ({"compile": 0}, "compile=0"),
-        ({"graph": "ge"}, "graph='ge' is not available"),
-        ({"graph": "aclgraph"}, "not available"),
+        ({"graph": "cudagraphs"}, "graph='cudagraphs' is not available"),
+        ({"graph_config": {}}, "graph_config is for"),
+        ({"debug": True}, "must be a folder"),
         ({"graph": "inductor", "compile": False}, "needs compile"),
         ({"kernels": "cuda"}, "kernels='cuda'"),
         ({"gelu": None}, "gelu=None"),
@@ -60,11 +61,12 @@ def test_a_bad_option_is_named_and_the_earlier_ones_stay(options, cause):
     assert summary(model) == before
 
 
-def test_ascend_kernels_without_torch_npu_are_refused(monkeypatch):
+@pytest.mark.parametrize("options", [{"kernels": "ascend"}, {"graph": "ge"}, {"graph": "aclgraph"}], ids=str)
+def test_ascend_without_torch_npu_is_refused(monkeypatch, options):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     model = make_model("flux")
     with pytest.raises(sd_npu.UnsupportedError, match="need torch_npu"):
-        sd_npu.accelerate(model, kernels="ascend")
+        sd_npu.accelerate(model, **options)
     assert not summary(model)["accelerated"]
 
 

@@ -6,42 +6,100 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import detect_fake_mode
-from torch.fx import GraphModule, Interpreter, Node
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
+from torch.multiprocessing.reductions import StorageWeakRef
 
 aten: Any = torch.ops.aten
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+
+
+def _with_float_of(source: Any, twin: Any) -> Any:
+    """Dynamo passes a Python float that varies as a tensor. Each new stand-in forgets which float that is."""
+    if isinstance(memo := getattr(source, "item_memo", None), torch.SymFloat):
+        twin.item_memo = memo
+    return twin
 
 
 def examples(graph: GraphModule) -> list[Any]:
     """Stand-ins for a traced graph's inputs, with their symbolic sizes."""
     values = [node.meta.get("val", node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder")]
     mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None) or detect_fake_mode(values)
-    return [mode.from_tensor(x) if isinstance(x, Tensor) and x.fake_mode is not mode else x for x in values]  # type: ignore[attr-defined, union-attr]
+
+    def in_this_mode(x: Any) -> Any:
+        is_foreign = isinstance(x, FakeTensor) and mode is not None and x.fake_mode is not mode
+        return _with_float_of(x, mode.from_tensor(x)) if is_foreign else x  # type: ignore[union-attr]
+
+    return list(map(in_this_mode, values))
+
+
+def pin_floats(graph: GraphModule) -> None:
+    """Under `dynamic=True` even an epsilon is an input, and no kernel takes it so. Has Dynamo start again without."""
+    if torch._dynamo.config.assume_static_by_default:
+        return
+    memos = (getattr(x.meta.get("example_value"), "item_memo", None) for x in graph.graph.find_nodes(op="placeholder"))
+    names = {str(memo.node._expr) for memo in memos if isinstance(memo, torch.SymFloat)}
+    if names := {name for name in names if not TensorifyState.should_specialize(name)}:
+        for name in names:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
+    def traced(*stand_ins: Any) -> Any:
+        return function(*map(_with_float_of, inputs, stand_ins))
+
     with preserve_node_meta():
-        return make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*inputs)
+        graph = make_fx(traced, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*inputs)
+    for node in graph.graph.find_nodes(op="call_function", target=aten.promote_types.default):
+        if not node.users:  # asked while tracing
+            graph.graph.erase_node(node)
+    graph.recompile()
+    for source, node in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True):
+        _with_float_of(source, node.meta.get("val"))
+    return graph
+
+
+def with_inputs_of(graph: GraphModule, new: GraphModule) -> GraphModule:
+    """Hands on what Dynamo knows of each input: above all whether it is a weight, whose address a capture relies on."""
+    for old, node in zip(*(x.graph.find_nodes(op="placeholder") for x in (graph, new)), strict=True):
+        node.meta.update({key: old.meta[key] for key in ("tensor_dict",) if key in old.meta})
+        if hasattr(old, "_dynamo_source"):
+            node._dynamo_source = old._dynamo_source
+    if hasattr(graph, "_param_name_to_source"):
+        new._param_name_to_source = graph._param_name_to_source
+    return new
+
+
+def copy_of(graph: GraphModule) -> GraphModule:
+    nodes = Graph()
+    nodes.output(nodes.graph_copy(graph.graph, {}))
+    return with_inputs_of(graph, GraphModule(graph, nodes))
 
 
 def retrace(graph: GraphModule, interpreter: Interpreter | None = None) -> GraphModule:
     """`graph`, as `interpreter` runs it, in plain ATen. A compiler can take the result in its place."""
     run = (interpreter or Interpreter(graph)).run
-    traced = trace(lambda *inputs: run(*inputs), examples(graph))
-    traced.graph.set_codegen(torch.fx.graph.CodeGen())
-    # What Dynamo knows of each input, above all whether it is a weight, whose address a capture may rely on.
-    for old, new in zip(*(x.graph.find_nodes(op="placeholder") for x in (graph, traced)), strict=True):
-        new.name = new.target = old.name
-        new.meta.update({key: old.meta[key] for key in ("tensor_dict",) if key in old.meta})
-        if hasattr(old, "_dynamo_source"):
-            new._dynamo_source = old._dynamo_source
-    if hasattr(graph, "_param_name_to_source"):
-        traced._param_name_to_source = graph._param_name_to_source
-    traced.recompile()
-    return traced
+    return with_inputs_of(graph, copy_of(trace(run, examples(graph))))
+
+
+def storage(node: Any) -> StorageWeakRef | None:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return StorageWeakRef(value.untyped_storage()) if isinstance(value, Tensor) else None
+
+
+def written_inputs(graph: GraphModule) -> list[int]:
+    written = set()
+    for node in graph.graph.nodes:
+        for argument in getattr(getattr(node.target, "_schema", None), "arguments", ()):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                map_arg(arguments(node)[argument.name], lambda x: written.add(storage(x)))
+    return [index for index, x in enumerate(graph.graph.find_nodes(op="placeholder")) if storage(x) in written]
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -55,11 +113,15 @@ def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     given = arguments(node)
-    return bool(given.get("train", True) and given.get("dropout_p", 1))
+    return bool(given.get("train", True) and given.get("dropout_p", 1) and given.get("keep_prob") != 1)
+
+
+def innermost_line(traceback: str) -> str:
+    """Outside torch."""
+    frames = re.findall(r'File "(.+)", line (\d+).*\n *(.*)', traceback)
+    lines = [f"{file}:{number}: {code}" for file, number, code in frames if not file.startswith(_TORCH_FOLDER)]
+    return lines[-1] if lines else "an unknown line"
 
 
 def source_line(node: Node) -> str:
-    """The innermost line outside torch that produced `node`."""
-    frames = re.findall(r'File "(.+)", line (\d+).*\n *(.*)', node.meta.get("stack_trace") or "")
-    lines = [f"{file}:{number}: {code}" for file, number, code in frames if not file.startswith(_TORCH_FOLDER)]
-    return lines[-1] if lines else "an unknown line"
+    return innermost_line(node.meta.get("stack_trace") or "")

@@ -1,4 +1,4 @@
-"""One function under torch.compile and Inductor, with a compile budget and a count of its own."""
+"""One function under torch.compile, with a compile budget and a count of its own."""
 
 import itertools
 import types
@@ -8,22 +8,13 @@ from typing import Any
 import torch
 import torch._dynamo.exc
 
-from ..devices.cpu import cxx_compiler
+from .dumps import Dump
+from .runners import GraphError, Runner
 
 _serial = itertools.count()
 
 
-class GraphError(Exception):
-    """The function could not be compiled. Nothing of it has run."""
-
-
-def inductor_obstacle(device: torch.device) -> str | None:
-    if device.type == "cpu" and cxx_compiler() is None:
-        return "no C++ compiler was found (install g++, or set CXX)"
-    return None
-
-
-def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, their limit and its memory of varying shapes by code object and name.
 
     A copy keeps one model's or one kind of block's shapes from using up another's budget.
@@ -35,16 +26,17 @@ def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 class Graph:
     """Compiles for the first shapes it sees, and again, with that axis dynamic, when one changes."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], runner: Runner, dump: Callable[[], Dump]) -> None:
+        self.runner, self._dump = runner, dump
         self.compiles = 0
         self.at_limit = False
-        self._function = _private_copy(function)
+        self._function = private_copy(function)
         self._call = torch.compile(self._function, backend=self._lower, fullgraph=True)
 
     def _lower(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        from .inductor import lower  # importing Inductor takes seconds, and is not always needed
-
-        compiled = lower(graph, inputs)
+        dump = self._dump()
+        dump.graph("fx-fused", graph)
+        compiled = self.runner.lower(graph, inputs, dump)
         self.compiles += 1
         return compiled
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -43,6 +44,14 @@ def cxx_compiler() -> str | None:
     """The C++ compiler that Inductor would use."""
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     return shutil.which(os.environ.get("CXX") or default)
+
+
+def instruction_sets() -> list[str]:
+    """Those that a compiler may use when it builds for this very CPU."""
+    cpuinfo = Path("/proc/cpuinfo")
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    used = r"avx|amx|sse|ssse|fma|f16c|bmi|abm|adx|movbe|gfni|asimd|sve|sme\d|bf16|i8mm|fphp|atomics"
+    return sorted(name for name in (listed[1].split() if listed else ()) if re.match(used, name))
 
 
 def cpu_name() -> str:

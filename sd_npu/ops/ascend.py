@@ -23,10 +23,13 @@ class AscendKernels(Kernels):
         self.name = f"ascend {chip.name}"
         self.operators = frozenset(name for name in chip.operators if hasattr(self.npu, name))
         self.prefers_fast_gelu = "npu_fast_gelu" in self.operators
+        declined = self.declined
 
-    def _decline(self, operator: str, why: str) -> None:
-        if not torch.compiler.is_compiling():
-            self.declined.add(f"{operator} ran on plain torch: {why}")
+        @torch.compiler.assume_constant_result  # so it runs while a graph is traced, and leaves nothing in it
+        def decline(operator: str, why: str) -> None:
+            declined.add(f"{operator} ran on plain torch: {why}")
+
+        self._decline = decline
 
     def _can_use(self, operator: str, within_limits: bool = True) -> bool:
         if operator not in self.chip.operators:

@@ -1,7 +1,5 @@
 """One patched block: decides on each call how it runs."""
 
-from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,22 +10,9 @@ from ..families.binding import UNVETTED
 from ..families.vetted import is_vetted
 from .check import BlockCheck, InconclusiveError
 from .hooks import has_global_hooks
-from .patch import Patch
-from .session import Route, Session, Setup
+from .patch import Outcome, Patch
+from .session import GRADIENTS, Session, Setup
 from .step import Forward, bind, by_name, current_forward, run_fused
-
-_GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
-
-
-@dataclass
-class Outcome:
-    """How a block last ran, or would run."""
-
-    left_stock: str | None = None
-    kind: str = ""
-    fusions: Counter[str] = field(default_factory=Counter)
-    called: list[tuple[nn.Module, str]] = field(default_factory=list)
-    route: Route | None = None
 
 
 class BlockPatch(Patch):
@@ -62,8 +47,8 @@ class BlockPatch(Patch):
             self.last = Outcome(why)
             return type(module).forward(module, *args, **kwargs)
 
-        if why := self.obstacle(module) or (_GRADIENTS if torch.is_grad_enabled() else None):
-            if why in (UNVETTED, _GRADIENTS):
+        if why := self.obstacle(module) or (GRADIENTS if torch.is_grad_enabled() else None):
+            if why in (UNVETTED, GRADIENTS):
                 session.fall_back(why, f"{type(module).__name__} runs stock: it {why}")
             return stock(why)
         arguments = by_name(self.fused, args, kwargs)
@@ -75,7 +60,7 @@ class BlockPatch(Patch):
             if why.endswith(UNVETTED):
                 session.fall_back(UNVETTED, f"{type(part).__name__} runs stock: it {why}")
         forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
-        if not binder.traceable and session.wants_graph(Setup.of(x)):
+        if not binder.traceable and session.runner(Setup.of(x)):
             session.note("Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled")
         variant = (block.mask(arguments) is not None, *binder.layers)
         to_compile = run_fused if binder.traceable and forward.compile_blocks else None

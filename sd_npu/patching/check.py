@@ -105,7 +105,7 @@ class BlockCheck:
         return reference
 
     def _step_down(self, block: FusedBlock, reference: Reference) -> Any:
-        route, options = self.route, self.session.options
+        route = self.route
 
         def trial(graph: Graph | None) -> tuple[Any, str | None]:
             output, problem = attempt(lambda: route.call(block, self.arguments, self.forward, graph))
@@ -122,7 +122,6 @@ class BlockCheck:
                 return output
             problem = eager_problem
         why = f"the {route.kernels.name} kernels failed the first-call check: {problem}"
-        if options.kernels != "auto" or options.graph == "inductor" or options.gelu == "fast":
-            raise VerificationError(f"{route.label}: {why}. Leave kernels, graph and gelu on 'auto' to run them stock")
+        self.session.refuse_stock_if_named(route.label, why, VerificationError)
         self.session.leave_stock(route, why)
         return None

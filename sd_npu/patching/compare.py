@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-
-from ..families.base import Arguments
 
 # A distance below this passes outright. Above it, it must be explained by rounding (see Reference._noise).
 _SURELY_EQUAL = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -48,7 +46,8 @@ def _output_distance(got: Tensor, want: Tensor) -> _Distance:
 def _update_distance(got: Tensor, got_start: Tensor, want: Tensor, start: Tensor, step: float) -> _Distance:
     """The error in what was added to a stream, relative to what stock added."""
     errors, sizes = [], []
-    for chunks in zip(*(x.split(_TOKENS_AT_ONCE, 1) for x in (got, got_start, want, start)), strict=True):
+    streams = (x if x.ndim == 3 else x.reshape(1, -1, x.shape[-1]) for x in (got, got_start, want, start))
+    for chunks in zip(*(x.split(_TOKENS_AT_ONCE, 1) for x in streams), strict=True):
         ours, our_before, stock, before = (chunk.float() for chunk in chunks)
         added = stock - before
         # Adding to a large stream rounds away up to one step of it, whoever does the adding.
@@ -69,8 +68,10 @@ def _nudged(x: Tensor, step: float) -> Tensor:
 class Reference:
     """A trusted function's result on the real input, to hold candidates against."""
 
+    _nudgeable: Sequence[Any] = ("hidden_states", "encoder_hidden_states", "temb")
+
     def __init__(
-        self, run: Callable[[Arguments], Any], arguments: Arguments, streams: Sequence[str], dtype: torch.dtype
+        self, run: Callable[[Any], Any], arguments: dict[Any, Any], streams: Sequence[Any], dtype: torch.dtype
     ) -> None:
         """`streams` name the residual streams that `run` returns updated; with none, outputs are compared whole."""
         self._run, self._arguments, self._streams = run, arguments, streams
@@ -78,7 +79,7 @@ class Reference:
         self._surely_equal = _SURELY_EQUAL.get(dtype, _SURELY_EQUAL_WIDE)
         self.output = run(arguments)
 
-    def _distance(self, output: Any, arguments: Arguments) -> _Distance:
+    def _distance(self, output: Any, arguments: dict[Any, Any]) -> _Distance:
         got, want = tensors_in(output), tensors_in(self.output)
         if [getattr(x, "shape", None) for x in got] != [getattr(x, "shape", None) for x in want]:
             return _FAR
@@ -86,8 +87,7 @@ class Reference:
         for index, (ours, stock) in enumerate(zip(got, want, strict=True)):
             if ours is None or stock is None or stock.numel() == 0:
                 continue
-            if self._streams:
-                name = self._streams[index]
+            if self._streams and (name := self._streams[index]) is not None:
                 distances.append(_update_distance(ours, arguments[name], stock, self._arguments[name], self._step))
             else:
                 distances.append(_output_distance(ours, stock))
@@ -99,7 +99,7 @@ class Reference:
 
         Peaked attention and outlier channels magnify rounding, by a factor that only this block and input can tell.
         """
-        names = [name for name in ("hidden_states", "encoder_hidden_states", "temb") if name in self._arguments]
+        names = [name for name in self._nudgeable if name in self._arguments]
         nudged = self._arguments | {name: _nudged(self._arguments[name], self._step) for name in names}
         noise = self._distance(self._run(nudged), nudged)
         return noise if math.isfinite(sum(noise)) else _Distance(0, 0)
@@ -116,3 +116,33 @@ class Reference:
             if error > (allowed := max(self._surely_equal, allowance * noise)):
                 return f"{what} was {error:.2%} off where rounding explains {allowed:.2%}"
         return None
+
+
+def _comparable(outputs: Sequence[Any]) -> list[Tensor]:
+    """Real and finite, but for NaN: a graph may well return a table of complex numbers, or a mask with -inf in it."""
+    tensors = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in outputs if isinstance(x, Tensor))
+    floats = (x if x.is_floating_point() else x.float() for x in tensors)
+    return [x if is_finite(x) else x.nan_to_num(math.nan, 1e4, -1e4) for x in floats]
+
+
+class GraphReference(Reference):
+    """For a graph that we know nothing of. An input that an output stays near is taken as its residual stream."""
+
+    def __init__(
+        self, run: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any], dtype: torch.dtype
+    ) -> None:
+        super().__init__(lambda given: _comparable(run(list(given.values()))), dict(enumerate(inputs)), (), dtype)
+        floats = {index: x for index, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_floating_point()}
+        values = {index: x for index, x in floats.items() if x.ndim > 1 and not isinstance(x, nn.Parameter)}
+        # Timesteps and position ids are exact, and moving them would excuse real faults.
+        self._nudgeable = [index for index, x in values.items() if x.ndim > 2] or list(values)
+        self._streams = [self._stream_of(output, values) for output in self.output]
+
+    @staticmethod
+    def _stream_of(output: Tensor, candidates: dict[int, Tensor]) -> int | None:
+        alike = (index for index, x in candidates.items() if (x.shape, x.device) == (output.shape, output.device))
+        distances = {index: _output_distance(candidates[index], output).overall for index in alike if output.numel()}
+        return min((index for index in distances if distances[index] < 1), key=distances.__getitem__, default=None)
+
+    def mismatch(self, output: Any) -> str | None:
+        return super().mismatch(_comparable(output))

@@ -1,9 +1,9 @@
 """One patched transformer or ControlNet: opens the forward that its blocks share, or runs it all as one graph."""
 
+import functools
 from typing import Any
 
 import torch
-from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
 from ..compiler.graph import Graph
@@ -11,11 +11,12 @@ from ..errors import VerificationError
 from ..families.base import Arguments, FusedBlock
 from ..families.binding import Binder, is_hooked
 from ..ops.reference import Kernels
-from .block import BlockPatch, Outcome
+from .block import BlockPatch
 from .check import NON_FINITE, attempt
 from .compare import Reference, is_finite
 from .hooks import shallow_copy
-from .patch import Patch, is_our_forward, patch_of
+from .lora_scale import call_with_scale_outside
+from .patch import Outcome, Patch, is_our_forward, patch_of
 from .session import Route, Setup
 from .step import Forward, bind, call_block, current_forward
 
@@ -38,13 +39,9 @@ class _InlineBlock:
 
 def _run_model(model: nn.Module, hidden_states: Tensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """The function that is compiled."""
-    return type(model).forward(model, hidden_states, *args, **kwargs)
-
-
-@apply_lora_scale("joint_attention_kwargs")
-def _call_graph(model: nn.Module, graph: Graph, twin: nn.Module, x: Tensor, args: Any, /, **kwargs: Any) -> Any:
-    """A call's LoRA scale is applied out here. Traced, that edit of the layers' state gives a wrong graph."""
-    return graph(twin, x, args, kwargs)
+    output = type(model).forward(model, hidden_states, *args, **kwargs)
+    model.__dict__["_sd_npu_forward"].forget()  # or the graph would return every table and mask too
+    return output
 
 
 class ModelPatch(Patch):
@@ -52,7 +49,7 @@ class ModelPatch(Patch):
         x = args[0] if args else kwargs.get("hidden_states")
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
         whole = self.session.options.compile == "model" and not torch.is_grad_enabled()
-        if whole and isinstance(x, Tensor) and self.session.wants_graph(Setup.of(x)):
+        if whole and isinstance(x, Tensor) and self.session.runner(Setup.of(x)):
             if bound := self._bind_all(module, rest):
                 return self._as_one_graph(module, bound, x, args[1:], rest)
             self.session.note(
@@ -104,7 +101,8 @@ class ModelPatch(Patch):
         def call(graph: Graph | None, x: Tensor = x) -> Any:
             if graph is None:
                 return self._block_by_block(model, (x, *args), kwargs, Forward(compile_blocks=False))
-            output = _call_graph(model, graph, _with_inline_blocks(model, bound, route), x, args, **kwargs)
+            run = functools.partial(graph, _with_inline_blocks(model, bound, route), x, args)
+            output = call_with_scale_outside(type(model).forward, (model,), kwargs, run)
             for patch, block, binder in bound.values():
                 patch.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
             return output
@@ -138,6 +136,7 @@ class ModelPatch(Patch):
 
 def _with_inline_blocks(model: nn.Module, bound: _Bound, route: Route) -> nn.Module:
     twin, forward = shallow_copy(model), Forward()
+    twin.__dict__["_sd_npu_forward"] = forward
     for name, child in model.named_children():
         if isinstance(child, nn.ModuleList) and any(member in bound for member in child):
             del twin._modules[name]

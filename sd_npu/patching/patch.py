@@ -5,17 +5,30 @@ import functools
 import types
 import weakref
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from . import hooks
-from .session import Session
+from .session import Route, Session
 
 _ATTRIBUTE = "_sd_npu"
 _forwards: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+
+
+@dataclass
+class Outcome:
+    """How a block last ran, or would run."""
+
+    left_stock: str | None = None
+    kind: str = ""
+    fusions: Counter[str] = field(default_factory=Counter)
+    called: list[tuple[nn.Module, str]] = field(default_factory=list)
+    route: Route | None = None
 
 
 class Patch(ABC):
@@ -28,6 +41,10 @@ class Patch(ABC):
 
     @abstractmethod
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def outcome(self, module: nn.Module) -> Outcome | None:
+        """None where the report learns it elsewhere: from the blocks inside, or from the backend's graphs."""
+        return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         twin = object.__new__(type(self))

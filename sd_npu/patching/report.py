@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .block import BlockPatch, Outcome
+from .fused_graph import FusedGraph
 from .patch import patch_of
 from .session import Route, Session
-from .targets import named_modules
+from .targets import NO_FAMILY, named_modules
+from .traced import BY_DECORATOR, TracedPatch
+from .whereabouts import graphs_of, sessions_of
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
 _NAMES_SHOWN = 3
@@ -79,38 +81,32 @@ def _abridged(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _description(outcome: Outcome) -> tuple[Any, ...]:
+def _description(ran: Route | FusedGraph | None) -> tuple[Any, ...]:
     """The fields of a BlockGroup after its kind and count."""
-    route = outcome.route
-    if route is None:
+    if ran is None:
         return ()
-    return (
-        str(route.setup.device),
-        str(route.setup.dtype).removeprefix("torch."),
-        route.kernels.name,
-        "none" if route.graph is None else "inductor",
-        "fast" if route.fast_gelu else "exact",
-        any(route.passed.values()),
-    )
+    dtype, gelu = str(ran.setup.dtype).removeprefix("torch."), "fast" if ran.fast_gelu else "exact"
+    return str(ran.setup.device), dtype, ran.kernels.name, ran.runner or "none", gelu, ran.checked
 
 
-def _notes(sessions: list[Session], routes: list[Route]) -> list[str]:
+def _notes(sessions: list[Session], ran: list[Route | FusedGraph]) -> list[str]:
     notes = [note for session in sessions for note in session.notes]
-    if any(route.fast_gelu for route in routes) or any(session.options.gelu == "fast" for session in sessions):
+    if any(x.fast_gelu for x in ran) or any(session.options.gelu == "fast" for session in sessions):
         notes.append("GELU is fast_gelu, x * sigmoid(1.702 x): an approximation. gelu='exact' keeps the model's own")
-    if any(route.graph is None and route.kernels.name.startswith("ascend") for route in routes):
-        notes.append("The Ascend kernels run operator by operator: this release has no TorchAir graph runner")
-    return notes + sorted({why for route in routes for why in route.kernels.declined})
+    return notes + sorted({why for x in ran for why in x.kernels.declined})
 
 
 def build_report(target: Any) -> Report:
+    target_name = getattr(target, "__name__", type(getattr(target, "_orig_mod", target)).__name__)
     names = {module: name or type(module).__name__ for name, module in named_modules(target)}
     patches = {module: patch for module in names if (patch := patch_of(module)) is not None}
-    if not patches:
-        return Report(type(target).__name__)
-    sessions = list(dict.fromkeys(patch.session for patch in patches.values()))
-    outcomes = {module: patch.outcome(module) for module, patch in patches.items() if isinstance(patch, BlockPatch)}
+    own_sessions = [*(patch.session for patch in patches.values()), *sessions_of(target, names)]
+    graphs = graphs_of(target, names, own_sessions)
+    sessions = list(dict.fromkeys([*own_sessions, *(graph.session for graph in graphs)]))
+    if not sessions:
+        return Report(target_name)
 
+    outcomes = {module: outcome for module, patch in patches.items() if (outcome := patch.outcome(module))}
     fusions: Counter[str] = Counter()
     left_stock = []
     for module, outcome in outcomes.items():
@@ -118,16 +114,34 @@ def build_report(target: Any) -> Report:
         for part, why in [(module, outcome.left_stock)] if outcome.left_stock else outcome.called:
             if part in names:  # a LoRA may have been unloaded since
                 left_stock.append({"module": names[part], "reason": why})
-    groups = Counter((outcome.kind, _description(outcome)) for outcome in outcomes.values() if not outcome.left_stock)
+    groups = Counter((x.kind, _description(x.route)) for x in outcomes.values() if not x.left_stock)
+
+    for graph, count in graphs.items():
+        fusions.update({name: count * found for name, found in graph.fusions.items()})
+        if graph.left_stock:
+            left_stock.append({"module": graph.label, "reason": graph.left_stock})
+        else:
+            groups[graph.label, _description(graph)] += count
+    hooked = {module: why for session in sessions for module, why in session.left_stock.items() if module in names}
+    left_stock += [{"module": names[module], "reason": why} for module, why in hooked.items()]
+    if not graphs:
+        waiting = (x for x, patch in patches.items() if isinstance(patch, TracedPatch) and x not in hooked)
+        groups.update((type(module).__name__, ()) for module in waiting)
+
+    families = {patch.family for patch in patches.values() if not isinstance(patch, TracedPatch)}
+    families |= {NO_FAMILY} if graphs or not families else set()
+    by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
+    traced_compiles = sum(len(found) for session in sessions for found in session.fused_graphs.values())
+    routes = [outcome.route for outcome in outcomes.values() if outcome.route is not None]
     return Report(
-        target=type(target).__name__,
+        target=target_name,
         accelerated=True,
-        families=sorted({patch.family for patch in patches.values()}),
-        options=asdict(sessions[0].options),
+        families=sorted(families),
+        options={name: x for name, x in sessions[0].options.to_dict().items() if name != "compile" or by_accelerate},
         blocks=[BlockGroup(kind, count, *description) for (kind, description), count in groups.items()],
         fusions={name: fusions[name] for name in FUSIONS},
-        compiles=sum(graph.compiles for session in sessions for graph in session.graphs),
+        compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
         left_stock=left_stock,
         fallbacks=[message for session in sessions for message in session.fallbacks],
-        notes=_notes(sessions, [outcome.route for outcome in outcomes.values() if outcome.route is not None]),
+        notes=_notes(sessions, [*routes, *graphs]),
     )

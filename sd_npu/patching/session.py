@@ -1,6 +1,8 @@
 """What one call of `accelerate` has learnt so far: the route for each set-up, and every fallback."""
 
+import os
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,8 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.graph import Graph, GraphError, inductor_obstacle
-from ..errors import Error, FallbackWarning, UnsupportedError, one_line
+from ..compiler.dumps import Dump
+from ..compiler.graph import Graph
+from ..compiler.runners import GraphError, Runner
+from ..devices.ascend import load_torch_npu
+from ..errors import Error, FallbackWarning, OptionError, UnsupportedError, one_line
 from ..families.base import Arguments, FusedBlock
 from ..ops.ascend import AscendKernels
 from ..ops.reference import Kernels
@@ -18,6 +23,21 @@ from ..options import Options
 from .step import Forward, call_block, run_fused
 
 CHECKED_BLOCKS = 2  # a shared graph that had frozen the first block's weights would pass on that block
+GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
+
+
+def refuse_unavailable(options: Options) -> None:
+    """What was asked for by name, and cannot work on any device of this host."""
+    if options.kernels == "ascend":
+        load_torch_npu()
+    runner = Runner(options.graph, options.graph_config)
+    if options.graph in ("ge", "aclgraph") and (why := runner.obstacle(torch.device("cpu"))):
+        raise UnsupportedError(f"graph={options.graph!r} cannot run: {why}")
+    if options.debug is not None:
+        try:
+            os.makedirs(options.debug, exist_ok=True)
+        except OSError as error:
+            raise OptionError(f"cannot make the debug folder {options.debug}: {error.strerror}") from error
 
 
 class Setup(NamedTuple):
@@ -47,6 +67,14 @@ class Route:
     # The modules that have passed the check: for one sample and for batches, which take different kernels.
     passed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
 
+    @property
+    def runner(self) -> str | None:
+        return None if self.graph is None else self.graph.runner.name
+
+    @property
+    def checked(self) -> bool:
+        return any(self.passed.values())
+
     def call(self, block: FusedBlock, arguments: Arguments, forward: Forward, graph: Graph | None) -> Any:
         return call_block(block, arguments, self.kernels, self.fast_gelu, forward, graph or run_fused)
 
@@ -57,7 +85,11 @@ class Session:
         self.fallbacks: list[str] = []
         self.notes: list[str] = []
         self.graphs: list[Graph] = []
-        self._routes: dict[Hashable, Route] = {}
+        # For code that goes through the backend: its graphs by frame, its compiles by class, and what ran stock.
+        self.fused_graphs: dict[Any, list[Any]] = {}
+        self.traced: dict[type, Any] = {}
+        self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
+        self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
 
@@ -80,10 +112,17 @@ class Session:
             warnings.warn(f"sd_npu: {message}", FallbackWarning, stacklevel=2)
             self._warned.add(cause)
 
-    def drop_graph(self, route: Route, cause: str, why: str, error: type[Error] = UnsupportedError) -> None:
+    def refuse_or_warn_uncompiled(self, label: str, cause: str, why: str, error: type[Error]) -> None:
         if self.options.graph != "auto":
-            raise error(f"graph={self.options.graph!r} failed for {route.label}: {why}. Use graph='auto' or 'none'")
-        self.fall_back(cause, f"{route.label}: running uncompiled, because {why}")
+            raise error(f"graph={self.options.graph!r} failed for {label}: {why}. Use graph='auto' or 'none'")
+        self.fall_back(cause, f"{label}: running uncompiled, because {why}")
+
+    def refuse_stock_if_named(self, label: str, why: str, error: type[Error]) -> None:
+        if self.options.kernels != "auto" or self.options.names_a_runner or self.options.gelu == "fast":
+            raise error(f"{label}: {why}. Leave kernels, graph and gelu on 'auto' to run it stock")
+
+    def drop_graph(self, route: Route, cause: str, why: str, error: type[Error] = UnsupportedError) -> None:
+        self.refuse_or_warn_uncompiled(route.label, cause, why, error)
         route.graph = None
 
     def leave_stock(self, route: Route, why: str) -> None:
@@ -109,32 +148,49 @@ class Session:
             self.fall_back("limit", f"{route.label}: torch's recompile limit was hit, so new variants run uncompiled")
         return output
 
-    def kernels(self, setup: Setup) -> Kernels:
+    def find_kernels(self, setup: Setup) -> Kernels:
         if setup not in self._kernels:
-            kernels = select_kernels(self.options.kernels, setup.device, setup.dtype)
-            if kernels.fallback is not None:
-                self.fall_back("compiler", kernels.fallback)
-            self._kernels[setup] = kernels
+            choice = self.options.kernels
+            if choice == "auto" and self.options.graph in ("ge", "aclgraph"):
+                choice = "ascend"  # these graphs run on nothing else
+            self._kernels[setup] = select_kernels(choice, setup.device, setup.dtype)
         return self._kernels[setup]
 
-    def wants_graph(self, setup: Setup) -> bool:
-        if not self.options.compile or self.options.graph == "none" or not setup.has_values:
-            return False
-        on_ascend = setup.device.type == "npu" or isinstance(self.kernels(setup), AscendKernels)
-        return self.options.graph == "inductor" or not on_ascend
+    def kernels_for(self, result: Tensor, setup: Setup) -> Kernels:
+        """For one operator of a graph, which may be in another dtype, or build a table on the host."""
+        return self.find_kernels(setup._replace(dtype=result.dtype)) if result.device == setup.device else Kernels()
+
+    def announce(self, kernels: Kernels) -> None:
+        if kernels.fallback is not None:
+            self.fall_back("compiler", kernels.fallback)
+
+    def uses_fast_gelu(self, kernels: Kernels) -> bool:
+        return self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)
+
+    def runner(self, setup: Setup) -> Runner | None:
+        options = self.options
+        if options.graph in ("ge", "aclgraph") and (setup.has_values or setup.device.type == "meta"):
+            return Runner(options.graph, options.graph_config)  # lowering needs no values
+        if not options.compile or options.graph == "none" or not setup.has_values:
+            return None
+        if options.graph == "inductor":
+            return Runner("inductor")
+        if setup.device.type == "npu":
+            return Runner("ge")
+        return None if isinstance(self.find_kernels(setup), AscendKernels) else Runner("inductor")
 
     def route(self, label: str, setup: Setup, variant: Hashable, to_compile: Callable[..., Any] | None) -> Route:
         """`variant` is whatever else sets graphs apart; `to_compile` is None where a graph is out of the question."""
         key = (label, setup, variant, to_compile)
-        if key not in self._routes:
-            kernels = self.kernels(setup)
-            fast_gelu = self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)
-            route = Route(label, setup, kernels, fast_gelu, graph=None)
-            if to_compile is not None and self.wants_graph(setup):
-                if why := inductor_obstacle(setup.device):
+        if key not in self.routes:
+            kernels = self.find_kernels(setup)
+            self.announce(kernels)
+            route = Route(label, setup, kernels, self.uses_fast_gelu(kernels), graph=None)
+            if to_compile is not None and (runner := self.runner(setup)):
+                if why := runner.obstacle(setup.device):
                     self.drop_graph(route, "compiler", why)
                 else:
-                    route.graph = Graph(to_compile)
+                    route.graph = Graph(to_compile, runner, lambda: Dump(self.options.debug, label))
                     self.graphs.append(route.graph)
-            self._routes[key] = route
-        return self._routes[key]
+            self.routes[key] = route
+        return self.routes[key]

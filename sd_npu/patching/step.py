@@ -33,6 +33,9 @@ class Forward:
             known = self._prepared[key] = (sources, versions, prepare())
         return known[2]
 
+    def forget(self) -> None:
+        self._prepared.clear()
+
 
 current_forward: ContextVar[Forward | None] = ContextVar("sd_npu_forward", default=None)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from diffusers import ModelMixin
 from torch import nn
 
 from ..errors import UnsupportedError
@@ -11,7 +12,9 @@ from .block import BlockPatch
 from .model import ModelPatch
 from .patch import Patch
 from .session import Session
+from .traced import TracedPatch
 
+NO_FAMILY = "graph patterns"
 _DENOISERS = ("unet", "transformer", "prior")
 
 
@@ -27,6 +30,16 @@ def named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
             yield from component.named_modules(seen, name)
 
 
+def denoisers_of(target: Any) -> list[nn.Module]:
+    """A pipeline's transformers, or the module itself."""
+    if isinstance(target, nn.Module):
+        return [target]
+    found = [module for name, module in named_modules(target) if name.startswith("transformer") and "." not in name]
+    if not found:
+        raise UnsupportedError(f"expected a module, or a pipeline with a transformer, not a {type(target).__name__}")
+    return [getattr(module, "_orig_mod", module) for module in found]
+
+
 def _refusal(target: Any) -> UnsupportedError:
     what = type(target).__name__
     denoisers = [part for name in _DENOISERS if isinstance(part := getattr(target, name, None), nn.Module)]
@@ -34,8 +47,37 @@ def _refusal(target: Any) -> UnsupportedError:
         what += f" (its model is a {type(denoisers[0]).__name__})"
     families = "; ".join(f"{f.name} ({', '.join(model.__name__ for model in f.models)})" for f in FAMILIES)
     return UnsupportedError(
-        f"cannot accelerate {what}. Pass a loaded diffusers pipeline, model or block of a supported family: {families}"
+        f"cannot accelerate {what}. Pass a loaded diffusers pipeline or transformer, or a block of {families}. "
+        "For any other module, use sd_npu.compile"
     )
+
+
+def _is_other_transformer(module: Any) -> bool:
+    known = isinstance(module, tuple(model for family in FAMILIES for model in family.models))
+    from_diffusers = any(cls.__module__.startswith("diffusers.models.transformers.") for cls in type(module).__mro__)
+    return isinstance(module, ModelMixin) and from_diffusers and not known
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of its lists that have attention inside."""
+    for child in module.children():
+        attends = any("att" in type(inner).__name__.lower() for inner in child.modules())
+        if isinstance(module, nn.ModuleList) and attends and not isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from blocks_of(child)
+
+
+def _plan_traced(model: nn.Module, session: Session) -> dict[nn.Module, Patch]:
+    name = type(model).__name__
+    if not session.options.compile:
+        raise UnsupportedError(
+            f"{name} has no fused blocks, and its operators can only be found in a graph: leave compile on. "
+            "graph='none' runs that graph uncompiled"
+        )
+    session.note(f"{name} has no fused blocks of its own: its operators are found by graph patterns")
+    blocks = list(blocks_of(model)) if session.options.compile == "blocks" else []
+    return {module: TracedPatch(session, NO_FAMILY) for module in blocks or [model]}
 
 
 def plan_patches(target: Any, session: Session) -> dict[nn.Module, Patch]:
@@ -49,6 +91,10 @@ def plan_patches(target: Any, session: Session) -> dict[nn.Module, Patch]:
             for fused in family.blocks:
                 if isinstance(module, fused.stock):
                     patches[module] = BlockPatch(session, family.name, fused)
+    for name, module in named_modules(target):
+        is_outermost = module is target or (not isinstance(target, nn.Module) and "." not in name)
+        if is_outermost and _is_other_transformer(module):
+            patches |= _plan_traced(module, session)
     if not patches:
         raise _refusal(target)
     return patches

@@ -6,6 +6,7 @@ from torch_npu.op_plugin.meta import _meta_registrations
 
 from sd_npu.devices.ascend import current_chip
 from tests import models
+from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
 
 
@@ -38,5 +39,7 @@ def _rig(monkeypatch):
     # diffusers' RMSNorm calls torch_npu whenever it is installed; references must not go through the rig.
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: False)
     if models.DEVICE.type != "npu":  # the real one starts the whole runtime
+        engine.install(monkeypatch)
+        engine.keep_the_runtime_asleep(monkeypatch)
         for module in (_meta_registrations, torch_npu.npu):
             monkeypatch.setattr(module, "get_soc_version", lambda: rig.SOC_VERSIONS[rig.chip()], raising=False)

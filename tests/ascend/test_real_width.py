@@ -11,19 +11,25 @@ from diffusers.models.transformers.transformer_flux import FluxSingleTransformer
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
+from sd_npu.compiler import aten
+from sd_npu.patching.whereabouts import sessions_of
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary
 
 pytestmark = pytest.mark.cpu_only
 
 
-def cost(block, batch, text_tokens, width, rotates):
+def block_inputs(batch, text_tokens, width, rotates):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     inputs = [empty(batch, 4096, width), empty(batch, text_tokens, width), empty(batch, width)]
     if rotates:
         inputs.append((empty(4608, 128, dtype=torch.float32), empty(4608, 128, dtype=torch.float32)))
+    return inputs
+
+
+def cost(block, inputs):
     with torch.no_grad(), Trace() as trace:
         block(*inputs)
     return trace
@@ -41,11 +47,26 @@ def cost(block, batch, text_tokens, width, rotates):
 def test_cost_of_a_block_at_1024_px(build, shape, kernels, megabytes):
     with torch.device("meta"):
         block = build().bfloat16()
-    trace = cost(sd_npu.accelerate(block, kernels="ascend", compile=False, verify=False), *shape)
+    trace = cost(sd_npu.accelerate(block, kernels="ascend", compile=False, verify=False), block_inputs(*shape))
     print(f"counted: {len(trace.kernels)} kernels, {trace.megabytes:.0f} MB")
     assert trace.kernels.count("npu_fused_infer_attention_score") == 1
     assert len(trace.kernels) <= kernels
     assert trace.megabytes <= megabytes
+
+
+@pytest.mark.parametrize("cls", [FluxSingleTransformerBlock, FluxTransformerBlock])
+def test_the_backend_costs_little_more_than_the_fused_block(cls):
+    with torch.device("meta"):
+        block = cls(3072, 24, 128).bfloat16()
+    compiled = torch.compile(block, backend=sd_npu.Backend(kernels="ascend", graph="none"), fullgraph=True)
+    with torch.no_grad():
+        compiled(*(inputs := block_inputs(1, 512, 3072, True)))
+    (graph,) = next(iter(sessions_of(compiled, [])[0].fused_graphs.values()))
+    found = cost(graph._uncompiled, aten.examples(graph._uncompiled))
+    ours = cost(sd_npu.accelerate(block, kernels="ascend", compile=False, verify=False), inputs)
+    print(f"counted: {len(found.kernels)} kernels, {found.megabytes:.0f} MB through the backend")
+    assert len(found.kernels) <= 1.25 * len(ours.kernels)
+    assert found.megabytes <= 1.25 * ours.megabytes
 
 
 def real_width(family, dtype, device="npu:0", blocks=2):

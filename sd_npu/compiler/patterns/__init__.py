@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from ...ops.reference import Kernels
-from ..aten import aten
+from ..aten import aten, copy_of
 from . import fused
 from .attention import match_attention, match_linear
 from .gelu import match_gelu
@@ -71,8 +71,8 @@ class Fused:
     """A copy of a graph, with what the named patterns found in it replaced by functions of `fused`."""
 
     def __init__(self, stock: GraphModule, names: Sequence[str] = tuple(PATTERNS)) -> None:
-        graph = Graph()
-        graph.output(graph.graph_copy(stock.graph, {}))
+        self.graph = copy_of(stock)
+        graph = self.graph.graph
         self.free_layouts = tidy(graph)
         epoch = 0
         for node in graph.nodes:
@@ -85,10 +85,7 @@ class Fused:
         for node in list(graph.nodes):
             if not node._erased and (match := match_merge(node)):
                 _replace(node, match)
-        self.graph = GraphModule(stock, graph)
-        for old, new in zip(*(x.find_nodes(op="placeholder") for x in (stock.graph, graph)), strict=True):
-            new.__dict__.update({name: x for name, x in vars(old).items() if name == "_dynamo_source"})
-        self.graph.__dict__.update({name: x for name, x in vars(stock).items() if name == "_param_name_to_source"})
+        self.graph.recompile()
 
     def _fuse_at(self, root: Node, names: Sequence[str]) -> None:
         dtype = value(root).dtype
@@ -113,7 +110,7 @@ def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
-class Runner(Interpreter):
+class FusedInterpreter(Interpreter):
     """Runs or traces a fused graph. `choose` gives the kernels for a result, and whether GELU is the fast one."""
 
     def __init__(self, graph: Fused, choose: Callable[[Tensor], tuple[Kernels, bool]]) -> None:

@@ -39,6 +39,12 @@ def _readings_of_scores(node: Any) -> list[tuple[Any, Any]]:
     return readings
 
 
+def _factor(node: Any, dtype: torch.dtype) -> tuple[Any, float]:
+    """With its scale taken out, but never from before a narrowing cast: attention would then run in the wide type."""
+    x, scale = unscaled(node, dtype)
+    return (x, scale) if value(x).itemsize <= value(uncast(node)).itemsize else (uncast(node), 1.0)
+
+
 def _written_out(node: Node, dtype: torch.dtype) -> Match | None:
     softmax: Any = uncast(node.args[0], dtype)
     if not calls(softmax, aten.softmax, aten._softmax) or not is_last_axis(arguments(softmax)["dim"], softmax):
@@ -53,11 +59,11 @@ def _written_out(node: Node, dtype: torch.dtype) -> Match | None:
             factors = product.args
         else:
             continue
-        (query, first), (key, second) = (unscaled(factor, dtype) for factor in factors)
+        (query, first), (key, second) = (_factor(factor, dtype) for factor in factors)
         sizes = shape(key)
-        if len(sizes) > 2 and same(shape(product), shape(softmax)):
-            if _fit(query, (*sizes[:-2], sizes[-1], sizes[-2]), node.args[1]):
-                return Match(fused.softmax_attention, (query, key, uncast(node.args[1]), mask, scale * first * second))
+        unbroadcast = len(sizes) > 2 and same(shape(product), shape(softmax))
+        if unbroadcast and _fit(query, (*sizes[:-2], sizes[-1], sizes[-2]), node.args[1]):
+            return Match(fused.softmax_attention, (query, key, uncast(node.args[1]), mask, scale * first * second))
     return None
 
 

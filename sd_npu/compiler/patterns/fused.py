@@ -48,8 +48,8 @@ def rms_norm(site: Site, x: Tensor, weight: Tensor | None, eps: float) -> Tensor
     return site.kernels.rms_norm(x, _row(weight), eps)
 
 
-def ada_layer_norm(site: Site, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    (x,) = site.widen(x)
+def ada_layer_norm(site: Site, x: Tensor, shift: Tensor, scale: Tensor, new_axes: Sequence[int], eps: float) -> Tensor:
+    (x,), scale = site.widen(x), functools.reduce(torch.unsqueeze, new_axes, scale)
     return site.kernels.ada_layer_norm(x, _with_rank(shift, x.ndim), _with_rank(scale, x.ndim), eps)
 
 

@@ -21,7 +21,8 @@ _FORMS: tuple[GeluForm, ...] = ("none", "tanh", "fast")
 
 def _formulas(root: Node, dtype: torch.dtype) -> list[Node]:
     """Every node that `root` is a formula of, and of nothing else, with one of the curves on the way."""
-    found, frontier, curved = [], {root}, False
+    found: list[Node] = []
+    frontier, curved = {root}, False
     for _ in range(_MAX_NODES):
         node = max(frontier)  # the latest in the graph
         if not (calls(node, *_SMOOTH) and is_float(node)) or arguments(node).get("rounding_mode"):

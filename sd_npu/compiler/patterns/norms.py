@@ -145,10 +145,15 @@ def _modulates(node: Any, x: Any) -> bool:
 def match_ada_layer_norm(node: Node, dtype: torch.dtype) -> Match | None:
     for shift, normed, factor in multiply_adds(node, dtype):
         norm = _plain_layer_norm(normed, dtype)
-        for one, scale in either_order(uncast(factor, dtype), aten.add):
-            if norm and one == 1 and same(shape(norm[0]), shape(node)):
-                if _modulates(shift, node) and _modulates(scale, node):
-                    return Match(fused.ada_layer_norm, (norm[0], uncast(shift), uncast(scale), norm[1]))
+        if not (norm and same(shape(norm[0]), shape(node)) and _modulates(shift, node) and _modulates(factor, node)):
+            continue
+        new_axes: list[int] = []
+        while calls(factor := uncast(factor, dtype), aten.unsqueeze):  # (1 + scale)[:, None]
+            new_axes.insert(0, factor.args[1])
+            factor = factor.args[0]
+        for one, scale in either_order(factor, aten.add):
+            if one == 1 and is_float(scale):
+                return Match(fused.ada_layer_norm, (norm[0], uncast(shift), uncast(scale), new_axes, norm[1]))
     return None
 
 

@@ -84,7 +84,7 @@ def _pairs(width: int, mode: RopeMode) -> tuple[list[int], list[int]]:
 
 
 def _turned(width: int, mode: RopeMode) -> list[int]:
-    partners = {}
+    partners: dict[int, int] = {}
     for first, second in zip(*_pairs(width, mode), strict=True):
         partners |= {first: -second, second: first}
     return [partners[number] for number in sorted(partners)]

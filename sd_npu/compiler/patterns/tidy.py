@@ -4,11 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..aten import arguments, aten
+from ..aten import arguments, aten, storage
 from .nodes import CASTS, RESHAPES, calls, same, shape, value
 
 
@@ -18,10 +16,6 @@ def is_barrier(node: Node) -> bool:
         return False
     schema = getattr(node.target, "_schema", None)
     return schema.is_mutable if schema else getattr(node.target, "__module__", "") not in ("_operator", "torch", "math")
-
-
-def _storage(node: Any) -> StorageWeakRef | None:
-    return StorageWeakRef(value(node).untyped_storage()) if isinstance(value(node), Tensor) else None
 
 
 def _takes_any_layout(node: Node) -> bool:
@@ -37,16 +31,16 @@ def _drop_no_ops(graph: Graph) -> None:
             x: Any = node.args[0]
             after, before = value(node), value(x)
             alike = same(after.shape, before.shape) and same(after.stride(), before.stride())
-            if alike and after.dtype == before.dtype and _storage(node) == _storage(x):
+            if alike and after.dtype == before.dtype and storage(node) == storage(x):
                 node.replace_all_uses_with(x)
                 graph.erase_node(node)
 
 
 def _write_out_of_place(graph: Graph) -> None:
     """`x += y` on a tensor that nothing else can see is `x + y`."""
-    aliases = defaultdict(list)
+    aliases: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        seen = aliases[_storage(node)]
+        seen = aliases[storage(node)]
         if is_barrier(node) and torch.Tag.pointwise in getattr(node.target, "tags", ()):
             packet = getattr(aten, node.target.overloadpacket.__name__.removesuffix("_"), None)
             plain = getattr(packet, node.target._overloadname, None)

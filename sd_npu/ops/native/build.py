@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -10,15 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...devices.cpu import cxx_compiler
+from ...devices.folders import cache_folder
 from ...errors import UnsupportedError
 
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-mfma")
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("SD_NPU_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sd_npu"
+# Folders with libraries that were built elsewhere: those of loaded exports.
+prebuilt: list[Path] = []
 
 
 def _digest(content: bytes) -> str:
@@ -49,10 +45,11 @@ def load_library(name: str, extra_flags: Sequence[str]) -> ctypes.CDLL:
     source, flags = Path(__file__).with_name(name), (*_FLAGS, *extra_flags)
     # A file's name holds the digests of its recipe and of its own bytes, so a stale or damaged one is never loaded.
     stem = "kernels-v1-" + _digest(source.read_bytes() + repr(flags).encode())
-    with suppress(OSError):
-        for path in cache_folder().glob(f"{stem}-*.so"):
-            if path.stem == f"{stem}-{_digest(path.read_bytes())}":
-                return ctypes.CDLL(str(path))
+    for known in (cache_folder(), *prebuilt):
+        with suppress(OSError):
+            for path in known.glob(f"{stem}-*.so"):
+                if path.stem == f"{stem}-{_digest(path.read_bytes())}":
+                    return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
         _compile(source, flags, built)

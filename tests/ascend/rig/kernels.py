@@ -187,3 +187,13 @@ def npu_prompt_flash_attention(
         need(pre_tokens == INT_MAX and next_tokens in (0, INT_MAX), "this window")
     window = (pre_tokens, next_tokens)
     return _attention(query, key, value, num_heads, input_layout, scale_value, atten_mask, _shared_by_heads, *window)[0]
+
+
+def _into_buffers(*inputs, workspace=None, out, **options):
+    """The form that npugraph_ex calls, so that a replay finds its results at fixed addresses."""
+    out[0].copy_(npu_fused_infer_attention_score(*inputs, **options)[0])
+    return tuple(out)
+
+
+_library.impl("npu_fused_infer_attention_score.out", _into_buffers, "CPU")
+_library.impl("_npu_fused_infer_attention_score_get_max_workspace", lambda *_, **__: torch.empty(1), "CPU")

@@ -1,0 +1,73 @@
+"""Lowers a graph to Ascend's Graph Engine with TorchAir."""
+
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ...devices.ascend import load_torch_npu
+from ...devices.folders import cache_folder
+from ...devices.stack import installed_stack
+from ...errors import OptionError
+from ..aten import retrace
+from ..dumps import Dump
+from ..vendor import load_vendor, own_config
+from . import converters
+from .repairs import Repairs
+
+
+def obstacle(config: Any) -> str | None:
+    config = own_config("torchair", config)
+    if config.mode.value != "max-autotune":
+        raise OptionError(f"graph_config.mode must be 'max-autotune', not {config.mode.value!r}; see graph='aclgraph'")
+    if config.experimental_config.frozen_parameter:
+        raise OptionError("graph_config cannot have frozen_parameter: blocks share a graph, and LoRAs change weights")
+    return None
+
+
+def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...]) -> dict[str, str]:
+    """GE trusts the key and checks nothing else, so the key holds all that shapes the compiled model."""
+    npu = load_torch_npu().npu
+    chip = npu.get_device_name(0) if npu.is_available() else ""
+    values = [repr(node.meta.get("val")) for node in graph.graph.find_nodes(op="placeholder")]
+    recipe = (graph.code, values, converters.sources(graph), [sorted(x.items()) for x in options], installed_stack())
+    folder = cache_folder() / "ge-v1"
+    with suppress(OSError):  # a read-only home costs a compile in each process, nothing more
+        folder.mkdir(parents=True, exist_ok=True)
+        key = hashlib.sha256(repr((chip, recipe)).encode()).hexdigest()[:40]
+        return {"ge.graph_compiler_cache_dir": str(folder), "ge.graph_key": key}
+    return {}
+
+
+def configure(given: Any, dump: Dump, cached: bool) -> Any:
+    """The user's config, with our look at the final graph after any pass of theirs."""
+    config = own_config("torchair", given)
+    users_pass, own_options = config.post_grad_custom_post_pass.value, config.as_dict
+    cache: dict[str, str] = {}
+
+    def inspect(graph: GraphModule, *rest: Any) -> None:
+        if users_pass is not None:
+            users_pass(graph, *rest)
+        converters.require_all(graph)
+        graph.recompile()
+        cache.update(_cache_options(graph, own_options()) if cached else {})
+
+    config.post_grad_custom_post_pass = inspect
+    config.__dict__["as_dict"] = lambda: (own_options()[0] | cache, own_options()[1])  # it has no option for these
+    if dump.folder is not None:
+        config.debug.graph_dump.type, config.debug.graph_dump.path = "txt", str(dump.folder)
+    return config
+
+
+def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached: bool = True) -> Any:
+    torchair = load_vendor("torchair")
+    converters.register_ours()
+    graph = retrace(graph)
+    graph = retrace(graph, Repairs(graph))
+    dump.graph("fx-for-ge", graph)
+    backend = torchair.get_npu_backend(
+        compiler_config=configure(config, dump, cached), custom_decompositions=converters.decompositions()
+    )
+    with dump.listening_to(torchair.logger), converters.naming_the_line():
+        return backend(graph, inputs)

@@ -1,0 +1,84 @@
+"""Rewrites the calls that TorchAir's converters would get wrong, or have none for."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Interpreter, Node
+
+from ...devices.ascend import current_chip
+from ...errors import UnsupportedError
+from ...ops.ascend import AscendKernels
+from ..aten import arguments, source_line
+from .converters import interleaved_rotary, is_users
+
+
+def _rotary(node: Node, given: dict[str, Any]) -> Any:
+    """On A2 and A3 the converter drops the mode, and rotates halves. On the 950 it drops the matrix."""
+    x, cos, sin, *_ = given.values()
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)  # the eager kernel casts them, and the converter does not
+    mode, matrix = given.get("rotary_mode", "half"), given.get("rotate")
+    if matrix is not None:
+        return x * cos + (x @ matrix.to(x.dtype)) * sin
+    if mode not in ("half", "interleave"):
+        raise UnsupportedError(f"GE would lose rotary_mode={mode!r}; it comes from {source_line(node)}")
+    return torch.ops.npu.npu_rotary_mul(x, cos, sin) if mode == "half" else interleaved_rotary(x, cos, sin)
+
+
+def _gelu(node: Node, given: dict[str, Any]) -> Any:
+    """The converter drops `approximate`."""
+    kernels = AscendKernels(current_chip())
+    if "npu_gelu" in kernels.operators:
+        return kernels.npu.npu_gelu(given["self"], approximate=given["approximate"])
+    if given["approximate"] == "tanh":
+        return torch.nn.functional.gelu(given["self"], approximate="tanh")
+    wide = given["self"].float()
+    return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(given["self"].dtype)
+
+
+def _fusion_attention(node: Node, given: dict[str, Any]) -> Any:
+    """The converter takes no BSND, which is BSH but for a view; and it discards a bias."""
+    if given["pse"] is not None:
+        raise UnsupportedError(f"GE would discard npu_fusion_attention's pse; it comes from {source_line(node)}")
+    if given["input_layout"] != "BSND":
+        return torch.ops.npu.npu_fusion_attention(**given)
+    merged = {name: given[name].flatten(2) for name in ("query", "key", "value")}
+    out, *rest = torch.ops.npu.npu_fusion_attention(**given | merged | {"input_layout": "BSH"})
+    return out.unflatten(2, (given["head_num"], -1)), *rest
+
+
+def _sdpa(node: Node, given: dict[str, Any]) -> Any:
+    """What is left of SDPA, such as additive masks, written out: the kernel it would pick has no converter."""
+    query, key, value, mask = given["query"], given["key"], given["value"], given["attn_mask"]
+    if given["enable_gqa"]:
+        groups = query.shape[-3] // key.shape[-3]
+        key, value = (x.unsqueeze(-3).expand(*x.shape[:-2], groups, -1, -1).flatten(-4, -3) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
+    scores = query.float() @ key.float().transpose(-1, -2) * scale
+    if given["is_causal"]:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        mask = rows[:, None] >= columns
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    weights: Tensor = scores.softmax(-1)
+    if mask is not None:  # a query with no key gives zeros
+        weights = weights.masked_fill(~(~(scores == -math.inf)).any(-1, keepdim=True), 0)
+    return torch.dropout(weights, given["dropout_p"], train=True).to(value.dtype) @ value
+
+
+REPAIRS = {
+    "npu.npu_rotary_mul.default": _rotary,
+    "npu.npu_fusion_attention.default": _fusion_attention,
+    "aten.gelu.default": _gelu,
+    "aten.scaled_dot_product_attention.default": _sdpa,
+}
+
+
+class Repairs(Interpreter):
+    def run_node(self, node: Node) -> Any:
+        repair = REPAIRS.get(str(node.target))
+        if repair is None or is_users(node.target):
+            return super().run_node(node)
+        with self._set_current_node(node):
+            return repair(node, dict(self.map_nodes_to_values(arguments(node), node)))  # type: ignore[arg-type]

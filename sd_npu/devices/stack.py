@@ -1,0 +1,59 @@
+"""The installed versions, read without importing any of them."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+from .. import __version__
+
+ASCEND_ROOT = Path("/usr/local/Ascend")
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _version_in(*files: Path) -> str | None:
+    for file in files:
+        try:
+            text = file.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError:
+            continue
+        if found := re.search(r"^\s*version\s*=\s*\"?([\w.-]+)", text, re.IGNORECASE | re.MULTILINE):
+            return found[1]
+    return None
+
+
+def driver_version() -> str | None:
+    return _version_in(ASCEND_ROOT / "driver" / "version.info")
+
+
+def _cann_version_in(home: Path) -> str | None:
+    return _version_in(
+        *sorted(home.glob("*-linux/ascend_toolkit_install.info")),
+        home / "ascend_toolkit_install.info",
+        home / "share" / "info" / "runtime" / "version.info",
+        home / "runtime" / "version.info",
+    )
+
+
+def cann_home() -> Path | None:
+    """Of the CANN whose set_env.sh this shell has run."""
+    home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    return Path(home) if home and os.path.isdir(home) else None
+
+
+def cann_version() -> str | None:
+    home = cann_home()
+    return None if home is None else _cann_version_in(home)
+
+
+def installed_stack() -> dict[str, str | None]:
+    packages = {name: package_version(name) for name in ("torch", "torch_npu", "diffusers")}
+    system = {"python": platform.python_version(), "cann": cann_version(), "driver": driver_version()}
+    return {"sd_npu": __version__, **packages, **system}

@@ -1,0 +1,1 @@
+"""Compiles ahead of time into a folder, and loads that into a model."""

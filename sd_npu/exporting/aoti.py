@@ -1,0 +1,68 @@
+"""AOTInductor programs: one graph as a shared library, with the weights among its inputs."""
+
+import platform
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ..devices import cpu
+from ..errors import ExportError
+from ..ops import native
+from ..ops.cpu import NativeKernels
+from ..ops.reference import Kernels
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    """What the machine code is built for. Its host side is built for this CPU, whatever the device."""
+    if device.type == "cuda":
+        model = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    else:
+        model = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else platform.machine()
+    return {"type": device.type, "model": model, "instructions": cpu.instruction_sets()}
+
+
+def require_hardware(folder: Path, then: dict[str, Any], device: torch.device) -> None:
+    """Code for a newer CPU would kill the process."""
+    now = hardware(device)
+    if (now["type"], now["model"]) != (then["type"], then["model"]):
+        made, here = (f"{x['type']} ({x['model']})" for x in (then, now))
+        raise ExportError(f"{folder} was made for {made}, and the model is on {here}")
+    if lacking := sorted(set(then["instructions"]) - set(now["instructions"])):
+        raise ExportError(f"{folder} was made for a CPU with {', '.join(lacking)}, which this one lacks")
+
+
+def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels, file: Path) -> None:
+    program = torch.export.export(graph, tuple(x.detach() for x in inputs))
+    # Or today's thread count is compiled in.
+    settings = {"cpp.dynamic_threads": True, "freezing": False}
+    torch._inductor.aoti_compile_and_package(program, package_path=str(file), inductor_configs=settings)
+    if isinstance(kernels, NativeKernels):  # the program calls them, and its host may have no compiler
+        library = Path(native.library(kernels.dtype)._name)
+        if library.is_file():
+            shutil.copy(library, file.parent)
+
+
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes the device current, and puts back the one that was."""
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+
+
+class Program:
+    """Runs on the device of its inputs. Given no stream, torch's runner takes that device's current one."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        self.device = device
+        index = -1 if device.index is None else device.index
+        # The bare loader: torch's Python one imports Inductor, and runs the C++ compiler to learn about the CPU.
+        with _on(device):
+            self._loader = torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, index)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with _on(self.device):
+            return self._loader.run(list(inputs))

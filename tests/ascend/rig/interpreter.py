@@ -1,0 +1,213 @@
+"""Runs a GE graph on the CPU, node by node, from each GE operator's documented meaning. It knows nothing of sd_npu.
+
+Like the rig's kernels it is strict, computes in float64 and rounds once a node. An unknown node is an error.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tests.ascend.rig import kernels
+from tests.ascend.rig.kernels import need
+
+# GE's DataType, as attributes give it, and the names that tensor descriptions use.
+DTYPES = {0: torch.float32, 1: torch.half, 2: torch.int8, 3: torch.int32, 4: torch.uint8, 9: torch.int64,
+          11: torch.float64, 12: torch.bool, 27: torch.bfloat16}  # fmt: skip
+NAMED_DTYPES = {"FLOAT": 0, "FLOAT16": 1, "INT8": 2, "INT32": 3, "UINT8": 4, "INT64": 9, "DOUBLE": 11, "BOOL": 12,
+                "BF16": 27}  # fmt: skip
+
+
+def attribute(value):
+    kind = value.WhichOneof("value")
+    if kind == "list":
+        return list(value.list.i or value.list.f)
+    if kind == "t":
+        name = value.t.desc.DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_number[value.t.desc.dtype].name
+        dtype, shape = DTYPES[NAMED_DTYPES[name.removeprefix("DT_")]], list(value.t.desc.shape.dim)
+        data = bytearray(value.t.data)
+        return torch.frombuffer(data, dtype=dtype).reshape(shape) if data else torch.empty(shape, dtype=dtype)
+    return value.s.decode() if kind == "s" else kind and getattr(value, kind)
+
+
+def arithmetic(function):
+    """GE promotes nothing: all operands share one dtype, which is the result's too."""
+
+    def node(*operands, **attributes):
+        dtypes = {x.dtype for x in operands if x is not None}
+        need(len(dtypes) == 1, f"mixed dtypes {dtypes}")
+        (dtype,) = dtypes
+        out = function(*(x.double() if x is not None and x.is_floating_point() else x for x in operands), **attributes)
+        return out if out.dtype == torch.bool else out.to(dtype)
+
+    return node
+
+
+def pointwise(function):
+    return arithmetic(lambda *operands, **_: function(*operands))
+
+
+def reduction(function):
+    return lambda x, axes, keep_dims, **_: function(x, axes.flatten().tolist(), keep_dims)
+
+
+def matmul(a, b, bias=None, offset_w=None, transpose_x1=False, transpose_x2=False, adj_x1=False, adj_x2=False, **_):
+    out = (a.mT if transpose_x1 or adj_x1 else a) @ (b.mT if transpose_x2 or adj_x2 else b)
+    return out if bias is None else out + bias
+
+
+def convolution(x, weight, bias, offset_w, strides, pads, dilations, groups, data_format, **_):
+    need(data_format == "NCHW", "another format")
+    top, bottom, left, right = pads
+    return F.conv2d(F.pad(x, (left, right, top, bottom)), weight, bias, strides[2:], 0, dilations[2:], groups)
+
+
+def strided_slice(x, begin, end, axes, strides, **masks):
+    need(not any(masks.values()), "slice masks")
+    index = [slice(None)] * x.ndim
+    for axis, *bounds in zip(*(part.flatten().tolist() for part in (axes, begin, end, strides)), strict=True):
+        index[axis] = slice(*bounds)
+    return x[tuple(index)]
+
+
+def split(x, sizes, axis, num_split):
+    sizes = sizes.tolist()
+    rest = x.shape[int(axis)] - sum(size for size in sizes if size >= 0)
+    return x.split([rest if size < 0 else size for size in sizes], int(axis))
+
+
+def gather(x, indices, axis, batch_dims, **_):
+    need(batch_dims == 0, "batched gathers")
+    return x[(slice(None),) * (int(axis) % x.ndim) + (indices.long(),)]
+
+
+def unsqueeze(x, axes):
+    return x.reshape(np.expand_dims(np.empty(x.shape, bool), tuple(axes)).shape)
+
+
+def concatenate(*parts, N):
+    need(len({x.dtype for x in parts[:N]}) == 1, "mixed dtypes")
+    return torch.cat(parts[:N], int(parts[N]))
+
+
+def layer_norm(x, shape, gamma, beta, epsilon):
+    need(list(gamma.shape) == list(beta.shape) == shape.tolist(), "gamma and beta of the normalised shape")
+    return F.layer_norm(x.double(), shape.tolist(), gamma.double(), beta.double(), epsilon).to(x.dtype)
+
+
+def rotary(x, cos, sin, rotate=None, mode=0):
+    need(x.dtype == cos.dtype == sin.dtype, "tables in another dtype")
+    return kernels.npu_rotary_mul(x, cos, sin, ("half", "interleave")[mode], rotate)
+
+
+def infer_attention(query, key, value, pse_shift, mask, *rest, num_heads, scale, input_layout, **attributes):
+    need(pse_shift is None and not any(x is not None for x in rest) and not attributes["sparse_mode"], "extras")
+    window = {name: attributes[name] for name in ("pre_tokens", "next_tokens")}
+    common = {"atten_mask": mask, "num_heads": num_heads, "scale": scale, "input_layout": input_layout}
+    return kernels.npu_fused_infer_attention_score(query, key, value, **common, **window)
+
+
+def prompt_attention(query, key, value, pse_shift, mask, *rest, num_heads, scale_value, input_layout, **attributes):
+    need(pse_shift is None and not any(x is not None for x in rest) and not attributes["sparse_mode"], "extras")
+    # The converter's own default is 10000 short of the operator's; either is beyond any sequence.
+    before, after = (kernels.INT_MAX if attributes[x] > 2e9 else attributes[x] for x in ("pre_tokens", "next_tokens"))
+    common = {"atten_mask": mask, "num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout}
+    return kernels.npu_prompt_flash_attention(query, key, value, **common, pre_tokens=before, next_tokens=after)
+
+
+def training_attention(query, key, value, shift, drop, padding, mask, *_, head_num, input_layout, **attributes):
+    out, top, total, unused, *_ = kernels.npu_fusion_attention(
+        query, key, value, head_num, input_layout, shift, padding, mask, attributes["scale_value"],
+        attributes["keep_prob"], attributes["pre_tockens"], attributes["next_tockens"],
+    )  # fmt: skip
+    return top, total, unused, out
+
+
+NODES = {
+    "Const": lambda value: value,
+    "Identity": lambda x: x,
+    "TensorMove": torch.clone,
+    "Cast": lambda x, dst_type: x.to(DTYPES[dst_type]),
+    "Shape": lambda x, dtype: torch.tensor(x.shape, dtype=DTYPES[dtype]),
+    "Reshape": lambda x, shape, axis, num_axes: x.reshape(shape.tolist()),
+    "Unsqueeze": unsqueeze,
+    "Squeeze": lambda x, axis: x.squeeze(axis) if axis else x.squeeze(),
+    "Transpose": lambda x, perm: x.permute(perm.tolist()),
+    "BroadcastTo": lambda x, shape: x.expand(shape.tolist()),
+    "StridedSliceV2": strided_slice,
+    "SplitV": split,
+    "Unpack": lambda x, axis, num: x.unbind(axis),
+    "Pack": lambda *parts, N, axis: torch.stack(parts, axis),
+    "ConcatV2": concatenate,
+    "GatherV2": gather,
+    "Gather": lambda x, indices, batch_dims=0, **_: gather(x, indices, 0, batch_dims),
+    "Fill": lambda dims, value: value.reshape(()).expand(dims.tolist()),
+    "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype),
+    "MaskedFill": lambda x, mask, value: torch.where(mask, value.to(x.dtype), x),
+    "Add": pointwise(torch.add),
+    "Sub": pointwise(torch.sub),
+    "Mul": pointwise(torch.mul),
+    "RealDiv": pointwise(torch.div),
+    "FloorDiv": pointwise(torch.floor_divide),
+    "Pow": pointwise(torch.pow),
+    "Neg": pointwise(torch.neg),
+    "Reciprocal": pointwise(torch.reciprocal),
+    "Rsqrt": pointwise(torch.rsqrt),
+    "Square": pointwise(torch.square),
+    "Sin": pointwise(torch.sin),
+    "Cos": pointwise(torch.cos),
+    "Erf": pointwise(torch.erf),
+    "Equal": pointwise(torch.eq),
+    "GreaterEqual": pointwise(torch.ge),
+    "LogicalNot": pointwise(torch.logical_not),
+    "LogicalAnd": pointwise(torch.logical_and),
+    "ClipByValueV2": pointwise(torch.clamp),
+    "Addcmul": pointwise(lambda x, a, b, value: x + a * b * value),
+    "Gelu": pointwise(lambda x: F.gelu(x, approximate="tanh")),
+    "Muls": arithmetic(lambda x, value: x * value),
+    "Exp": arithmetic(lambda x, base, scale, shift: (np.e if base == -1 else base) ** (scale * x + shift)),
+    "Swish": arithmetic(lambda x, scale: x * torch.sigmoid(scale * x)),
+    "GeluV2": arithmetic(lambda x, approximate="none": F.gelu(x, approximate=approximate)),
+    "SoftmaxV2": arithmetic(lambda x, axes, **_: x.softmax(*axes)),
+    "ReduceAny": reduction(torch.any),
+    "ReduceAll": reduction(torch.all),
+    "MatMul": arithmetic(matmul),
+    "MatMulV2": arithmetic(matmul),
+    "BatchMatMul": arithmetic(matmul),
+    "Conv2D": arithmetic(convolution),
+    "LayerNormV4": layer_norm,
+    "FastGelu": kernels.npu_fast_gelu,
+    "RmsNorm": kernels.npu_rms_norm,
+    "RotaryMul": rotary,  # it has no mode: always halves
+    "RotaryPositionEmbedding": rotary,
+    "FusedInferAttentionScore": infer_attention,
+    "PromptFlashAttention": prompt_attention,
+    "FlashAttentionScore": training_attention,
+}
+_HINTS = ("input_layout_info", "output_layout_info")
+
+
+def run(nodes, inputs):
+    by_name, results = {node.name: node for node in nodes}, {}
+
+    def result(name):
+        name, _, index = name.rpartition(":")
+        if name not in results:  # TorchAir's passes append nodes after their users
+            execute(by_name[name])
+        return results[name][int(index)]
+
+    def execute(node):
+        operands = [result(name) if name else None for name in node.input if not name.endswith(":-1")]
+        attributes = {key: attribute(x) for key, x in node.attr.items() if key[0] != "_" and key not in _HINTS}
+        if node.type == "Data":
+            out = torch.as_tensor(inputs[attributes["index"]]).detach()
+        elif node.type == "NetOutput":
+            out = [x.clone(memory_format=torch.contiguous_format) for x in operands]
+        else:
+            need(node.type in NODES, f"the rig has no {node.type} node")
+            out = NODES[node.type](*(x if x is None else x.contiguous() for x in operands), **attributes)
+        results[node.name] = [out] if isinstance(out, torch.Tensor) else list(out)
+
+    for node in nodes:
+        if node.name not in results:
+            execute(node)
+    return next(results[node.name] for node in nodes if node.type == "NetOutput")
