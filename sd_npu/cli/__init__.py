@@ -9,13 +9,16 @@ import typer
 
 from .. import __version__
 from ..errors import Error, FallbackWarning, one_line
+from .audit import audit
 from .bench import bench
+from .doctor import doctor
+from .export import export
 from .generate import generate
 from .terminal import warn
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(bench)
+for command in (generate, bench, export, doctor, audit):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -39,6 +42,8 @@ def _explain(error: Exception) -> str:
         return " ".join(error.format_message().split())
     if isinstance(error, Error):
         return " ".join(str(error).split())
+    if "TORCH_DEVICE_BACKEND_AUTOLOAD" in str(error):
+        return "torch_npu is installed but cannot load, which makes `import torch` fail; `sd-npu doctor` has the fix"
     return f"{type(error).__name__}: {one_line(error)} (SD_NPU_DEBUG=1 shows the traceback)"
 
 

@@ -8,14 +8,12 @@ from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from ..errors import OptionError
+from ..sizes import to_size
 from . import flags
 from .files import local_or_hub
-from .terminal import progress_bars, quieten_libraries
+from .terminal import print_table, progress_bars, quieten_libraries
 
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "SD_NPU_CACHE")
 
@@ -33,7 +31,6 @@ def _print_table(result: dict[str, Any]) -> None:
     def shown(value: float | None, pattern: str, unit: float = 1) -> str:
         return "-" if value is None else pattern.format(value / unit)
 
-    table = Table("", *(row["name"] for row in result["results"]), box=box.SIMPLE_HEAD)
     lines = {
         "step, median": lambda row: shown(row["step_s"], "{:.3f} s"),
         "step, range": lambda row: f"{row['step_min_s']:.3f}-{row['step_max_s']:.3f} s",
@@ -44,14 +41,10 @@ def _print_table(result: dict[str, Any]) -> None:
         "error against float64": lambda row: shown(row["error_vs_float64"], "{:.1e}"),
         "matrix products alone": lambda row: shown(row["matmul_share"], "{:.0%}"),
     }
-    for title, cell in lines.items():
-        cells = [cell(row) for row in result["results"]]
-        if set(cells) != {"-"}:
-            table.add_row(title, *cells)
-    console = Console(markup=False, highlight=False, emoji=False)
+    rows = [[title, *map(cell, result["results"])] for title, cell in lines.items()]
     typer.echo(f"{result['model']}, {result['size'][0]}x{result['size'][1]}, {result['dtype']}")
     typer.echo(f"Measured on {result['measured_on']}, {result['rounds']} interleaved rounds")
-    console.print(table)
+    print_table(["", *(row["name"] for row in result["results"])], (row for row in rows if set(row[1:]) != {"-"}))
     typer.echo(
         f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights. Matrix products: "
         f"{result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
@@ -72,6 +65,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Each round times one step of each contender.")] = 7,
     warm: Annotated[bool, typer.Option("--warm", help="Use the usual compile caches, not empty ones.")] = False,
     float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
+    backend: Annotated[bool, typer.Option("--backend", help="Also time stock through sd_npu.Backend.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -83,14 +77,14 @@ def bench(
 ) -> None:
     """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
-    width, height = flags.parse_size(size)
+    width, height = to_size(size)
     if model is not None and family is not None:
         raise OptionError("give --model or --family, not both")
     name = None if model is None else local_or_hub(model, "model")
 
     quieten_libraries()
     with _compile_caches(warm), progress_bars() as bars:
-        task = bars.add_task("Loading", total=rounds + 5)
+        task = bars.add_task("Loading", total=rounds + 5 + backend)
         from ..diagnostics import workloads
         from ..diagnostics.bench import run_benchmark
         from . import loading
@@ -105,7 +99,13 @@ def bench(
             transformer = source.load(precision).transformer.to(where)
         inputs = workloads.step_inputs(transformer, height // pixels_per_token, width // pixels_per_token)
         result = run_benchmark(
-            transformer, inputs, options, rounds, float64, lambda stage: bars.update(task, description=stage, advance=1)
+            transformer,
+            inputs,
+            options,
+            rounds,
+            float64,
+            backend,
+            lambda stage: bars.update(task, description=stage, advance=1),
         )
         bars.advance(task)
 

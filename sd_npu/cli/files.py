@@ -1,10 +1,10 @@
-"""Checks the paths that a command is given, and writes pictures whole or not at all."""
+"""Checks the paths that a command is given, and writes files whole or not at all."""
 
 import io
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,10 +43,10 @@ def _draft(path: Path, content: bytes) -> Iterator[Path]:
             draft.unlink()
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, suffixes: Collection[str] = tuple(_FORMATS)) -> None:
     """Finds a wrong name, a missing folder or a full disk before the slow work."""
-    if path.suffix.lower() not in _FORMATS:
-        raise OptionError(f"cannot write {path}: the name must end in {', '.join(_FORMATS)}")
+    if path.suffix.lower() not in suffixes:
+        raise OptionError(f"cannot write {path}: the name must end in {', '.join(suffixes)}")
     if path.exists() and not path.is_file():
         raise OptionError(f"cannot write {path}: it is not an ordinary file")
     if not path.resolve().parent.is_dir():
@@ -58,5 +58,9 @@ def check_writable(path: Path) -> None:
 def save_picture(picture: Image.Image, path: Path) -> None:
     encoded = io.BytesIO()
     picture.save(encoded, _FORMATS[path.suffix.lower()], quality=95)
-    with _draft(path, encoded.getvalue()) as draft:
+    save_file(encoded.getvalue(), path)
+
+
+def save_file(content: bytes, path: Path) -> None:
+    with _draft(path, content) as draft:
         draft.replace(path.resolve())

@@ -1,5 +1,6 @@
 """The flags that the commands share."""
 
+import os
 import re
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import typer
 from ..errors import OptionError
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
 
-MAX_SIDE = 8192
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 
 Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
@@ -32,13 +33,8 @@ def to_options(compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu,
     return Options(False if compile == "false" else compile, graph, kernels, gelu, verify)
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    """(width, height), from "512" or "768x512"."""
-    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*)?", text)
-    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not all(0 < side <= MAX_SIDE for side in size):
-        raise OptionError(f"bad size {text!r}: give pixels as 512 or WIDTHxHEIGHT, up to {MAX_SIDE} a side")
-    return size
+def names_a_callable(model: str) -> bool:
+    return re.fullmatch(r"\w[\w.]*:\w+", model) is not None and not os.path.exists(model)
 
 
 def require_multiple(size: tuple[int, int], multiple: int) -> None:

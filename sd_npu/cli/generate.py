@@ -1,7 +1,6 @@
 """`sd-npu generate`: a prompt in, a picture out."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,8 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
 from ..errors import OptionError
+from ..options import Options
+from ..sizes import to_size
 from . import flags
 from .files import check_writable, local_or_hub, save_picture
 from .terminal import progress_bars, quieten_libraries, remarks, warn
@@ -25,6 +26,7 @@ def generate(
     lora: Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")] = None,
     lora_scale: Annotated[float, typer.Option(help="The LoRA's strength.")] = 1.0,
     compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
+    exported: Annotated[Path | None, typer.Option(help="Run this folder from `sd-npu export`.")] = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     compile: flags.Compile = "blocks",
@@ -35,9 +37,11 @@ def generate(
 ) -> None:
     """Draw a picture with an accelerated pipeline, and report what was fused."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
-    pixels = flags.parse_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
+    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
     if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0)):
         raise OptionError("--guidance and --lora-scale must be finite numbers")
+    if exported is not None and (lora or options != Options(verify=verify)):
+        raise OptionError("an export is compiled already: it takes no --lora, --compile, --graph, --kernels or --gelu")
     name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
     lora = lora and local_or_hub(lora, "LoRA")
     output = output.expanduser()
@@ -52,6 +56,8 @@ def generate(
         from ..api import accelerate, report
         from ..devices.choice import device_name
         from ..diagnostics.metrics import psnr
+        from ..exporting import manifest
+        from ..exporting.loading import load_export
         from . import loading
         from .drawing import draw, side_by_side
 
@@ -65,6 +71,8 @@ def generate(
         request = {key: value for key, value in request.items() if value is not None}
         if lora:
             loading.check_lora(lora)
+        if exported is not None:
+            manifest.read(exported.expanduser())
         pipe = source.load(precision)
         bars.advance(loading_task)
         if lora:
@@ -75,8 +83,12 @@ def generate(
             warn("this model takes no guidance, so --guidance has no effect")
 
         stock = draw(pipe, request, seed, bars, "stock", "first step") if compare else None
-        accelerate(pipe, **asdict(options))
-        ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if options.compile else "checking")
+        if exported is None:
+            accelerate(pipe, **vars(options))
+        else:
+            load_export(pipe, exported, verify=verify)
+        compiles = options.compile and exported is None
+        ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if compiles else "checking")
 
     save_picture(ours.picture(), output)
     if model is None:

@@ -14,14 +14,13 @@ from ..devices.choice import pick_device, pick_dtype
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..families import FAMILIES
 from ..options import Options
-
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+from .flags import DTYPE_NAMES
 
 
 def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torch.device, torch.dtype]:
     device = pick_device(device_name)
-    dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, _DTYPES.get(dtype_name, dtype_name))
-    if device.type == "npu" or options.kernels == "ascend":
+    dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, DTYPE_NAMES.get(dtype_name, dtype_name))
+    if device.type == "npu" or options.asks_for_ascend:
         ascend.require_dtype(ascend.current_chip(), dtype)
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)

@@ -1,9 +1,12 @@
 """Progress and remarks go to stderr, so that stdout holds only results."""
 
 import os
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 # Without markup, a bracket in a path or a prompt stays a bracket.
 remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -11,6 +14,15 @@ remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def warn(message: str) -> None:
     remarks.print(f"warning: {message}", style="yellow")
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
 
 
 def progress_bars() -> Progress:

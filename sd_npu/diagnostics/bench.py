@@ -3,7 +3,7 @@
 import copy
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -18,11 +18,12 @@ from ..errors import one_line
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import Options
+from ..patching.backend import Backend
 from ..patching.hooks import hookless_twin
 from .meters import ProductCounter, peak_bytes_of, seconds_of
 from .metrics import relative_error
 
-EAGER, COMPILED, OURS = "eager diffusers", "torch.compile", "sd_npu"
+EAGER, COMPILED, OURS, BACKEND = "eager diffusers", "torch.compile", "sd_npu", "sd_npu.Backend"
 
 
 @dataclass
@@ -66,13 +67,19 @@ def _float64_output(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
 
 @torch.no_grad()
 def run_benchmark(
-    model: Any, inputs: dict[str, Tensor], options: Options, rounds: int, float64: bool, announce: Callable[[str], None]
+    model: Any,
+    inputs: dict[str, Tensor],
+    options: Options,
+    rounds: int,
+    float64: bool,
+    backend: bool,
+    announce: Callable[[str], None],
 ) -> dict[str, Any]:
     """The result is ready for `json.dumps`. `announce` is told of each stage as it starts."""
     device = inputs["hidden_states"].device
     eager = _Contender(EAGER, model, inputs)
     compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_twin(model)), inputs)
-    ours = _Contender(OURS, accelerate(hookless_twin(model), **asdict(options)), inputs)
+    ours = _Contender(OURS, accelerate(hookless_twin(model), **vars(options)), inputs)
     contenders, skipped, start_up = [eager, compiled, ours], {}, 0.0
 
     announce(f"First call: {EAGER}")
@@ -89,6 +96,12 @@ def run_benchmark(
     ours.first_call = seconds_of(ours.step, device)
     if report(ours.model).compiles:
         ours.first_call += start_up
+    if backend:
+        announce(f"First call: {BACKEND}")
+        settings = {name: value for name, value in vars(options).items() if name != "compile"}
+        whole: Any = torch.compile(hookless_twin(model), backend=Backend(**settings), fullgraph=True, dynamic=False)
+        contenders.append(patterns := _Contender(BACKEND, whole, inputs))
+        patterns.first_call = start_up + seconds_of(patterns.step, device)
 
     weight = model.transformer_blocks[0].ff.net[0].proj.weight
     x = torch.randn(4096 if device.type != "cpu" else 768, weight.shape[1]).to(weight)

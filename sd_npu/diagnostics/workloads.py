@@ -1,5 +1,6 @@
 """Models and inputs to measure on: a family's real widths with random weights, and one denoising step's input."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +22,12 @@ _REAL_WIDTHS: dict[str, tuple[Any, dict[str, Any]]] = {
 
 def real_width_model(family: str, device: torch.device, dtype: torch.dtype) -> Any:
     cls, config = _REAL_WIDTHS[family]
+    return random_weights(lambda: cls(**config), device, dtype)
+
+
+def random_weights(build: Callable[[], torch.nn.Module], device: torch.device, dtype: torch.dtype) -> Any:
     with init_empty_weights(include_buffers=False):
-        model = cls(**config)
+        model = build()
     generator = torch.Generator().manual_seed(0)
     weights = {}
     for name, weight in model.named_parameters():

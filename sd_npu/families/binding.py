@@ -36,12 +36,12 @@ def is_hooked(module: nn.Module) -> bool:
     return wrapped or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def _descendants(module: nn.Module) -> Iterator[nn.Module]:
+def descendants(module: nn.Module) -> Iterator[nn.Module]:
     """`module.modules()` without the names and the memo, which take most of its time."""
     yield module
     for child in module._modules.values():
         if child is not None:
-            yield from _descendants(child)
+            yield from descendants(child)
 
 
 def _is_dropping(module: nn.Module) -> bool:
@@ -52,7 +52,7 @@ def is_traceable(module: nn.Module) -> bool:
     """Hooks and unknown code stay out of graphs: a graph would run their Python once, and miss later changes."""
     return all(
         type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not _is_dropping(inner)
-        for inner in _descendants(module)
+        for inner in descendants(module)
     )
 
 

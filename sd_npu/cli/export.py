@@ -1,0 +1,82 @@
+"""`sd-npu export`: compile a model ahead of time."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..errors import OptionError
+from ..options import Options
+from ..sizes import to_sizes
+from . import flags
+from .files import local_or_hub
+from .terminal import progress_bars, quieten_libraries, remarks
+
+
+def _describe(folder: Path) -> None:
+    from ..exporting import manifest
+
+    content = manifest.read(folder)
+    stack = ", ".join(f"{name} {version}" for name, version in content["stack"].items() if version)
+    typer.echo(f"{folder}: {content['format']} for {content['device']['type']} ({content['device']['model']})")
+    for call in content["calls"]:
+        first = next(f"{name} {fact}" for name, fact in call["facts"].items() if name.startswith("argument "))
+        typer.echo(f"  {call['module']}, {call['kernels']} kernels, {first}")
+    typer.echo(f"  made with {stack}")
+
+
+def export(
+    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+    model: Annotated[
+        str | None, typer.Option(help="A hub id, a folder or module:callable. Default: the bundled toy Flux.")
+    ] = None,
+    size: Annotated[list[str] | None, typer.Option(help="512 or WIDTHxHEIGHT. Repeat it for several.")] = None,
+    format: Annotated[
+        Literal["aoti", "air"], typer.Option(help="aoti is for `generate --exported`; air is for CANN's atc.")
+    ] = "aoti",
+    check: Annotated[bool, typer.Option("--check", help="Verify and describe an existing export.")] = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    kernels: flags.KernelsFlag = "auto",
+    gelu: flags.Gelu = "auto",
+) -> None:
+    """Compile a model into a folder that later processes load with no compile."""
+    folder = folder.expanduser()
+    if check:
+        return _describe(folder)
+    if os.path.lexists(folder) or not folder.absolute().parent.is_dir():
+        raise OptionError(f"cannot make the folder {folder}: it exists already, or its parent does not")
+    is_callable = model is not None and flags.names_a_callable(model)
+    if model is not None and is_callable == bool(size):
+        raise OptionError("a pipeline needs --size, and module:callable brings its own example in place of it")
+    sizes = to_sizes(size or [TINY_FLUX_SIZE])
+    name = str(tiny_flux_path()) if model is None else model if is_callable else local_or_hub(model, "model")
+
+    quieten_libraries()
+    with progress_bars() as bars:
+        task = bars.add_task("Loading", total=2)
+        from ..diagnostics.examples import load_example
+        from ..exporting.saving import export as save
+        from . import loading
+
+        example: dict[str, Any] = {"sizes": sizes}
+        if is_callable:
+            if (device, dtype) != ("auto", "auto"):
+                raise OptionError("module:callable chooses its own device and dtype")
+            target, args, kwargs = load_example(name)
+            example = {"args": args, "kwargs": kwargs}
+        else:
+            options = Options(graph="ge" if format == "air" else "auto", kernels=kernels)
+            where, precision = loading.placement(device, dtype, options)
+            source = loading.ModelSource.inspect(name)
+            for pixels in sizes:
+                flags.require_multiple(pixels, source.pixels_per_token)
+            target = source.load(precision).to(where)
+        bars.update(task, description="Compiling and checking", advance=1)
+        save(target, folder, **example, format=format, kernels=kernels, gelu=gelu)
+        bars.advance(task)
+    if model is None:
+        remarks.print(TINY_FLUX_NOTICE, style="dim")
+    return _describe(folder)

@@ -1,0 +1,91 @@
+"""What the self-test runs: Flux's head size, at a width and a length that a CPU's float64 gets through in a moment."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.models.attention import JointTransformerBlock
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
+from torch import Tensor, nn
+
+from ..workloads import random_weights
+
+_HEADS, _HEAD_SIZE, _IMAGE, _TEXT = 4, 128, 512, 64
+_WIDTH, _TOKENS = _HEADS * _HEAD_SIZE, _IMAGE + _TEXT
+_SCALE = _HEAD_SIZE**-0.5
+
+
+def _rope(k: Any, mode: str, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return k.rope(x, k.rope_tables(cos, sin, x, mode), mode)
+
+
+def _norm_rope(k: Any, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return k.norm_rope([x], [weight], 1e-6, k.rope_tables(cos, sin, x, "interleaved"), "interleaved")
+
+
+def _masked(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    return k.attention(query, key, value, k.prepare_mask(mask, query, _TOKENS, _TOKENS), _SCALE)
+
+
+# Each takes the kernels, then the named inputs.
+OPERATORS: dict[str, tuple[Callable[..., Tensor], str]] = {
+    "rms_norm": (lambda k, x, weight: k.rms_norm(x, weight, 1e-6), "heads scale"),
+    "ada_layer_norm": (lambda k, *x: k.ada_layer_norm(*x, 1e-6), "stream vector vector"),
+    "gated_residual": (lambda k, *x: k.gated_residual(*x), "stream vector stream"),
+    "rope, interleaved": (lambda k, *x: _rope(k, "interleaved", *x), "heads table table"),
+    "rope, half": (lambda k, *x: _rope(k, "half", *x), "heads table table"),
+    "rms_norm_rope": (_norm_rope, "heads scale table table"),
+    "gelu, erf": (lambda k, x: k.gelu(x, "none"), "negative"),
+    "gelu, tanh": (lambda k, x: k.gelu(x, "tanh"), "negative"),
+    "fast_gelu": (lambda k, x: k.gelu(x, "fast"), "negative"),
+    "attention": (lambda k, *x: k.attention(*x, None, _SCALE), "heads heads heads"),
+    "attention, bool mask": (_masked, "heads heads heads mask"),
+    "attention, additive mask": (_masked, "heads heads heads bias"),
+}
+_SD3 = _WIDTH, 2 * _HEADS, _HEAD_SIZE // 2
+_JOINT = "image text vector"
+BLOCKS: dict[str, tuple[Callable[[], nn.Module], str]] = {
+    "Flux double block": (lambda: FluxTransformerBlock(_WIDTH, _HEADS, _HEAD_SIZE), f"{_JOINT} tables"),
+    "Flux single block": (lambda: FluxSingleTransformerBlock(_WIDTH, _HEADS, _HEAD_SIZE), f"{_JOINT} tables"),
+    "SD3 block": (lambda: JointTransformerBlock(*_SD3), _JOINT),
+    "SD3 last block": (lambda: JointTransformerBlock(*_SD3, context_pre_only=True), _JOINT),
+    "SD3.5 block": (lambda: JointTransformerBlock(*_SD3, qk_norm="rms_norm", use_dual_attention=True), _JOINT),
+    "SD3.5 ControlNet block": (lambda: SD3SingleTransformerBlock(*_SD3), "image vector"),
+}
+
+
+def _inputs(names: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    def table() -> Tensor:
+        return noise(_TOKENS, _HEAD_SIZE).float().sin().to(device)
+
+    makers: dict[str, Callable[[], Any]] = {
+        "heads": lambda: noise(1, _TOKENS, _HEADS, _HEAD_SIZE),
+        "stream": lambda: noise(1, _TOKENS, _WIDTH),
+        "negative": lambda: -2 - noise(1, _TOKENS, _WIDTH).abs(),  # where the forms of GELU differ most
+        # Small, so that a block's output is mostly what the block adds.
+        "image": lambda: noise(1, _IMAGE, _WIDTH) / 8,
+        "text": lambda: noise(1, _TEXT, _WIDTH) / 8,
+        "vector": lambda: noise(1, _WIDTH),
+        "scale": lambda: noise(_HEAD_SIZE),
+        "mask": lambda: noise(1, _TOKENS) > 0,
+        "bias": lambda: noise(1, _TOKENS),
+        "table": table,
+        "tables": lambda: (table(), table()),
+    }
+    return [x.to(device) if isinstance(x := makers[name](), Tensor) else x for name in names.split()]
+
+
+def operator(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Callable[..., Any], list[Any]]:
+    function, inputs = OPERATORS[name]
+    return function, _inputs(inputs, device, dtype)
+
+
+def block(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, list[Any]]:
+    build, inputs = BLOCKS[name]
+    return random_weights(build, device, dtype), _inputs(inputs, device, dtype)

@@ -1,0 +1,52 @@
+"""Runs a module of this package in a process of its own, which may crash or hang without taking the doctor along."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+_MARK = "sd_npu result: "  # CANN prints to stdout too
+
+
+def send(result: dict[str, Any]) -> None:
+    print(f"\n{_MARK}{json.dumps(result)}", flush=True)
+
+
+def _cause_of_death(status: int, errors: str, timeout: float) -> str:
+    if status == -signal.SIGKILL:
+        return f"it was killed, for lack of memory or after {timeout:.0f} s without an end"
+    last = errors.strip().rpartition("\n")[2][:400]
+    how = f"it died of {signal.Signals(-status).name}" if status < 0 else f"it ended with status {status}"
+    return f"{how}: {last}" if last else how
+
+
+def results_of(
+    module: str, *arguments: str, timeout: float, environment: Mapping[str, str] | None = None
+) -> Iterator[dict[str, Any]]:
+    """What the child sends, as it comes. If it does not end well, a last result says why under "died"."""
+    # Not `-m`, which would import whatever lies in the current folder.
+    code = f"import sys; sys.path[0] = sys.argv.pop(1); from {__package__}.{module} import main; main(*sys.argv[1:])"
+    command = [sys.executable, "-c", code, str(Path(__file__).parents[3]), *arguments]
+    settings = {**os.environ, "PYTHONSAFEPATH": "", **(environment or {})}
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, env=settings, text=True, errors="replace"
+        ) as child,
+    ):
+        timer = threading.Timer(timeout, child.kill)
+        timer.start()
+        try:
+            yield from (json.loads(line.removeprefix(_MARK)) for line in child.stdout or () if line.startswith(_MARK))
+            if status := child.wait():
+                errors.seek(0)
+                yield {"died": _cause_of_death(status, errors.read(), timeout)}
+        finally:
+            timer.cancel()
+            child.kill()

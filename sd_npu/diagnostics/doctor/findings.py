@@ -1,0 +1,171 @@
+"""What is installed, whether the pieces fit, and the fix where they do not."""
+
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.requirements import Requirement
+
+from ...devices import stack
+from ...devices.folders import cache_folder
+from .child import results_of
+
+Probe = dict[str, dict[str, Any]]
+DEVICE_FOLDER = Path("/dev")
+_TRY_IT = "sd-npu doctor --self-test shows whether it works"
+# From COMPATIBILITY.md in the Ascend/pytorch repository.
+_CANN_FOR = {
+    "2.9.0": "8.5.0",
+    "2.9.0.post2": "9.0.0",
+    "2.9.0.post6": "9.1.0",
+    "2.10.0.post4": "9.1.0",
+    "2.11.0": "9.1.0",
+    "2.12.0": "9.1.0",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    status: Literal["ok", "advice", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+def _probe(**environment: str) -> Probe:
+    stages: Probe = {}
+    stage = "torch"
+    for result in results_of("probe", timeout=300, environment=environment):
+        stage = result.get("stage", stage)
+        stages[stage] = {"error": result["died"]} if "died" in result else result
+    return stages
+
+
+def probe() -> Probe:
+    """Where torch_npu breaks `import torch`, that is kept under "autoload", and the rest is probed without it."""
+    stages = _probe()
+    if "error" in stages["torch"] and stack.package_version("torch_npu"):
+        without = _probe(TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+        if "error" not in without["torch"]:
+            return without | {"autoload": stages["torch"]}
+    return stages
+
+
+def found(stages: Probe, stage: str) -> dict[str, Any]:
+    return stages.get(stage, {}).get("found", {})
+
+
+def _packages(stages: Probe) -> Iterator[Finding]:
+    ranges = {}
+    with suppress(metadata.PackageNotFoundError):
+        ranges = {x.name: x for x in map(Requirement, metadata.requires("sd-npu") or ()) if x.marker is None}
+    for name in ("torch", "diffusers", "transformers"):
+        version, wanted = stack.package_version(name), ranges.get(name, Requirement(name))
+        install = f"pip install {shlex.quote(str(wanted))}"
+        if version is None:
+            yield Finding(name, "problem", "not installed", install)
+        elif not wanted.specifier.contains(version, prereleases=True):
+            yield Finding(name, "problem", f"{version} is outside the tested range, {wanted.specifier}", install)
+        elif "error" in stages.get(name, {}) and "autoload" not in stages:
+            yield Finding(name, "problem", f"{version} cannot be imported: {stages[name]['error']}", f"{install} -U")
+        else:
+            yield Finding(name, "ok", version)
+
+
+def _cann() -> Finding:
+    if version := stack.cann_version():
+        release = (stack.package_version("torch_npu") or "").partition("+")[0]
+        wanted = _CANN_FOR.get(release)
+        if wanted is None:
+            return Finding("CANN", "advice", f"{version}; the vendor's table has no entry to check it by", _TRY_IT)
+        if version.split(".")[:2] != wanted.split(".")[:2]:
+            fitting = [name for name, cann in _CANN_FOR.items() if cann.split(".")[:2] == version.split(".")[:2]]
+            other = f", or torch-npu=={fitting[-1]} with its torch" if fitting else ""
+            detail = f"{version}, but torch_npu {release} is built for {wanted}"
+            return Finding("CANN", "problem", detail, f"install CANN {wanted}{other}")
+        return Finding("CANN", "ok", version)
+    if stack.cann_home() is not None:
+        return Finding("CANN", "advice", "set up, but its version cannot be read", _TRY_IT)
+    roots = (stack.ASCEND_ROOT, Path(os.path.expanduser("~/Ascend")))
+    scripts = [root / name / "set_env.sh" for root in roots for name in ("cann", "ascend-toolkit")]
+    if script := next(filter(os.path.isfile, scripts), None):
+        return Finding(
+            "CANN", "problem", "installed, but not set up in this shell", f"source {shlex.quote(str(script))}"
+        )
+    return Finding("CANN", "problem", "not found", "install the CANN toolkit and kernels, and source its set_env.sh")
+
+
+def _torch_npu(stages: Probe, has_card: bool) -> Finding:
+    version, torch = stack.package_version("torch_npu"), stack.package_version("torch") or ""
+    series = ".".join(torch.split(".")[:2])
+    install = f"pip install 'torch-npu=={series}.*'"
+    if version is None:
+        return Finding("torch_npu", "problem", "not installed, though this host has Ascend cards", install)
+    if torch and version.split(".")[:2] != series.split("."):
+        return Finding("torch_npu", "problem", f"{version} does not fit torch {torch}", install)
+    if error := stages.get("autoload", stages.get("npu", {})).get("error"):
+        detail = f"{version} {'makes `import torch` fail' if 'autoload' in stages else 'fails'}: {error}"
+        way_out = "set up CANN, as below" if has_card else "this host has no Ascend card: pip uninstall torch-npu"
+        return Finding("torch_npu", "problem", detail, way_out)
+    if lacks := found(stages, "npu").get("lacks"):
+        return Finding("torch_npu", "advice", f"{version} lacks {', '.join(lacks)}", "upgrade torch and torch-npu")
+    return Finding("torch_npu", "ok", version)
+
+
+def _chip(npu: dict[str, Any], nodes: list[Path]) -> Finding:
+    if cards := npu.get("cards"):
+        if npu["chip"] is None:
+            return Finding("chip", "advice", f"{cards[0]} is unknown to sd_npu: it gets plain torch", "report it to us")
+        return Finding("chip", "ok", f"{len(cards)} x {cards[0]} ({npu['chip']})")
+    if not nodes:
+        return Finding(
+            "chip", "problem", "no /dev/davinci* device", "install the driver; in a container, pass --device"
+        )
+    if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
+        return Finding("chip", "problem", "this user may not open the cards", "join the driver's group (HwHiAiUser)")
+    return Finding("chip", "problem", "torch sees no card", "check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
+
+
+def _ascend(stages: Probe) -> Iterator[Finding]:
+    nodes = [x for x in DEVICE_FOLDER.glob("davinci*") if re.fullmatch(r"davinci\d+", x.name)]
+    npu, driver = found(stages, "npu"), stack.driver_version()
+    if not (nodes or driver or stack.package_version("torch_npu")):
+        yield Finding("Ascend", "ok", "no card, driver or torch_npu on this host")
+        return
+    yield _torch_npu(stages, bool(nodes or driver))
+    yield _cann()
+    if driver:
+        yield Finding("driver", "ok", driver)
+    else:  # a container often has the cards and not this file
+        fix = "install the Ascend driver; in a container, mount /usr/local/Ascend/driver"
+        yield Finding("driver", "advice" if npu.get("cards") else "problem", "its version.info was not found", fix)
+    yield _chip(npu, nodes)
+    if npu and "error" in stages.get("torchair", {}):
+        fix = "pip install 'sd-npu[npu]'"
+        yield Finding("TorchAir", "problem", f"graph='ge' cannot run: {stages['torchair']['error']}", fix)
+
+
+def _host(stages: Probe) -> Iterator[Finding]:
+    if cards := found(stages, "cuda").get("cards"):
+        yield Finding("CUDA", "ok", ", ".join(cards))
+    if torch := found(stages, "torch"):
+        yield Finding("CPU", "ok", torch["cpu"])
+        if not torch["compiler"]:
+            yield Finding("C++ compiler", "advice", "none, so a CPU runs uncompiled", "install g++, or set CXX")
+    try:
+        existing = next(x for x in (cache_folder().absolute(), *cache_folder().absolute().parents) if x.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        detail = f"it cannot be written ({error.strerror}), so every process compiles anew"
+        yield Finding("compile cache", "advice", detail, "set SD_NPU_CACHE to a folder of yours")
+
+
+def examine(stages: Probe) -> list[Finding]:
+    return [*_packages(stages), *_ascend(stages), *_host(stages)]

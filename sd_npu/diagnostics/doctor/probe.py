@@ -1,0 +1,67 @@
+"""A child process: imports the stack piece by piece, and says how far it got."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from ...errors import one_line
+from .child import send
+
+
+def _torch() -> dict[str, Any]:
+    from ...devices import cpu
+
+    return {"cpu": cpu.cpu_name(), "compiler": cpu.cxx_compiler() is not None}
+
+
+def _diffusers() -> dict[str, Any]:
+    import_module("diffusers.models.transformers")
+    return {}
+
+
+def _cuda() -> dict[str, Any]:
+    cuda = import_module("torch").cuda
+    return {"cards": [cuda.get_device_name(index) for index in range(cuda.device_count())]}
+
+
+def _npu() -> dict[str, Any]:
+    from ...devices.ascend import current_chip
+    from ...ops.ascend import AscendKernels
+
+    npu = import_module("torch_npu").npu
+    if not npu.is_available():
+        return {"cards": []}
+    chip = current_chip()
+    return {
+        "cards": [npu.get_device_name(0)] * npu.device_count(),
+        "chip": chip.name if chip.operators else None,
+        "lacks": sorted(chip.operators - AscendKernels(chip).operators),
+    }
+
+
+def _torchair() -> dict[str, Any]:
+    from ...compiler.vendor import load_vendor
+
+    load_vendor("torchair")
+    return {}
+
+
+def _root_cause(error: BaseException) -> str:
+    """torch and torch_npu both wrap the loader's message in advice of their own."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return one_line(error)
+
+
+def main() -> None:
+    stages: dict[str, Callable[[], dict[str, Any]]] = {"torch": _torch, "cuda": _cuda}
+    stages |= {"npu": _npu, "torchair": _torchair} if find_spec("torch_npu") else {}
+    for name, stage in (stages | {"diffusers": _diffusers}).items():
+        send({"stage": name})  # so that a crash is laid at its door
+        try:
+            send({"stage": name, "found": stage()})
+        except Exception as error:
+            send({"stage": name, "error": _root_cause(error)})
+            if name == "torch":
+                return

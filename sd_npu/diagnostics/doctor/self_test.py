@@ -1,0 +1,97 @@
+"""A child process: runs every operator and block in one graph mode, against a float64 run on the CPU."""
+
+import copy
+import functools
+import statistics
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.models import normalization
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...api import accelerate
+from ...compiler.dumps import Dump
+from ...compiler.graph import Graph
+from ...compiler.runners import Runner
+from ...devices.choice import device_name, pick_device, pick_dtype
+from ...errors import FallbackWarning, UnsupportedError, one_line
+from ...ops.reference import Kernels
+from ...ops.selection import select_kernels
+from ...patching.compare import tensors_in
+from ..meters import seconds_of
+from ..metrics import relative_error
+from . import cases
+from .child import send
+
+# Relative errors: a few roundings in each dtype. A wrong mode, scale or mask is off by tens of percent.
+_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-5}
+_ROUNDS = 5
+
+
+def _widened(inputs: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu(), inputs)
+
+
+def _joined(output: Any) -> Tensor:
+    return torch.cat([x.cpu().double().flatten() for x in tensors_in(output) if x is not None])
+
+
+class _Trial:
+    def __init__(self, device: torch.device, dtype: torch.dtype, kernels: Any, graph: Any) -> None:
+        self.device, self.dtype, self.kernels, self.graph = device, dtype, kernels, graph
+
+    def _milliseconds(self, run: Callable[[], Any]) -> float:
+        return 1000 * statistics.median(seconds_of(run, self.device) for _ in range(_ROUNDS))
+
+    def _judge(self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any) -> dict[str, Any]:
+        first_call = seconds_of(ours, self.device)
+        error, tolerance = relative_error(_joined(ours()), _joined(exact)), _TOLERANCE[self.dtype]
+        result = {"passed": error <= tolerance, "error": error if error < 1e9 else None, "tolerance": tolerance}
+        result |= {"first_call_s": first_call, "ms": self._milliseconds(ours)}
+        try:
+            return result | {"stock_ms": self._milliseconds(plain)}
+        except RuntimeError:  # stock may be what this device cannot run
+            return result
+
+    def operator(self, name: str) -> dict[str, Any]:
+        function, inputs = cases.operator(name, self.device, self.dtype)
+        kernels, run = select_kernels(self.kernels, self.device, self.dtype), function
+        if self.graph != "none":
+            if why := Runner(self.graph).obstacle(self.device):
+                raise UnsupportedError(why)
+            run = Graph(function, Runner(self.graph), lambda: Dump(None, name))
+        exact = function(Kernels(), *_widened(inputs))
+        result = self._judge(lambda: run(kernels, *inputs), lambda: function(Kernels(), *inputs), exact)
+        return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
+
+    def block(self, name: str) -> dict[str, Any]:
+        stock, inputs = cases.block(name, self.device, self.dtype)
+        # diffusers' RMSNorm calls torch_npu even for CPU tensors. This process is ours, so it may be told not to.
+        detect, normalization.is_torch_npu_available = normalization.is_torch_npu_available, lambda: False
+        try:
+            exact = copy.deepcopy(stock).cpu().double()(*_widened(inputs))
+        finally:
+            normalization.is_torch_npu_available = detect
+        ours = accelerate(copy.deepcopy(stock), graph=self.graph, kernels=self.kernels, gelu="exact", verify=False)
+        return self._judge(lambda: ours(*inputs), lambda: stock(*inputs), exact)
+
+
+@torch.no_grad()
+def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
+    warnings.simplefilter("error", FallbackWarning)  # or another path would pass in this one's name
+    device = pick_device(device_flag)
+    dtype = pick_dtype(device) if dtype_flag == "auto" else getattr(torch, dtype_flag)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    trial = _Trial(device, dtype, kernels, graph)
+    runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
+    runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
+    send({"measured_on": device_name(device), "dtype": str(dtype).removeprefix("torch."), "cases": list(runs)})
+    for name, run in runs.items():
+        try:
+            send({"name": name, **run()})
+        except Exception as error:
+            send({"name": name, "passed": False, "problem": f"{type(error).__name__}: {one_line(error)}"})
