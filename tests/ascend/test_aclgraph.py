@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -56,6 +57,23 @@ def test_a_users_block_and_the_settings_that_the_vendor_is_given(options, monkey
     assert config.clone_output
     assert int(config.capture_limit.value) >= 57 * 64
     assert not options["graph_config"].clone_output
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("route", [sd_npu.accelerate, sd_npu.compile], ids=["fused block", "patterns"])
+def test_captures_are_keyed_on_the_weights_and_nothing_else(options, monkeypatch, route):
+    """Any other input is copied into the capture: for a weight, a copy of the block on every call."""
+    graph_class, keyed = import_module("npugraph_ex._acl_concrete_graph.acl_graph").AclGraph, []
+    run_graph = graph_class.__call__
+
+    def recording(graph, *inputs):
+        keyed.append({inputs[index].data_ptr() for index in graph._parameter_user_inputs})
+        return run_graph(graph, *inputs)
+
+    monkeypatch.setattr(graph_class, "__call__", recording)
+    block = make_model("flux").half().single_transformer_blocks[0]
+    route(block, **options)(*(noise(1, *x, models.WIDTH, dtype=torch.half) for x in ([24], [7], [])))
+    assert keyed == [{weight.data_ptr() for weight in block.parameters()}]
 
 
 @pytest.mark.parametrize(

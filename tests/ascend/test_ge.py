@@ -159,7 +159,9 @@ class TestInTheRig:
         with pytest.raises(sd_npu.UnsupportedError, match=r"no converter for test_ge.twice.*return twice\(x\) \+ 1"):
             sd_npu.compile(function, graph="ge")(x)
         assert engine.loaded == []
-        sd_npu.register_converter(torch.ops.test_ge.twice)(lambda x: ge.Add(x, x))
+        sd_npu.register_converter(torch.ops.test_ge.twice)(
+            lambda x: torchair.ge.custom_op("Add", inputs={"x1": x, "x2": x}, outputs=["y"])
+        )
         models.assert_same(sd_npu.compile(function, graph="ge")(x), function(x))
 
     def test_a_users_converter_wins_over_the_vendors_and_gets_its_own_cache_entry(self, monkeypatch):
@@ -188,6 +190,22 @@ class TestInTheRig:
         assert key(3) == first != key(5)
         become("A3")
         assert key(3) != first
+
+    def test_a_damaged_cache_entry_is_compiled_again(self, monkeypatch, tmp_path):
+        def compile_or_load(graph):
+            entry = tmp_path / "ge-v1" / f"{graph.loaded.options['ge.graph_key']}.om"
+            if entry.exists() and entry.read_text() != "whole":
+                raise RuntimeError("failed to load the model")
+            entry.write_text("whole")
+
+        monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
+        monkeypatch.setattr(engine.vendor_backend.TorchNpuGraph, "compile", compile_or_load)
+        x = noise(3)
+        for _ in range(2):
+            assert torch.equal(sd_npu.compile(lambda x: x + 1, graph="ge")(x), x + 1)
+            (entry,) = (tmp_path / "ge-v1").iterdir()
+            assert entry.read_text() == "whole"
+            entry.write_text("who")
 
     def test_a_users_config_reaches_ge_and_is_left_as_it_was(self, tmp_path):
         switches = tmp_path / "fusion.cfg"

@@ -2,8 +2,10 @@
 
 import hashlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ...devices.ascend import load_torch_npu
@@ -15,6 +17,8 @@ from ..dumps import Dump
 from ..vendor import load_vendor, own_config
 from . import converters
 from .repairs import Repairs
+
+_FOLDER, _KEY = "ge.graph_compiler_cache_dir", "ge.graph_key"
 
 
 def obstacle(config: Any) -> str | None:
@@ -36,25 +40,34 @@ def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...]) -> d
     with suppress(OSError):  # a read-only home costs a compile in each process, nothing more
         folder.mkdir(parents=True, exist_ok=True)
         key = hashlib.sha256(repr((chip, recipe)).encode()).hexdigest()[:40]
-        return {"ge.graph_compiler_cache_dir": str(folder), "ge.graph_key": key}
+        return {_FOLDER: str(folder), _KEY: key}
     return {}
 
 
-def configure(given: Any, dump: Dump, cached: bool) -> Any:
-    """The user's config, with our look at the final graph after any pass of theirs."""
+def _discard_entry(cache: dict[str, str]) -> bool:
+    """Whether there was one. Its lock file stays, since another rank may be holding it."""
+    files = list(Path(cache[_FOLDER]).glob(f"{cache[_KEY]}*")) if cache else []
+    files = [file for file in files if file.suffix != ".lock"]
+    for file in files:
+        file.unlink(missing_ok=True)
+    return bool(files)
+
+
+def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
+    """The user's config, with our look at the final graph after any pass of theirs. That fills `cache`."""
     config = own_config("torchair", given)
     users_pass, own_options = config.post_grad_custom_post_pass.value, config.as_dict
-    cache: dict[str, str] = {}
 
     def inspect(graph: GraphModule, *rest: Any) -> None:
         if users_pass is not None:
             users_pass(graph, *rest)
         converters.require_all(graph)
         graph.recompile()
-        cache.update(_cache_options(graph, own_options()) if cached else {})
+        if cache is not None:
+            cache.update(_cache_options(graph, own_options()))
 
     config.post_grad_custom_post_pass = inspect
-    config.__dict__["as_dict"] = lambda: (own_options()[0] | cache, own_options()[1])  # it has no option for these
+    config.__dict__["as_dict"] = lambda: (own_options()[0] | (cache or {}), own_options()[1])  # it has no option for these
     if dump.folder is not None:
         config.debug.graph_dump.type, config.debug.graph_dump.path = "txt", str(dump.folder)
     return config
@@ -66,8 +79,22 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
     graph = retrace(graph)
     graph = retrace(graph, Repairs(graph))
     dump.graph("fx-for-ge", graph)
+    cache: dict[str, str] = {}
     backend = torchair.get_npu_backend(
-        compiler_config=configure(config, dump, cached), custom_decompositions=converters.decompositions()
+        compiler_config=_configure(config, dump, cache if cached else None), custom_decompositions=converters.decompositions()
     )
     with dump.listening_to(torchair.logger), converters.naming_the_line():
-        return backend(graph, inputs)
+        compiled = backend(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        """GE reads its cache at the first call."""
+        try:
+            output = compiled(*arguments)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not _discard_entry(cache):
+                raise
+            output = compiled(*arguments)
+        cache.clear()
+        return output
+
+    return run
