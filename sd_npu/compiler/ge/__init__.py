@@ -67,7 +67,8 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
             cache.update(_cache_options(graph, own_options()))
 
     config.post_grad_custom_post_pass = inspect
-    config.__dict__["as_dict"] = lambda: (own_options()[0] | (cache or {}), own_options()[1])  # it has no option for these
+    # The config has no field for GE's cache options.
+    config.__dict__["as_dict"] = lambda: (own_options()[0] | (cache or {}), own_options()[1])
     if dump.folder is not None:
         config.debug.graph_dump.type, config.debug.graph_dump.path = "txt", str(dump.folder)
     return config
@@ -81,7 +82,8 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
     dump.graph("fx-for-ge", graph)
     cache: dict[str, str] = {}
     backend = torchair.get_npu_backend(
-        compiler_config=_configure(config, dump, cache if cached else None), custom_decompositions=converters.decompositions()
+        compiler_config=_configure(config, dump, cache if cached else None),
+        custom_decompositions=converters.decompositions(),
     )
     with dump.listening_to(torchair.logger), converters.naming_the_line():
         compiled = backend(graph, inputs)
