@@ -16,7 +16,7 @@ test-main: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-ascend: .venv/ready
-	$(BIN)/python -m tests.ascend.rig -m pytest -q tests/ascend
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.ascend.rig -m pytest -q -n 2 --dist worksteal tests/ascend
 
 lint: .venv/ready
 	$(BIN)/ruff check .

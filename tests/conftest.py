@@ -6,6 +6,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import pytest
 import torch
+from torch._inductor import config as inductor_config
 
 from sd_npu.devices.choice import pick_device
 from tests import models
@@ -15,11 +16,13 @@ IN_RIG = "RIG_SOC" in os.environ
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models under test run: cpu, cuda or npu")
+    parser.addoption("--codegen", action="store_true", help="let Inductor generate kernels in every test: slow")
 
 
 def pytest_configure(config):
     models.DEVICE = pick_device(config.getoption("--device"))
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
+    config.addinivalue_line("markers", "codegen: is about the kernels that Inductor generates")
     config.addinivalue_line("markers", "cpu_only: is about the CPU, or stands it in for a chip")
 
 
@@ -45,6 +48,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _quick_inductor(request):
+    """A test of guards or compile counts needs no C++, which is three quarters of a compile's time."""
+    generates = request.config.getoption("--codegen") or request.node.get_closest_marker("codegen")
+    has_setting = hasattr(inductor_config, "fallback_by_default")
+    with inductor_config.patch({"fallback_by_default": True} if has_setting and not generates else {}):
+        yield
 
 
 @pytest.fixture

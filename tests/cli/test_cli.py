@@ -109,7 +109,7 @@ def test_a_folder_and_every_option(command, toy):
     ("arguments", "cause"),
     [
         (["--colour", "red"], "--colour"),
-        (["--graph", "ge"], "'ge'"),
+        (["--graph", "cudagraphs"], "'cudagraphs'"),
         (["--graph", "inductor", "--compile", "false"], "needs compile"),
         (["--steps", "0"], "--steps"),
         (["--guidance", "nan"], "finite"),

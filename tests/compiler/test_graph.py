@@ -43,12 +43,23 @@ def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device
     assert summary(model)["compiles"] == compiles
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+@pytest.mark.codegen
+@pytest.mark.parametrize("family", [name for name in models.MODELS if name != "sd3"])
 def test_compiled_blocks_in_a_half_type(family):
-    stock = models.make_harsh(make_model(family)).bfloat16()
+    fewer = {"num_layers": 2} if family == "sd3.5" else {}  # its first and its last block hold all that the rest do
+    stock = models.make_harsh(make_model(family, **fewer)).bfloat16()
     model = accelerate(copy.deepcopy(stock), compile=True)
     models.assert_as_accurate_as_stock(model, stock, batch=2)
     assert summary(model)["compiles"] == len(summary(model)["blocks"])
+
+
+@pytest.mark.codegen
+def test_generated_kernels_for_a_size_that_changes():
+    stock = make_model("flux", num_layers=0, num_single_layers=1)
+    model = accelerate(copy.deepcopy(stock), compile=True)
+    for rows in (4, 5, 9):
+        models.assert_as_accurate_as_stock(model, stock, rows=rows)
+    assert summary(model)["compiles"] == 2
 
 
 def test_hitting_the_limit_is_reported_and_results_stay_right():

@@ -24,7 +24,7 @@ from tests.models import summary
 from tests.operators import noise
 from tests.test_tiny_flux import shows
 
-pytestmark = pytest.mark.inductor
+pytestmark = [pytest.mark.inductor, pytest.mark.codegen]
 PLACE = ("--dtype", "fp32", "--device")
 
 
