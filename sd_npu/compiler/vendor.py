@@ -8,8 +8,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from torch._C import DispatchKey
+
 from ..devices.ascend import load_torch_npu
 from ..errors import OptionError, UnsupportedError, one_line
+from .aten import aten
 
 
 @functools.cache
@@ -39,3 +42,11 @@ def own_config(name: str, given: Any) -> Any:
         package = type(given).__module__.partition(".")[0]
         raise OptionError(f"graph_config must be a {name}.CompilerConfig, not a {package}.{type(given).__name__}")
     return cls() if given is None else copy.deepcopy(given)
+
+
+def make_room_for_torchair() -> None:
+    """Both packages register these at their first compile, and TorchAir raises if it comes second."""
+    if not getattr(import_module("torchair._utils").add_npu_patch, "has_run", True):
+        aten.to.other.py_kernels.pop(DispatchKey.AutogradPrivateUse1, None)
+        aten.type_as.default.py_kernels.pop(DispatchKey.AutogradPrivateUse1, None)
+        aten.matmul_backward.default.py_kernels.pop(DispatchKey.CompositeImplicitAutograd, None)

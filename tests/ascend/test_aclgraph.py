@@ -88,6 +88,14 @@ def test_what_cannot_be_replayed_is_refused_with_its_line(options, function, cau
         sd_npu.compile(function, **options)(noise(1, 2, 9, 32))
 
 
+def test_ge_may_come_second_in_a_process(options, monkeypatch):
+    x = noise(3, 4)
+    assert torch.equal(sd_npu.compile(lambda x: x + 1, **options)(x), x + 1)
+    load_vendor("torchair")
+    monkeypatch.setattr("torchair._utils.add_npu_patch.has_run", False)
+    assert torch.equal(sd_npu.compile(lambda x: x + 2, graph="ge")(x), x + 2)
+
+
 def test_the_task_queue_level_that_breaks_capture_is_refused(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(sd_npu.UnsupportedError, match="TASK_QUEUE_ENABLE"):

@@ -14,7 +14,7 @@ from ...devices.stack import installed_stack
 from ...errors import OptionError
 from ..aten import retrace
 from ..dumps import Dump
-from ..vendor import load_vendor, own_config
+from ..vendor import load_vendor, make_room_for_torchair, own_config
 from . import converters
 from .repairs import Repairs
 
@@ -76,6 +76,7 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
 
 def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached: bool = True) -> Any:
     torchair = load_vendor("torchair")
+    make_room_for_torchair()
     converters.register_ours()
     graph = retrace(graph)
     graph = retrace(graph, Repairs(graph))
