@@ -71,6 +71,10 @@ def _run(self, inputs, *_):
     return interpreter.run(self.loaded.nodes, inputs)
 
 
+def _look_up(node_type):
+    return "SUCCESS" if node_type in interpreter.NODES else "FAILED", [], [], []
+
+
 def install(monkeypatch):
     loaded.clear()
     global_options.clear()
@@ -79,6 +83,7 @@ def install(monkeypatch):
     monkeypatch.setattr(vendor_backend.TorchNpuGraph, "run", _run)
     monkeypatch.setattr(fx2ge_converter, "initialize_graph_engine", global_options.update)
     monkeypatch.setattr(fx2ge_converter._torchair, "export", _save)
+    monkeypatch.setattr(fx2ge_converter._torchair, "get_registered_ir_def", _look_up)
     monkeypatch.setattr(compat_ir, "is_cann_compat", lambda *_, **__: "")  # CANN's registry has every node
 
 
