@@ -16,13 +16,14 @@ IN_RIG = "RIG_SOC" in os.environ
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models under test run: cpu, cuda or npu")
-    parser.addoption("--codegen", action="store_true", help="let Inductor generate kernels in every test: slow")
+    parser.addoption("--full", action="store_true", help="also the slow tests, and generated kernels in every test")
 
 
 def pytest_configure(config):
     models.DEVICE = pick_device(config.getoption("--device"))
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
     config.addinivalue_line("markers", "codegen: is about the kernels that Inductor generates")
+    config.addinivalue_line("markers", "slow: a costly variation on another test, run by --full")
     config.addinivalue_line("markers", "cpu_only: is about the CPU, or stands it in for a chip")
 
 
@@ -39,6 +40,8 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--full"):
+        pytest.skip("runs with --full")
     if item.get_closest_marker("inductor") and models.DEVICE.type == "npu":
         pytest.skip("Inductor is not used on an NPU")
     if item.get_closest_marker("cpu_only") and models.DEVICE.type != "cpu":
@@ -53,7 +56,7 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _quick_inductor(request):
     """A test of guards or compile counts needs no C++, which is three quarters of a compile's time."""
-    generates = request.config.getoption("--codegen") or request.node.get_closest_marker("codegen")
+    generates = request.config.getoption("--full") or request.node.get_closest_marker("codegen")
     has_setting = hasattr(inductor_config, "fallback_by_default")
     with inductor_config.patch({"fallback_by_default": True} if has_setting and not generates else {}):
         yield

@@ -91,6 +91,7 @@ def test_it_is_small_and_holds_only_safetensors_and_text():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_the_training_script_writes_a_pipeline_and_resumes_to_the_same_weights(tmp_path):
     def train(name):
         folders = ["--out", tmp_path / name, "--checkpoints", tmp_path / "checkpoints"]

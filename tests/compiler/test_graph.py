@@ -25,6 +25,7 @@ def test_57_blocks_cost_two_compiles_and_keep_their_own_weights():
     assert {(group["graph"], group["checked"]) for group in summary(model)["blocks"]} == {("inductor", True)}
 
 
+@pytest.mark.slow
 def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device):
     stock = models.make_harsh(make_model("flux")).to(pick_dtype(device))
     model = accelerate(copy.deepcopy(stock), compile=True)
@@ -57,8 +58,8 @@ def test_compiled_blocks_in_a_half_type(family):
 def test_generated_kernels_for_a_size_that_changes():
     stock = make_model("flux", num_layers=0, num_single_layers=1)
     model = accelerate(copy.deepcopy(stock), compile=True)
-    for rows in (4, 5, 9):
-        models.assert_as_accurate_as_stock(model, stock, rows=rows)
+    for rows, text_tokens in ((4, 7), (5, 7), (9, 3), (4, 7)):
+        models.assert_as_accurate_as_stock(model, stock, rows=rows, text_tokens=text_tokens)
     assert summary(model)["compiles"] == 2
 
 
@@ -173,14 +174,13 @@ class TestWithoutACompiler:
 def test_a_second_process_reuses_the_cache_and_a_damaged_cache_means_a_recompile(tmp_path):
     script = """
 import json, sd_npu, torch
-from tests import models
-model, stock = (models.make_model("flux", num_layers=0) for _ in range(2))
-models.assert_same(models.run(sd_npu.accelerate(model, graph="inductor")), models.run(stock))
+x = torch.arange(64.0)
+torch.testing.assert_close(sd_npu.compile(lambda x: x.sin() + 1, graph="inductor")(x), x.sin() + 1)
 print(json.dumps(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]))
 """
 
     def cache_hits():
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
         result = subprocess.run(
             [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
         )

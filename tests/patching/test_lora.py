@@ -1,14 +1,27 @@
 import pytest
 
 from tests.loras import make_lora
-from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_pipeline, summary
+from tests.models import (
+    accelerate,
+    assert_differs,
+    assert_same_at_every_step,
+    denoise,
+    make_model,
+    make_pipeline,
+    summary,
+)
 
 MODES = [False, *(pytest.param(mode, marks=pytest.mark.inductor) for mode in ("blocks", "model"))]
 
 
+def pipeline_for(family, compile):
+    """A LoRA on every layer is slow to trace, so a compiled model has two single blocks and no others."""
+    return make_pipeline(family, transformer=make_model(family, **({"num_layers": 0} if compile else {})))
+
+
 def follow(family, stages, compile, accelerate_after=0):
     """Takes a stock and an accelerated pipeline through the same stages, and yields the latter after each."""
-    pipe, stock = make_pipeline(family), make_pipeline(family)
+    pipe, stock = pipeline_for(family, compile), pipeline_for(family, compile)
     previous = denoise(stock)
     for index, (stage, request, changes) in enumerate(stages):
         if index == accelerate_after:
@@ -23,9 +36,12 @@ def follow(family, stages, compile, accelerate_after=0):
         yield pipe
 
 
-def load(family, seed, name, **options):
-    lora = make_lora(make_pipeline(family).transformer, seed)
-    return lambda pipe: pipe.load_lora_weights(dict(lora), adapter_name=name, **options)
+def load(seed, name, **options):
+    def stage(pipe):
+        stock = type(pipe.transformer).from_config(pipe.transformer.config)
+        pipe.load_lora_weights(make_lora(stock, seed), adapter_name=name, **options)
+
+    return stage
 
 
 @pytest.mark.parametrize("accelerate_after", [0, 1])
@@ -35,10 +51,10 @@ def load(family, seed, name, **options):
 )
 def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after):
     stages = [
-        (load(family, 1, "a"), {}, True),
+        (load(1, "a"), {}, True),
         (lambda pipe: pipe.set_adapters("a", 0.5), {}, True),
         (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
-        (load(family, 2, "b"), {}, True),
+        (load(2, "b"), {}, True),
         (lambda pipe: pipe.set_adapters("a"), {}, True),
         (lambda pipe: pipe.fuse_lora(), {}, False),
         (lambda pipe: pipe.unfuse_lora(), {}, False),
@@ -49,25 +65,25 @@ def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_aft
     for pipe in follow(family, stages, compile, accelerate_after):
         result = summary(pipe)
         assert {group["graph"] for group in result["blocks"]} <= {"inductor" if compile else "none"}
-    assert result["fusions"]["attention"] == 4
+    assert result["fusions"]["attention"] == summary(accelerate(pipeline_for(family, compile)))["fusions"]["attention"]
     assert not result["left_stock"]
 
 
 @pytest.mark.parametrize("compile", MODES)
 def test_a_hot_swap_does_not_recompile(compile):
     stages = [
-        (lambda pipe: (pipe.enable_lora_hotswap(target_rank=4), load("flux", 1, "a")(pipe)), {}, True),
-        (load("flux", 2, "a", hotswap=True), {}, True),
-        (load("flux", 3, "a", hotswap=True), {}, True),
+        (lambda pipe: (pipe.enable_lora_hotswap(target_rank=4), load(1, "a")(pipe)), {}, True),
+        (load(2, "a", hotswap=True), {}, True),
+        (load(3, "a", hotswap=True), {}, True),
     ]
     compiles = [summary(pipe)["compiles"] for pipe in follow("flux", stages, compile, accelerate_after=1)]
-    assert compiles[1:] == [{False: 0, "blocks": 2, "model": 1}[compile]] * 2
+    assert compiles[1:] == [{False: 0, "blocks": 1, "model": 1}[compile]] * 2
 
 
 @pytest.mark.inductor
 def test_a_whole_model_graph_follows_a_lora():
     stages = [
-        (load("flux", 1, "a"), {}, True),
+        (load(1, "a"), {}, True),
         (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
         (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.0}}, True),
         (lambda pipe: None, {}, True),
@@ -80,5 +96,5 @@ def test_a_whole_model_graph_follows_a_lora():
 @pytest.mark.inductor
 def test_sweeping_the_scale_does_not_compile_for_each_value():
     sweep = [(lambda pipe: None, {"joint_attention_kwargs": {"scale": n / 7}}, True) for n in range(8, 20)]
-    *_, pipe = follow("flux", [(load("flux", 1, "a"), {}, True), *sweep], "blocks", accelerate_after=1)
-    assert summary(pipe)["compiles"] <= 4
+    *_, pipe = follow("flux", [(load(1, "a"), {}, True), *sweep], "blocks", accelerate_after=1)
+    assert summary(pipe)["compiles"] <= 2

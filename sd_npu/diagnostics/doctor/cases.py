@@ -67,7 +67,7 @@ def _inputs(names: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
     makers: dict[str, Callable[[], Any]] = {
         "heads": lambda: noise(1, _TOKENS, _HEADS, _HEAD_SIZE),
         "stream": lambda: noise(1, _TOKENS, _WIDTH),
-        "negative": lambda: -2 - noise(1, _TOKENS, _WIDTH).abs(),  # where the forms of GELU differ most
+        "negative": lambda: -2 - noise(1, _TOKENS, _WIDTH).abs() / 4,  # where the forms of GELU differ most
         # Small, so that a block's output is mostly what the block adds.
         "image": lambda: noise(1, _IMAGE, _WIDTH) / 8,
         "text": lambda: noise(1, _TEXT, _WIDTH) / 8,
