@@ -12,6 +12,7 @@ from .devices import ascend
 from .errors import UnsupportedError
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options
 from .patching.fused_graph import last_graph_of
+from .patching.model import ModelPatch
 from .patching.patch import attach, detach, patch_of
 from .patching.report import Report, build_report
 from .patching.session import Session, refuse_unavailable
@@ -50,7 +51,8 @@ def accelerate(
 ) -> Target:
     """Speeds up a pipeline, a transformer or a block in place, and returns it.
 
-    Flux and SD3 have fused blocks. Any other diffusers transformer is fused by graph patterns.
+    Flux, SD3, Qwen-Image and Wan have fused blocks. Any other diffusers transformer is fused by graph patterns.
+    A pipeline's VAE and text encoders are included.
     Calling it again replaces the earlier options. If it raises, the target is untouched.
 
     Args:
@@ -67,6 +69,9 @@ def accelerate(
     patches = plan_patches(target, Session(options))
     _refuse_what_cannot_run(patches, options)
     refuse_unavailable(options)
+    for module, patch in patches.items():
+        if isinstance(patch, ModelPatch):
+            patch.warn_of(module.dtype)  # type: ignore[arg-type]
     for _, module in named_modules(target):
         _forget_graphs(module)
         if module not in patches and getattr(patch_of(module), "family", None) == NO_FAMILY:

@@ -24,14 +24,14 @@ class Chip:
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
 
-A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu"})
+A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"})
 A3 = Chip("A3", operators=_FROM_A2)
 # fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`.
 ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"})
 ASCEND_310P = Chip(
     "310P",
     bfloat16=False,
-    operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu", "npu_prompt_flash_attention"},
+    operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu", "npu_group_norm_silu", "npu_prompt_flash_attention"},
     legacy_rope=True,
 )
 ASCEND_910A = Chip("910A", bfloat16=False, operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu"}, legacy_rope=True)

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ..compiler import aten
 from ..errors import ExportError
+from ..families.deferred import resolved
 from ..patching.hooks import hookless_twin
 
 Facts = dict[str, str]
@@ -64,7 +65,7 @@ class Call:
         self.weights, self.facts = read_module(module)
         signature = inspect.signature(type(module).forward)
         try:  # by name, so that it does not matter how the caller spells them
-            self._bound = signature.bind(module, *args, **kwargs)
+            self._bound = signature.bind(module, *resolved(args), **resolved(kwargs))
         except TypeError as error:
             raise ExportError(f"these arguments do not fit {type(module).__name__}.forward: {error}") from error
         self._bound.apply_defaults()

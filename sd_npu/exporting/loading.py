@@ -140,7 +140,8 @@ def load_export(target: Target, path: str | os.PathLike[str], *, verify: bool = 
             package.program(entry, weights[0].device if weights else torch.device(content["device"]["type"]))
     if folder not in build.prebuilt:
         build.prebuilt.append(folder)
-    restore(target)
+    for model in denoisers_of(target):
+        restore(model)
     for module in modules:
         attach(module, _ExportPatch(session, package))
     return target

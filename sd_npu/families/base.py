@@ -1,6 +1,7 @@
 """What a family declares: its models, and a fused twin for each kind of block."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +21,10 @@ class FusedBlock(ABC):
     # The stock forward's parameters, in order, and those of them that it returns updated, in the order returned.
     parameters: ClassVar[tuple[str, ...]]
     streams: ClassVar[tuple[str, ...]] = ("encoder_hidden_states", "hidden_states")
+    # The parameter that holds the RoPE tables, and those that stock hands on to its attention module.
+    rope_argument: ClassVar[str | None] = None
+    passed_to_attention: ClassVar[tuple[str, ...]] = ()
+    activates_temb: ClassVar[bool] = True
     # Blocks of one kind share a compiled graph and a first-call check.
     kind: str
 
@@ -39,6 +44,22 @@ class FusedBlock(ABC):
     def mask(arguments: Arguments) -> Tensor | None:
         return None
 
+    @staticmethod
+    def joint_mask(mask: Tensor, *streams: Tensor) -> Tensor:
+        """Over all keys. Like `tables`, it runs once in each forward of the model."""
+        return mask
+
+    @staticmethod
+    def tables(*given: Tensor) -> tuple[Tensor, Tensor]:
+        """Real cosines and sines for all streams, shaped (tokens, head size) or (batch, tokens, head size)."""
+        cos, sin = given
+        return cos, sin
+
+    @staticmethod
+    def conditioning(arguments: Arguments) -> tuple[Tensor, Tensor | None]:
+        """The timestep's embedding, and where tokens differ in it, the row that each takes."""
+        return arguments["temb"], None
+
     def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:
         """The streams for `forward`. Contiguous, because a graph is compiled again for other strides."""
         return tuple(arguments[name].contiguous() for name in self.streams)
@@ -48,8 +69,26 @@ class FusedBlock(ABC):
         return result
 
 
+class Preamble(ABC):
+    """A child of the model that prepares something for its blocks, of which fused blocks need a cheaper form."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def run(cls, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """In place of the child's forward. It returns `Deferred` tensors, which stock code can use too."""
+
+    @classmethod
+    @abstractmethod
+    def inline(cls, module: Any, given: Arguments) -> Callable[..., Any]:
+        """What stands in for the child while the whole model is traced, for the model's arguments `given`."""
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
     models: tuple[type[nn.Module], ...]
     blocks: tuple[type[FusedBlock], ...]
+    preamble: type[Preamble] | None = None
+    overflows_in_fp16: bool = False

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from diffusers.models import activations, attention, normalization
+from diffusers.models import activations, attention, attention_dispatch, normalization
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
@@ -23,7 +23,8 @@ _MODULATION_VECTORS = {
     normalization.AdaLayerNormZero: 6,
     normalization.SD35AdaLayerNormZeroX: 9,
 }
-_PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
+_LAYER_NORMS = (nn.LayerNorm, normalization.FP32LayerNorm)
+PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
 def is_class_forward(forward: Any, module: nn.Module) -> bool:
@@ -67,11 +68,7 @@ def obstacle(module: nn.Module, *classes: type) -> str | None:
 
 
 def _layer_norm_obstacle(norm: Any) -> str | None:
-    return obstacle(norm, nn.LayerNorm) or ("has weights of its own" if norm.weight is not None else None)
-
-
-def _dropout_obstacle(dropout: Any) -> str | None:
-    return obstacle(dropout, nn.Dropout) or ("is dropping values" if _is_dropping(dropout) else None)
+    return obstacle(norm, *_LAYER_NORMS) or ("has weights of its own" if norm.weight is not None else None)
 
 
 def _rms_norm_obstacle(norm: Any) -> str | None:
@@ -96,18 +93,22 @@ class Binder:
         # The class of every projection, in order. Blocks that differ here cannot share a graph.
         self.layers: list[type] = []
 
-    def _leave(self, module: nn.Module, why: str) -> None:
+    def leave(self, module: nn.Module, why: str) -> None:
         self.called.append((module, why))
         self.traceable = False
 
     def linear(self, layer: Any) -> parts.AnyLinear:
         self.layers.append(type(layer))
         why = obstacle(layer, nn.Linear)
-        if why is None and type(weight := layer.weight) in _PLAIN_TENSORS:
+        if why is None and type(weight := layer.weight) in PLAIN_TENSORS:
             return parts.Linear(weight, layer.bias)
         self.called.append((layer, why or f"has a {type(layer.weight).__name__} weight"))
         self.traceable = self.traceable and is_traceable(layer)
         return parts.CalledLinear(layer)
+
+    @staticmethod
+    def dropout_obstacle(dropout: Any) -> str | None:
+        return _inside(obstacle(dropout, nn.Dropout) or ("is dropping values" if _is_dropping(dropout) else None))
 
     def gates(self, count: int) -> None:
         self.fusions["gated_residual"] += count
@@ -119,7 +120,7 @@ class Binder:
             or ("embeds class labels" if "emb" in module._modules else None)
         )
         if why:
-            self._leave(module, why)
+            self.leave(module, why)
             return parts.CalledModulation(module, keyword)
         vectors = _MODULATION_VECTORS[type(module)]
         self.fusions["adaln"] += 2 if vectors == 9 else 1
@@ -127,34 +128,56 @@ class Binder:
 
     def expansion(self, layer: nn.Module, activation: Any) -> parts.Expansion | parts.CalledActivation:
         if why := obstacle(activation, nn.GELU):
-            self._leave(activation, why)
+            self.leave(activation, why)
             return parts.CalledActivation(self.linear(layer), activation)
         self.fusions["gelu"] += 1
         return parts.Expansion(self.linear(layer), activation.approximate)
 
-    def _feed_forward(self, module: Any) -> parts.FeedForward | parts.Called:
+    def feed_forward(self, module: Any) -> parts.FeedForward | parts.Called:
         why = obstacle(module, attention.FeedForward) or ("has extra layers" if len(module.net) != 3 else None)
         if not why:
             activation, dropout, contract = module.net
-            why = _inside(
+            why = self.dropout_obstacle(dropout) or _inside(
                 obstacle(activation, activations.GELU)
                 or (None if is_vetted(getattr(activation.gelu, "__func__", None)) else UNVETTED)
-                or _dropout_obstacle(dropout)
             )
         if why:
-            self._leave(module, why)
+            self.leave(module, why)
             return parts.Called(module)
         self.fusions["gelu"] += 1
         expand = parts.Expansion(self.linear(activation.proj), activation.approximate)
         return parts.FeedForward(expand, self.linear(contract))
 
+    def projection(self, module: Any) -> parts.Projection | parts.CalledProjection:
+        why = obstacle(module, nn.Sequential) or ("has extra layers" if len(module) != 2 else None)
+        if why := why or _inside(obstacle(module[0], nn.SiLU)):
+            self.leave(module, why)
+            return parts.CalledProjection(module)
+        return parts.Projection(self.linear(module[1]))
+
+    def ada_norm(self, norm: Any) -> parts.AdaNorm | parts.CalledAdaNorm:
+        if why := _layer_norm_obstacle(norm):
+            self.leave(norm, why)
+            return parts.CalledAdaNorm(norm)
+        self.fusions["adaln"] += 1
+        return parts.AdaNorm(norm.eps)
+
+    def layer_norm(self, norm: Any) -> parts.LayerNorm | parts.Called:
+        if why := obstacle(norm, *_LAYER_NORMS, nn.Identity):
+            self.leave(norm, why)
+        is_fused = why is None and type(norm) is not nn.Identity
+        return parts.LayerNorm(norm.weight, norm.bias, norm.eps) if is_fused else parts.Called(norm)
+
+    def rms_norm(self, norm: Any) -> parts.RmsNorm | parts.Called:
+        if why := _rms_norm_obstacle(norm):
+            self.leave(norm, why)
+            return parts.Called(norm)
+        self.fusions["rms_norm"] += 1
+        return parts.RmsNorm(norm.weight, norm.eps)
+
     def stream_update(self, norm: Any, feed_forward: nn.Module) -> parts.StreamUpdate:
         self.gates(2)
-        if why := _layer_norm_obstacle(norm):
-            self._leave(norm, why)
-            return parts.StreamUpdate(parts.CalledAdaNorm(norm), self._feed_forward(feed_forward))
-        self.fusions["adaln"] += 1
-        return parts.StreamUpdate(parts.AdaNorm(norm.eps), self._feed_forward(feed_forward))
+        return parts.StreamUpdate(self.ada_norm(norm), self.feed_forward(feed_forward))
 
     def _head_norm(self, norms: list[Any], heads_first: bool) -> parts.HeadNorm | parts.CalledHeadNorm:
         self.fusions["rope"] += self.rotates
@@ -164,20 +187,27 @@ class Binder:
             self.fusions["rms_norm"] += len(norms)
             return parts.HeadNorm([norm.weight for norm in norms], norms[0].eps)
         for norm, why in zip(present, reasons, strict=True):
-            self._leave(norm, why or "differs from the other stream's norm")
+            self.leave(norm, why or "differs from the other stream's norm")
         return parts.CalledHeadNorm(norms, heads_first)
 
     def attention(
-        self, module: Any, own_obstacle: Callable[[Any, Collection[str]], str | None], *, text_first: bool
+        self,
+        module: Any,
+        own_obstacle: Callable[[Any, Collection[str]], str | None],
+        *,
+        text_first: bool,
+        reads_merged: bool = False,
     ) -> parts.Attention | parts.CalledAttention:
-        """`own_obstacle` is the family's test that the module and its processor are the stock ones."""
+        """`own_obstacle` is the family's test that the module and its processor are the stock ones.
+
+        `reads_merged` is whether that processor uses the layers that `fuse_qkv_projections` adds.
+        """
         why = own_obstacle(module, self.attention_kwargs)
         to_out = None if why else module._modules.get("to_out")
-        if why := why or (_inside(_dropout_obstacle(to_out[1])) if to_out else None):
-            self._leave(module, why)
+        if why := why or (self.dropout_obstacle(to_out[1]) if to_out else None):
+            self.leave(module, why)
             return parts.CalledAttention(module)
-        # Only Flux's stock processor reads merged projections; SD3 swaps in another processor for them.
-        merged = text_first and module.fused_projections
+        merged = reads_merged and module.fused_projections
         streams = [(["to_qkv"] if merged else ["to_q", "to_k", "to_v"], "norm_", to_out[0] if to_out else None)]
         if module.added_kv_proj_dim is not None:
             names = ["to_added_qkv"] if merged else ["add_q_proj", "add_k_proj", "add_v_proj"]
@@ -200,3 +230,11 @@ def processor_obstacle(module: Any, stock: type, unknown_kwargs: Collection[str]
     if unknown_kwargs:
         return f"was passed {', '.join(sorted(unknown_kwargs))}"
     return None if is_vetted(stock.__call__) else UNVETTED
+
+
+def dispatch_obstacle(module: Any) -> str | None:
+    """For a processor that goes through diffusers' attention backends."""
+    backend = module.processor._attention_backend or attention_dispatch._AttentionBackendRegistry._active_backend
+    if backend != "native":
+        return f"uses the attention backend {getattr(backend, 'value', backend)}"
+    return None if module.processor._parallel_config is None else "runs in parallel over several devices"

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from diffusers import FluxControlNetModel, FluxTransformer2DModel
-from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
 from .base import Arguments, Family, FusedBlock
-from .binding import UNVETTED, Binder, obstacle, processor_obstacle
+from .binding import UNVETTED, Binder, dispatch_obstacle, obstacle, processor_obstacle
 from .parts import Step, clamp_fp16
 from .vetted import is_vetted
 
@@ -24,10 +23,7 @@ def _attention_obstacle(attn: Any, kwargs: Collection[str]) -> str | None:
         return why
     if not all(is_vetted(getattr(stock, helper, None)) for helper in _PROCESSOR_HELPERS):
         return UNVETTED
-    backend = attn.processor._attention_backend or attention_dispatch._AttentionBackendRegistry._active_backend
-    if backend != "native":
-        return f"uses the attention backend {getattr(backend, 'value', backend)}"
-    return None if attn.processor._parallel_config is None else "runs in parallel over several devices"
+    return dispatch_obstacle(attn)
 
 
 def _rejoin(text: Tensor, image: Tensor) -> Tensor:
@@ -44,6 +40,8 @@ def _rejoin(text: Tensor, image: Tensor) -> Tensor:
 class _FluxBlock(FusedBlock):
     processor = stock.FluxAttnProcessor
     parameters = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "joint_attention_kwargs")
+    rope_argument = "image_rotary_emb"
+    passed_to_attention = ("image_rotary_emb",)
 
     @staticmethod
     def mask(arguments: Arguments) -> Tensor | None:
@@ -57,7 +55,7 @@ class DoubleBlock(_FluxBlock):
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate_image = bind.modulation(block.norm1)
         self.modulate_text = bind.modulation(block.norm1_context)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True)
+        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True, reads_merged=True)
         self.update_image = bind.stream_update(block.norm2, block.ff)
         self.update_text = bind.stream_update(block.norm2_context, block.ff_context)
 
@@ -78,7 +76,7 @@ class SingleBlock(_FluxBlock):
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate = bind.modulation(block.norm)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True)
+        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True, reads_merged=True)
         self.expand = bind.expansion(block.proj_mlp, block.act_mlp)
         self.contract = bind.linear(block.proj_out)
         bind.gates(1)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.reference import GeluForm, Kernels, Mask, RopeTables, join
+from ..ops.reference import GeluForm, Kernels, Mask, RopeTables, join, per_token
 
 
 @dataclass
@@ -20,7 +21,8 @@ class Step:
     kernels: Kernels
     fast_gelu: bool
     temb: Tensor
-    activated_temb: Tensor  # its SiLU, which every modulation starts from
+    activated_temb: Tensor  # its SiLU, which most modulations start from
+    rows: Tensor | None  # (batch, tokens): the row of temb that each token takes, where they differ
     rope: RopeTables | None
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
@@ -100,7 +102,45 @@ class CalledAdaNorm:
     module: nn.Module
 
     def __call__(self, step: Step, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-        return torch.addcmul(shift[:, None], self.module(x), 1 + scale[:, None])
+        return torch.addcmul(per_token(shift, x), self.module(x), 1 + per_token(scale, x))
+
+
+@dataclass
+class LayerNorm:
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        weight, bias = (None if part is None else part.to(x.dtype) for part in (self.weight, self.bias))
+        return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
+
+
+@dataclass
+class RmsNorm:
+    weight: Tensor | None
+    eps: float
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        return step.kernels.rms_norm(x, self.weight, self.eps)
+
+
+@dataclass
+class Projection:
+    """SiLU and a linear layer on the timestep's embedding, or on its first `samples` rows."""
+
+    linear: AnyLinear
+
+    def __call__(self, step: Step, samples: int | None = None) -> Tensor:
+        return self.linear(step, step.activated_temb[:samples])
+
+
+@dataclass
+class CalledProjection:
+    module: nn.Module
+
+    def __call__(self, step: Step, samples: int | None = None) -> Tensor:
+        return self.module(step.temb[:samples])
 
 
 @dataclass

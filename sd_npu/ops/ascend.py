@@ -31,7 +31,7 @@ class AscendKernels(Kernels):
 
         self._decline = decline
 
-    def _can_use(self, operator: str, within_limits: bool = True) -> bool:
+    def can_use(self, operator: str, within_limits: bool = True) -> bool:
         if operator not in self.chip.operators:
             why = f"it is not documented for Ascend {self.chip.name}"
         elif operator not in self.operators:
@@ -44,11 +44,11 @@ class AscendKernels(Kernels):
         return False
 
     def gelu(self, x: Tensor, form: GeluForm) -> Tensor:
-        if form == "fast" and self._can_use("npu_fast_gelu", x.ndim <= 8):
+        if form == "fast" and self.can_use("npu_fast_gelu", x.ndim <= 8):
             return self.npu.npu_fast_gelu(x)
         # Before the 950, F.gelu on an NPU computes the tanh form whatever it is asked for.
         if form == "none" and self.chip != ASCEND_950:
-            if self._can_use("npu_gelu", x.ndim <= 8):
+            if self.can_use("npu_gelu", x.ndim <= 8):
                 return self.npu.npu_gelu(x, approximate="none")
             wide = x.float()
             return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
@@ -56,13 +56,17 @@ class AscendKernels(Kernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         row_fits = self.chip.bfloat16 or x.shape[-1] * x.element_size() >= 32
-        if not self._can_use("npu_rms_norm", 2 <= x.ndim <= 8 and row_fits and x.numel() > 0):
+        if not self.can_use("npu_rms_norm", 2 <= x.ndim <= 8 and row_fits and x.numel() > 0):
             return super().rms_norm(x, weight, eps)
         if weight is None:
             weight = x.new_ones(x.shape[-1])
         elif not (weight.dtype == torch.float32 and self.chip.bfloat16):  # from A2 on, fp32 weights suit any input
             weight = weight.to(x.dtype)
         return self.npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+
+    def modulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Each cast of the stream would be a kernel. The vectors are summed in float32 and rounded once instead.
+        return dtype
 
     def table_dtype(self, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
         # The kernel would cast the tables to the input's dtype on every call.
@@ -77,7 +81,7 @@ class AscendKernels(Kernels):
             fits = head_size < 896 and batch < 1000 and heads < 1000
         else:
             fits = head_size < 896 and batch * heads < 1000 and tables.cos.shape[0] == 1
-        if not self._can_use("npu_rotary_mul", fits):
+        if not self.can_use("npu_rotary_mul", fits):
             return super().rope(x, tables, mode)
         if mode == "half":  # the default, and the only mode of releases whose operator has no such argument
             return self.npu.npu_rotary_mul(x, tables.cos, tables.sin)

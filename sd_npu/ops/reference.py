@@ -36,7 +36,7 @@ def join(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
-def _per_token(modulation: Tensor, x: Tensor) -> Tensor:
+def per_token(modulation: Tensor, x: Tensor) -> Tensor:
     return modulation.unsqueeze(1) if modulation.ndim == 2 and x.ndim == 3 else modulation
 
 
@@ -74,10 +74,14 @@ class Kernels:
         if scale.numel() == shift.numel() == width and scale.dtype == shift.dtype == x.dtype:
             # One modulation for all rows is LayerNorm's own weight and bias: a single pass over x.
             return F.layer_norm(x, (width,), 1 + scale.reshape(width), shift.reshape(width), eps)
-        return torch.addcmul(_per_token(shift, x), F.layer_norm(x, (width,), eps=eps), 1 + _per_token(scale, x))
+        return torch.addcmul(per_token(shift, x), F.layer_norm(x, (width,), eps=eps), 1 + per_token(scale, x))
 
     def gated_residual(self, residual: Tensor, gate: Tensor, x: Tensor) -> Tensor:
-        return torch.addcmul(residual, _per_token(gate, x), x)
+        return torch.addcmul(residual, per_token(gate, x), x)
+
+    def modulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For a model that modulates in float32 whatever its stream's dtype. A compiler fuses the casts away."""
+        return _at_least_fp32(dtype)
 
     def table_dtype(self, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
         return _at_least_fp32(dtype)

@@ -7,6 +7,8 @@ from ..options import KernelChoice
 from .ascend import AscendKernels
 from .cpu import cpu_kernels
 from .reference import Kernels
+from .spatial import AscendSpatialKernels, SpatialKernels, TimedLayoutKernels
+from .spatial_cpu import cpu_spatial_kernels
 
 
 def select_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -18,3 +20,12 @@ def select_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtyp
     if choice == "auto" and device.type == "cpu":
         return cpu_kernels(dtype)
     return Kernels()
+
+
+def select_spatial_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> SpatialKernels:
+    if choice == "ascend" or device.type == "npu":
+        kernels = select_kernels(choice, device, dtype)
+        return AscendSpatialKernels(kernels) if isinstance(kernels, AscendKernels) else SpatialKernels()
+    if choice == "torch" or device.type not in ("cpu", "cuda"):
+        return SpatialKernels()
+    return cpu_spatial_kernels(dtype) if device.type == "cpu" else TimedLayoutKernels(device, dtype)

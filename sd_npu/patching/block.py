@@ -62,7 +62,8 @@ class BlockPatch(Patch):
         forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
         if not binder.traceable and session.runner(Setup.of(x)):
             session.note("Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled")
-        variant = (block.mask(arguments) is not None, *binder.layers)
+        temb, rows = block.conditioning(arguments)
+        variant = (block.mask(arguments) is not None, rows is not None, temb.ndim, *binder.layers)
         to_compile = run_fused if binder.traceable and forward.compile_blocks else None
         route = session.route(f"{block.kind} blocks", Setup.of(x), variant, to_compile)
 

@@ -1,6 +1,7 @@
 """One patched transformer or ControlNet: opens the forward that its blocks share, or runs it all as one graph."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ..compiler.graph import Graph
 from ..errors import VerificationError
-from ..families.base import Arguments, FusedBlock
+from ..families.base import Arguments, Family, FusedBlock, Preamble
 from ..families.binding import Binder, is_hooked
 from ..ops.reference import Kernels
 from .block import BlockPatch
@@ -17,7 +18,7 @@ from .compare import Reference, is_finite
 from .hooks import shallow_copy
 from .lora_scale import call_with_scale_outside
 from .patch import Outcome, Patch, is_our_forward, patch_of
-from .session import Route, Setup
+from .session import Route, Session, Setup
 from .step import Forward, bind, call_block, current_forward
 
 _Bound = dict[nn.Module, tuple[BlockPatch, FusedBlock, Binder]]
@@ -44,9 +45,39 @@ def _run_model(model: nn.Module, hidden_states: Tensor, args: tuple[Any, ...], k
     return output
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or not is_our_forward(module.forward))
+
+
+def _attention_kwargs(kwargs: Arguments) -> Arguments:
+    return kwargs.get("joint_attention_kwargs") or kwargs.get("attention_kwargs") or {}
+
+
+class PreamblePatch(Patch):
+    def __init__(self, session: Session, family: str, preamble: type[Preamble]) -> None:
+        super().__init__(session, family)
+        self.preamble = preamble
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = current_forward.get()
+        is_wanted = forward is not None and forward.all_blocks_fused and not torch.is_grad_enabled()
+        return (self.preamble.run if is_wanted else type(module).forward)(module, *args, **kwargs)
+
+
 class ModelPatch(Patch):
+    def __init__(self, session: Session, family: Family) -> None:
+        super().__init__(session, family.name)
+        self._overflows_in_fp16 = family.overflows_in_fp16
+
+    def warn_of(self, dtype: torch.dtype) -> None:
+        if self._overflows_in_fp16 and dtype == torch.float16:
+            advice = "overflows in float16, which gives black pictures: use bfloat16 or float32"
+            self.session.fall_back("float16", f"{self.family} {advice}")
+
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
+        if isinstance(x, Tensor):
+            self.warn_of(x.dtype)
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
         whole = self.session.options.compile == "model" and not torch.is_grad_enabled()
         if whole and isinstance(x, Tensor) and self.session.runner(Setup.of(x)):
@@ -59,6 +90,9 @@ class ModelPatch(Patch):
         return self._block_by_block(module, args, kwargs, Forward())
 
     def _block_by_block(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forward: Forward) -> Any:
+        lists = (child for child in module.children() if isinstance(child, nn.ModuleList))
+        patches = [patch for blocks in lists for block in blocks if (patch := patch_of(block))]
+        forward.all_blocks_fused = bool(patches) and all(isinstance(patch, BlockPatch) for patch in patches)
         token = current_forward.set(forward)
         try:
             output = type(module).forward(module, *args, **kwargs)
@@ -72,17 +106,19 @@ class ModelPatch(Patch):
     def _bind_all(self, model: nn.Module, kwargs: Arguments) -> _Bound | None:
         """Every block, bound; None if anything inside the model has to run outside a graph."""
         bound: _Bound = {}
-        extras = {key: None for key in kwargs.get("joint_attention_kwargs") or () if key != "scale"}
+        extras = {key: None for key in _attention_kwargs(kwargs) if key != "scale"}
         for child in model.children():
             members = list(child) if isinstance(child, nn.ModuleList) else [child]
             for member in members:
                 patch = patch_of(member)
+                if patch is not None and (_has_hooks(member) or patch.session is not self.session):
+                    return None
                 if not isinstance(patch, BlockPatch):
-                    if any(is_hooked(inner) or patch_of(inner) for inner in member.modules()):
+                    inside = list(member.modules())[isinstance(patch, PreamblePatch) :]
+                    if any(is_hooked(inner) or patch_of(inner) for inner in inside):
                         return None
                     continue
-                hooked = member._forward_hooks or member._forward_pre_hooks or not is_our_forward(member.forward)
-                if hooked or patch.session is not self.session or patch.obstacle(member):
+                if patch.obstacle(member):
                     return None
                 block, binder = bind(patch.fused, member, {"joint_attention_kwargs": extras})
                 if not binder.traceable:
@@ -94,14 +130,16 @@ class ModelPatch(Patch):
         self, model: nn.Module, bound: _Bound, x: Tensor, args: tuple[Any, ...], kwargs: Arguments
     ) -> Any:
         session = self.session
-        masked = (kwargs.get("joint_attention_kwargs") or {}).get("attention_mask") is not None
+        given = inspect.signature(type(model).forward).bind(model, x, *args, **kwargs).arguments
+        masks = _attention_kwargs(kwargs).get("attention_mask"), given.get("encoder_hidden_states_mask")
+        masked = any(mask is not None for mask in masks)
         variant = (id(model), masked, *(layer for _, _, binder in bound.values() for layer in binder.layers))
         route = session.route(type(model).__name__, Setup.of(x), variant, _run_model)
 
         def call(graph: Graph | None, x: Tensor = x) -> Any:
             if graph is None:
                 return self._block_by_block(model, (x, *args), kwargs, Forward(compile_blocks=False))
-            run = functools.partial(graph, _with_inline_blocks(model, bound, route), x, args)
+            run = functools.partial(graph, _with_inline_blocks(model, bound, route, given), x, args)
             output = call_with_scale_outside(type(model).forward, (model,), kwargs, run)
             for patch, block, binder in bound.values():
                 patch.last = Outcome(None, block.kind, binder.fusions, binder.called, route)
@@ -116,7 +154,7 @@ class ModelPatch(Patch):
                 return output
         # The uncompiled run checks the blocks against stock, and is then the reference for the graph.
         reference = Reference(
-            lambda given: call(None, given["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype
+            lambda inputs: call(None, inputs["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype
         )
         if not is_finite(reference.output):
             return reference.output
@@ -134,11 +172,14 @@ class ModelPatch(Patch):
         return output
 
 
-def _with_inline_blocks(model: nn.Module, bound: _Bound, route: Route) -> nn.Module:
+def _with_inline_blocks(model: nn.Module, bound: _Bound, route: Route, given: Arguments) -> nn.Module:
     twin, forward = shallow_copy(model), Forward()
     twin.__dict__["_sd_npu_forward"] = forward
     for name, child in model.named_children():
-        if isinstance(child, nn.ModuleList) and any(member in bound for member in child):
+        if isinstance(patch := patch_of(child), PreamblePatch):
+            del twin._modules[name]
+            twin.__dict__[name] = patch.preamble.inline(child, given)
+        elif isinstance(child, nn.ModuleList) and any(member in bound for member in child):
             del twin._modules[name]
             twin.__dict__[name] = [
                 _InlineBlock(member, bound[member][1], route.kernels, route.fast_gelu, forward)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -33,6 +33,9 @@ class Outcome:
 
 class Patch(ABC):
     """Runs in place of one module's stock forward. It holds no reference to the module, so copies use their own."""
+
+    # Whether a compiler that meets this module should trace its stock code, and not break its graph.
+    yields_to_compilers: ClassVar[bool] = False
 
     def __init__(self, session: Session, family: str) -> None:
         self.session, self.family = session, family
@@ -64,7 +67,7 @@ def is_our_forward(forward: Any) -> bool:
     return isinstance(forward, types.MethodType) and forward.__func__ in _forwards
 
 
-def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
+def _forward_for(cls: type[nn.Module], yields_to_compilers: bool) -> Callable[..., Any]:
     # A user's own torch.compile must not trace this: it would freeze one call's decisions, and skip the check.
     @torch.compiler.disable(reason="sd_npu.accelerate compiles this module itself; use compile='model' for one graph")
     @functools.wraps(cls.forward)
@@ -72,15 +75,20 @@ def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
         patch = patch_of(module)
         return type(module).forward(module, *args, **kwargs) if patch is None else patch(module, args, kwargs)
 
-    _forwards.add(forward)
-    return forward
+    @functools.wraps(cls.forward)
+    def unless_traced(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (type(module).forward if torch.compiler.is_compiling() else forward)(module, *args, **kwargs)
+
+    _forwards.add(chosen := unless_traced if yields_to_compilers else forward)
+    return chosen
 
 
 def attach(module: nn.Module, patch: Patch) -> None:
     """Replaces any earlier patch. The forward stays where it is, since wrappers added since may hold it."""
     earlier = patch_of(module)
     if earlier is None or not earlier.installed or "forward" not in module.__dict__:
-        patch.installed = hooks.slide_beneath(module, types.MethodType(_forward_for(type(module)), module))
+        forward = _forward_for(type(module), patch.yields_to_compilers)
+        patch.installed = hooks.slide_beneath(module, types.MethodType(forward, module))
     module.__dict__[_ATTRIBUTE] = patch
 
 

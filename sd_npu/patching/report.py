@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .components import ComponentPatch, describe_components
 from .fused_graph import FusedGraph
 from .patch import patch_of
 from .session import Route, Session
-from .targets import NO_FAMILY, named_modules
+from .targets import NO_FAMILY, components_of, named_modules
 from .traced import BY_DECORATOR, TracedPatch
 from .whereabouts import graphs_of, sessions_of
 
@@ -46,6 +47,7 @@ class Report:
     options: dict[str, Any] = field(default_factory=dict)
     blocks: list[BlockGroup] = field(default_factory=list)
     fusions: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FUSIONS, 0))
+    components: dict[str, str] = field(default_factory=dict)
     compiles: int = 0
     left_stock: list[dict[str, str]] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
@@ -65,6 +67,7 @@ class Report:
             "options": [", ".join(f"{name}={value!r}" for name, value in self.options.items())],
             "blocks": [str(group) for group in self.blocks],
             "fused": [", ".join(f"{count} {name}" for name, count in self.fusions.items()) + " in each forward"],
+            "components": [f"{name}: {how}" for name, how in self.components.items()],
             "compiles": [str(self.compiles)],
             "left stock": [f"{_abridged(names)}: {reason}" for reason, names in by_reason.items()],
             "fallbacks": self.fallbacks,
@@ -128,7 +131,8 @@ def build_report(target: Any) -> Report:
         waiting = (x for x, patch in patches.items() if isinstance(patch, TracedPatch) and x not in hooked)
         groups.update((type(module).__name__, ()) for module in waiting)
 
-    families = {patch.family for patch in patches.values() if not isinstance(patch, TracedPatch)}
+    main = [x for x in patches.values() if not isinstance(x, ComponentPatch)] or list(patches.values())
+    families = {NO_FAMILY if isinstance(patch, TracedPatch) else patch.family for patch in main}
     families |= {NO_FAMILY} if graphs or not families else set()
     by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
     traced_compiles = sum(len(found) for session in sessions for found in session.fused_graphs.values())
@@ -140,6 +144,7 @@ def build_report(target: Any) -> Report:
         options={name: x for name, x in sessions[0].options.to_dict().items() if name != "compile" or by_accelerate},
         blocks=[BlockGroup(kind, count, *description) for (kind, description), count in groups.items()],
         fusions={name: fusions[name] for name in FUSIONS},
+        components=describe_components(components_of(target)),
         compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
         left_stock=left_stock,
         fallbacks=[message for session in sessions for message in session.fallbacks],

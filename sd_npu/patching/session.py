@@ -19,7 +19,7 @@ from ..families.base import Arguments, FusedBlock
 from ..ops.ascend import AscendKernels
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
-from ..options import Options
+from ..options import KernelChoice, Options
 from .step import Forward, call_block, run_fused
 
 CHECKED_BLOCKS = 2  # a shared graph that had frozen the first block's weights would pass on that block
@@ -89,6 +89,8 @@ class Session:
         self.fused_graphs: dict[Any, list[Any]] = {}
         self.traced: dict[type, Any] = {}
         self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
+        # For VAEs and text encoders: how each kind of module runs in each set-up.
+        self.component_routes: dict[Hashable, Any] = {}
         self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
@@ -148,12 +150,14 @@ class Session:
             self.fall_back("limit", f"{route.label}: torch's recompile limit was hit, so new variants run uncompiled")
         return output
 
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        """Ascend's graphs run on nothing but its kernels."""
+        return "ascend" if self.options.kernels == "auto" and self.options.asks_for_ascend else self.options.kernels
+
     def find_kernels(self, setup: Setup) -> Kernels:
         if setup not in self._kernels:
-            choice = self.options.kernels
-            if choice == "auto" and self.options.graph in ("ge", "aclgraph"):
-                choice = "ascend"  # these graphs run on nothing else
-            self._kernels[setup] = select_kernels(choice, setup.device, setup.dtype)
+            self._kernels[setup] = select_kernels(self.kernel_choice, setup.device, setup.dtype)
         return self._kernels[setup]
 
     def kernels_for(self, result: Tensor, setup: Setup) -> Kernels:

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from ..families.base import Arguments, FusedBlock
 from ..families.binding import Binder
+from ..families.deferred import cheapest
 from ..families.parts import Step
 from ..ops.reference import Kernels
+
+_TENSORS = ("hidden_states", "encoder_hidden_states", "temb")
 
 
 class Forward:
@@ -23,6 +26,7 @@ class Forward:
     def __init__(self, compile_blocks: bool = True) -> None:
         self.compile_blocks = compile_blocks
         self.ran_check = False
+        self.all_blocks_fused = False
         self._prepared: dict[str, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: str, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
@@ -43,7 +47,7 @@ current_forward: ContextVar[Forward | None] = ContextVar("sd_npu_forward", defau
 def bind(fused: type[FusedBlock], module: nn.Module, arguments: Arguments) -> tuple[FusedBlock, Binder]:
     """Arguments without the streams stand for a call to come from the block's own model."""
     known_call = "hidden_states" in arguments
-    rotates = arguments.get("image_rotary_emb") is not None if known_call else "image_rotary_emb" in fused.parameters
+    rotates = fused.rope_argument is not None and (not known_call or arguments.get(fused.rope_argument) is not None)
     binder = Binder(arguments.get("joint_attention_kwargs") or (), rotates)
     return fused(module, binder), binder
 
@@ -52,7 +56,7 @@ def by_name(fused: type[FusedBlock], args: tuple[Any, ...], kwargs: Arguments) -
     """A call's arguments; None if they do not fit the stock signature, which then words the error."""
     arguments = dict(zip(fused.parameters, args, strict=False)) | kwargs
     fits = len(arguments) == len(args) + len(kwargs) and all(name in fused.parameters for name in arguments)
-    complete = all(isinstance(arguments.get(name), Tensor) for name in (*fused.streams, "temb"))
+    complete = all(isinstance(arguments.get(name), Tensor) for name in fused.parameters if name in _TENSORS)
     return arguments if fits and complete else None
 
 
@@ -74,16 +78,21 @@ def call_block(
         streams = tuple(stream.detach() for stream in streams)
     like, tokens = streams[0], sum(stream.shape[1] for stream in streams)
     attention_kwargs = dict(arguments.get("joint_attention_kwargs") or {})
-    tables, mask = arguments.get("image_rotary_emb"), block.mask(arguments)
-    if "image_rotary_emb" in block.parameters:
-        attention_kwargs["image_rotary_emb"] = tables
-    rope, prepared_mask, form = None, None, f"{kernels.name} {like.dtype} {like.device}"
-    if tables is not None:
-        cos, sin = tables
-        rope = forward.once(f"rope {form}", (cos, sin), lambda: kernels.rope_tables(cos, sin, like, "interleaved"))
-    if mask is not None:
-        prepared_mask = forward.once(f"mask {form}", (mask,), lambda: kernels.prepare_mask(mask, like, tokens, tokens))
-    temb = arguments["temb"]
-    activated_temb = forward.once("silu", (temb,), lambda: F.silu(temb))
-    step = Step(kernels, fast_gelu, temb, activated_temb, rope, prepared_mask, attention_kwargs)
+    attention_kwargs |= {name: arguments.get(name) for name in block.passed_to_attention}
+    given_tables, given_mask = arguments.get(block.rope_argument or ""), block.mask(arguments)
+    rope, mask, form = None, None, f"{kernels.name} {like.dtype} {like.device}"
+    if given_tables is not None:
+        tables = tuple(cheapest(table) for table in given_tables)
+        rope = forward.once(
+            f"rope {form}", tables, lambda: kernels.rope_tables(*block.tables(*tables), like, "interleaved")
+        )
+    if given_mask is not None:
+        mask = forward.once(
+            f"mask {form}",
+            (given_mask,),
+            lambda: kernels.prepare_mask(block.joint_mask(given_mask, *streams), like, tokens, tokens),
+        )
+    temb, rows = block.conditioning(arguments)
+    activated_temb = forward.once("silu", (temb,), lambda: F.silu(temb)) if block.activates_temb else temb
+    step = Step(kernels, fast_gelu, temb, activated_temb, rows, rope, mask, attention_kwargs)
     return block.leave(run(block, step, streams), arguments)

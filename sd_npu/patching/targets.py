@@ -5,11 +5,15 @@ from typing import Any
 
 from diffusers import ModelMixin
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..errors import UnsupportedError
 from ..families import FAMILIES
+from ..families.text_encoders import layer_kind
+from ..families.vae import VAES
 from .block import BlockPatch
-from .model import ModelPatch
+from .components import CoderPatch, TextLayerPatch
+from .model import ModelPatch, PreamblePatch
 from .patch import Patch
 from .session import Session
 from .traced import TracedPatch
@@ -30,14 +34,20 @@ def named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
             yield from component.named_modules(seen, name)
 
 
+def components_of(target: Any) -> dict[str, nn.Module]:
+    if isinstance(target, nn.Module):
+        return {type(target).__name__: getattr(target, "_orig_mod", target)}
+    return {name: getattr(x, "_orig_mod", x) for name, x in named_modules(target) if "." not in name}
+
+
 def denoisers_of(target: Any) -> list[nn.Module]:
     """A pipeline's transformers, or the module itself."""
     if isinstance(target, nn.Module):
         return [target]
-    found = [module for name, module in named_modules(target) if name.startswith("transformer") and "." not in name]
+    found = [module for name, module in components_of(target).items() if name.startswith("transformer")]
     if not found:
         raise UnsupportedError(f"expected a module, or a pipeline with a transformer, not a {type(target).__name__}")
-    return [getattr(module, "_orig_mod", module) for module in found]
+    return found
 
 
 def _refusal(target: Any) -> UnsupportedError:
@@ -47,7 +57,7 @@ def _refusal(target: Any) -> UnsupportedError:
         what += f" (its model is a {type(denoisers[0]).__name__})"
     families = "; ".join(f"{f.name} ({', '.join(model.__name__ for model in f.models)})" for f in FAMILIES)
     return UnsupportedError(
-        f"cannot accelerate {what}. Pass a loaded diffusers pipeline or transformer, or a block of {families}. "
+        f"cannot accelerate {what}. Pass a loaded diffusers pipeline, transformer or VAE, or a block of {families}. "
         "For any other module, use sd_npu.compile"
     )
 
@@ -80,13 +90,26 @@ def _plan_traced(model: nn.Module, session: Session) -> dict[nn.Module, Patch]:
     return {module: TracedPatch(session, NO_FAMILY) for module in blocks or [model]}
 
 
+def plan_components(target: Any, session: Session) -> dict[nn.Module, Patch]:
+    """For the target's VAE and text encoders, or for the target if it is one."""
+    patches: dict[nn.Module, Patch] = {}
+    for name, part in components_of(target).items():
+        if isinstance(part, VAES):
+            patches |= {x: CoderPatch(session, "VAE") for x in (part.encoder, part.decoder) if x is not None}
+        elif isinstance(part, PreTrainedModel) and (part is target or name.startswith("text_encoder")):
+            patches |= {x: TextLayerPatch(session, "text encoder") for x in part.modules() if layer_kind(x)}
+    return patches
+
+
 def plan_patches(target: Any, session: Session) -> dict[nn.Module, Patch]:
     """A patch for each supported model and each of its blocks. Changes nothing."""
     target = getattr(target, "_orig_mod", target)  # what torch.compile wraps
     patches: dict[nn.Module, Patch] = {}
     for family in FAMILIES:
         models = [module for _, module in named_modules(target) if isinstance(module, family.models)]
-        patches |= {model: ModelPatch(session, family.name) for model in models}
+        patches |= {model: ModelPatch(session, family) for model in models}
+        if preamble := family.preamble:
+            patches |= {getattr(x, preamble.name): PreamblePatch(session, family.name, preamble) for x in models}
         for module in (target, *(inner for model in models for inner in model.modules())):
             for fused in family.blocks:
                 if isinstance(module, fused.stock):
@@ -95,6 +118,9 @@ def plan_patches(target: Any, session: Session) -> dict[nn.Module, Patch]:
         is_outermost = module is target or (not isinstance(target, nn.Module) and "." not in name)
         if is_outermost and _is_other_transformer(module):
             patches |= _plan_traced(module, session)
+    # Beside a UNet they would hide that the model itself is not supported.
+    if patches or isinstance(target, nn.Module):
+        patches |= plan_components(target, session)
     if not patches:
         raise _refusal(target)
     return patches

@@ -5,6 +5,7 @@ import functools
 import mmap
 from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,37 +26,50 @@ def instruction_set(dtype: torch.dtype) -> str:
     return "avx512-bf16" if dtype == torch.bfloat16 and cpu.has_avx512_bf16() else "avx2"
 
 
-@functools.cache
-def library(dtype: torch.dtype) -> ctypes.CDLL:
-    if instruction_set(dtype) == "avx2":
-        kernels = load_library("avx2.cpp", ["-mavx2", "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
-    else:
-        kernels = load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
-    pointer, size = c_void_p, c_int64
-    for name, result, arguments in (
-        ("linear_scratch", size, [size]),
-        ("linear", None, [pointer, pointer, size, *[pointer] * 3, *[size] * 3, c_float, c_float, pointer, size]),
-        ("attention_scratch", size, [size] * 3),
-        ("attention", None, [*[pointer] * 4, *[size] * 5, c_float, pointer, size]),
-        ("norm_rope", None, [pointer, pointer, c_float, *[pointer] * 3, *[size] * 7]),
-        ("madvise", ctypes.c_int, [pointer, ctypes.c_size_t, ctypes.c_int]),  # libc's, through our library
-    ):
+def load_avx2(name: str, dtype: torch.dtype) -> ctypes.CDLL:
+    return load_library(name, ["-mavx2", "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
+
+
+def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:
+    """Each is a name, a result type and argument types."""
+    madvise = ("madvise", ctypes.c_int, [c_void_p, ctypes.c_size_t, ctypes.c_int])  # libc's, through our library
+    for name, result, arguments in (*functions, madvise):
         function = getattr(kernels, name)
         function.restype, function.argtypes = result, arguments
     return kernels
 
 
-def _empty(like: Tensor, *shape: int) -> Tensor:
-    """Asks for huge pages: faulting in 4 KB pages costs more than an elementwise kernel that fills them."""
-    tensor = like.new_empty(shape)
+@functools.cache
+def library(dtype: torch.dtype) -> ctypes.CDLL:
+    if instruction_set(dtype) == "avx2":
+        kernels = load_avx2("avx2.cpp", dtype)
+    else:
+        kernels = load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
+    pointer, size = c_void_p, c_int64
+    return declare(
+        kernels,
+        ("linear_scratch", size, [size]),
+        ("linear", None, [pointer, pointer, size, *[pointer] * 3, *[size] * 3, c_float, c_float, pointer, size]),
+        ("attention_scratch", size, [size] * 3),
+        ("attention", None, [*[pointer] * 4, *[size] * 5, c_float, pointer, size]),
+        ("norm_rope", None, [pointer, pointer, c_float, *[pointer] * 3, *[size] * 7]),
+    )
+
+
+def with_huge_pages(tensor: Tensor, kernels: ctypes.CDLL) -> Tensor:
+    """For a new tensor: faulting in 4 KB pages costs more than an elementwise kernel that fills them."""
     skip = -tensor.data_ptr() % _HUGE_PAGE
     length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
     if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        library(like.dtype).madvise(tensor.data_ptr() + skip, length, mmap.MADV_HUGEPAGE)
+        kernels.madvise(tensor.data_ptr() + skip, length, mmap.MADV_HUGEPAGE)
     return tensor
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    return with_huge_pages(like.new_empty(shape), library(like.dtype))
+
+
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
@@ -66,14 +80,14 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
     out = _empty(weight, *inputs[0].shape[:-1], len(weight))
     scratch = _empty(weight, library(weight.dtype).linear_scratch(threads) // weight.itemsize)
     library(weight.dtype).linear(
-        (c_void_p * count)(*map(_address, inputs)),
+        (c_void_p * count)(*map(address, inputs)),
         (c_int64 * count)(*(part.shape[-1] for part in inputs)),
         count,
-        *map(_address, (weight, bias, out)),
+        *map(address, (weight, bias, out)),
         out.numel() // len(weight),
         *weight.shape,
         *GELU_COEFFICIENTS[gelu],
-        _address(scratch),
+        address(scratch),
         threads,
     )
     return out
@@ -86,7 +100,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     out = _empty(query, *query.shape)
     scratch = _empty(query, library(query.dtype).attention_scratch(keys, head_size, threads) // query.itemsize)
     sizes = (batch, queries, keys, heads, head_size)
-    library(query.dtype).attention(*map(_address, (query, key, value, out)), *sizes, scale, _address(scratch), threads)
+    library(query.dtype).attention(*map(address, (query, key, value, out)), *sizes, scale, address(scratch), threads)
     return out
 
 
@@ -101,7 +115,7 @@ def norm_rope(
         inputs = (stream.contiguous(), weight.contiguous())
         sizes = (batch, stream.shape[1], offset, total, heads, head_size)
         library(out.dtype).norm_rope(
-            *map(_address, inputs), eps, *map(_address, (*tables, out)), *sizes, torch.get_num_threads()
+            *map(address, inputs), eps, *map(address, (*tables, out)), *sizes, torch.get_num_threads()
         )
         offset += stream.shape[1]
     return out

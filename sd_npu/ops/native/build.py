@@ -44,7 +44,8 @@ def _store(content: bytes, path: Path) -> None:
 def load_library(name: str, extra_flags: Sequence[str]) -> ctypes.CDLL:
     source, flags = Path(__file__).with_name(name), (*_FLAGS, *extra_flags)
     # A file's name holds the digests of its recipe and of its own bytes, so a stale or damaged one is never loaded.
-    stem = "kernels-v1-" + _digest(source.read_bytes() + repr(flags).encode())
+    texts = (file.read_bytes() for file in (source, *sorted(source.parent.glob("*.h"))))
+    stem = "kernels-v1-" + _digest(b"".join(texts) + repr(flags).encode())
     for known in (cache_folder(), *prebuilt):
         with suppress(OSError):
             for path in known.glob(f"{stem}-*.so"):

@@ -1,0 +1,83 @@
+"""Tensors that a model hands to its blocks, and that a fused block needs only in a cheaper form."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+_METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "is_complex", "is_floating_point"}
+
+
+@dataclass
+class Rows:
+    """A (batch, tokens, ...) tensor, as its few distinct rows and each token's row number."""
+
+    rows: Tensor
+    index: Tensor
+
+    def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "Rows":
+        return Rows(self.rows.unflatten(dim - 1, sizes), self.index)
+
+    def spread(self) -> Tensor:
+        return F.embedding(self.index, self.rows.flatten(1)).unflatten(2, self.rows.shape[1:])
+
+
+class Deferred(Tensor):
+    """Becomes the real tensor as soon as anything else computes with it: a hook, a processor, a stock block."""
+
+    compact: Any
+    _build: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, compact: Any, like: Tensor, device: torch.device, build: Callable[[], Tensor]) -> "Deferred":
+        deferred = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        deferred.compact, deferred._build = compact, build
+        return deferred
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> "Deferred":
+        like = rows.rows[0].expand(*rows.index.shape, *rows.rows.shape[1:])
+        return cls.of(rows, like, like.device, rows.spread)
+
+    @functools.cached_property
+    def whole(self) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():  # so that it counts writes
+            return self._build().clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func is Tensor.unflatten and isinstance(rows := cheapest(args[0]), Rows) and len(args) == 3 and args[1] > 1:
+            return cls.of_rows(rows.unflatten(*args[1:]))
+        if func is Tensor.to and isinstance(args[0], cls) and len(args) == 2 and _is_on(args[0], args[1]):
+            return args[0]  # offload hooks move every argument
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return func(*resolved(args), **resolved(kwargs or {}))
+
+
+def _is_on(x: Tensor, where: Any) -> bool:
+    device = torch.device(where) if isinstance(where, (str, torch.device)) else None
+    return device is not None and device.type == x.device.type and device.index in (None, x.device.index)
+
+
+def resolved(tree: Any) -> Any:
+    return tree_map_only(Deferred, lambda x: x.whole, tree)
+
+
+def cheapest(x: Any) -> Any:
+    """The compact form, unless a hook has written to the real tensor."""
+    if not isinstance(x, Deferred):
+        return x
+    return x.whole if "whole" in vars(x) and x.whole._version else x.compact

@@ -1,0 +1,205 @@
+// A VAE's kernels for x86 CPUs with AVX2. Pictures are channels-last: [row][column][channel].
+#include <vector>
+
+#include "avx2.h"
+
+namespace {
+
+// Winograd's F(4x4, 3x3): 36 products for each 4x4 tile of the output, in place of 144.
+// With these interpolation points it rounds several times less than with the usual 1 and 2.
+constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
+constexpr i64 POINTS = 36, DEPTH = 128, OUTPUTS = 128;
+
+inline void spread_input(const __m256* d, i64 stride, __m256* v) {
+  const __m256 d0 = d[0], d1 = d[stride], d2 = d[2 * stride], d3 = d[3 * stride], d4 = d[4 * stride], d5 = d[5 * stride];
+  const __m256 even_a = d4 - B2 * d2, odd_a = d3 - B2 * d1, even_b = d4 - A2 * d2, odd_b = d3 - A2 * d1;
+  v[0] = even_a - A2 * (d2 - B2 * d0);
+  v[1] = even_a + A * odd_a, v[2] = even_a - A * odd_a;
+  v[3] = even_b + B * odd_b, v[4] = even_b - B * odd_b;
+  v[5] = d5 - B2 * d3 - A2 * odd_a;
+}
+
+inline void spread_weight(const __m256* g, i64 stride, __m256* u) {
+  constexpr float at_a = 1 / (2 * A2 * (A2 - B2)), at_b = 1 / (2 * B2 * (B2 - A2));
+  const __m256 g0 = g[0], g1 = g[stride], g2 = g[2 * stride], even_a = g0 + A2 * g2, even_b = g0 + B2 * g2;
+  u[0] = g0 * (1 / (A2 * B2));
+  u[1] = (even_a + A * g1) * at_a, u[2] = (even_a - A * g1) * at_a;
+  u[3] = (even_b + B * g1) * at_b, u[4] = (even_b - B * g1) * at_b;
+  u[5] = g2;
+}
+
+inline void gather_output(const __m256* m, i64 stride, __m256* y) {
+  const __m256 sum_a = m[stride] + m[2 * stride], gap_a = m[stride] - m[2 * stride];
+  const __m256 sum_b = m[3 * stride] + m[4 * stride], gap_b = m[3 * stride] - m[4 * stride];
+  y[0] = m[0] + sum_a + sum_b;
+  y[1] = A * gap_a + B * gap_b;
+  y[2] = A2 * sum_a + B2 * sum_b;
+  y[3] = A * A2 * gap_a + B * B2 * gap_b + m[5 * stride];
+}
+
+// A one-dimensional transform along both axes of an IN x IN square. Each pass transposes, so two restore the order.
+template <int IN, int OUT, void (*transform)(const __m256*, i64, __m256*)>
+inline void both_axes(const __m256* in, __m256* out) {
+  __m256 half[IN * OUT];
+  for (int column = 0; column < IN; column++) transform(in + column, IN, half + column * OUT);
+  for (int row = 0; row < OUT; row++) transform(half + row, OUT, out + row * OUT);
+}
+
+// The products run over (frame tap, channel) in chunks of at most DEPTH channels.
+struct Plan {
+  i64 taps, inputs, outputs, chunks, tiles;
+  Plan(i64 taps, i64 inputs, i64 outputs)
+      : taps(taps), inputs(inputs), outputs(outputs), chunks(taps * ceil_div(inputs, DEPTH)), tiles(chunks > 4 ? 48 : 96) {}
+  // Each point's block is a cache line longer than it need be, or all 36 would share one cache set.
+  i64 input_stride() const { return chunks * tiles * DEPTH + 16; }
+  i64 sum_stride() const { return tiles * OUTPUTS + 16; }
+  i64 weight_floats() const { return POINTS * taps * inputs * outputs; }
+  i64 thread_floats() const { return std::max(POINTS * (input_stride() + sum_stride()), inputs * taps * 9 * COLS); }
+};
+
+// Laid out in the order of use: [block of outputs][point][chunk][panel][depth][COLS].
+void transform_panel(const Plan& plan, const T* weight, i64 output, float* packed, float* weights) {
+  const i64 row = plan.inputs * plan.taps * 9, first = output / OUTPUTS * OUTPUTS;
+  const i64 width = std::min(OUTPUTS, plan.outputs - first), point_stride = plan.taps * plan.inputs * width;
+  pack_rows(weight + output * row, row, COLS, row, packed);
+  for (i64 tap = 0; tap < plan.taps; tap++)
+    for (i64 c = 0; c < plan.inputs; c++) {
+      const i64 start = c / DEPTH * DEPTH, depth = std::min(DEPTH, plan.inputs - start);
+      float* to = weights + POINTS * plan.taps * plan.inputs * first + (tap * plan.inputs + start) * width;
+      to += (output - first) * depth + (c - start) * COLS;
+      for (i64 lane = 0; lane < COLS; lane += 8) {
+        __m256 g[9], u[POINTS];
+        for (int i = 0; i < 9; i++) g[i] = load(packed + ((c * plan.taps + tap) * 9 + i) * COLS + lane);
+        both_axes<3, 6, spread_weight>(g, u);
+        for (int p = 0; p < POINTS; p++) store(to + p * point_stride + lane, u[p]);
+      }
+    }
+}
+
+inline __m256 silu(__m256 x) { return gelu(x, 1, 0); }
+
+}  // namespace
+
+extern "C" {
+
+i64 convolve_scratch(i64 taps, i64 inputs, i64 outputs, i64 threads) {
+  const Plan plan(taps, inputs, outputs);
+  return plan.weight_floats() + threads * plan.thread_floats();
+}
+
+// A 3x3 convolution with a border of zeros. Output picture n is computed from frames[n * taps ...], where null is a
+// frame of zeros. With `zoom` = 1 the input is half the size, and is read as if each pixel were doubled.
+// The weight is [output][input][tap][3][3]. Both channel counts are multiples of 16.
+void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i64 pictures, i64 height, i64 width, i64 taps,
+              i64 inputs, i64 outputs, i64 zoom, float* scratch, i64 threads) {
+  const Plan plan(taps, inputs, outputs);
+  const i64 across = ceil_div(width, 4), in_picture = across * ceil_div(height, 4), total = pictures * in_picture;
+  const i64 tasks = ceil_div(ceil_div(total, plan.tiles), threads) * threads, share = ceil_div(ceil_div(total, tasks), ROWS) * ROWS;
+  const std::vector<T> zeros(inputs);
+#pragma omp parallel num_threads(threads)
+  {
+    float* spread = scratch + plan.weight_floats() + omp_get_thread_num() * plan.thread_floats();
+    float* sums = spread + POINTS * plan.input_stride();
+#pragma omp for
+    for (i64 output = 0; output < outputs; output += COLS) transform_panel(plan, weight, output, spread, scratch);
+#pragma omp for schedule(dynamic)
+    for (i64 first = 0; first < total; first += share) {
+      const i64 count = std::min(share, total - first), rows = ceil_div(count, ROWS) * ROWS;
+      for (i64 tap = 0; tap < taps; tap++)
+        for (i64 t = 0; t < rows; t++) {
+          const i64 at = (first + t) % in_picture, top = at / across * 4 - 1, left = at % across * 4 - 1;
+          const T *frame = t < count ? frames[(first + t) / in_picture * taps + tap] : nullptr, *pixels[POINTS];
+          for (i64 p = 0; p < POINTS; p++) {
+            const i64 y = top + p / 6, x = left + p % 6;
+            const bool inside = frame && y >= 0 && y < height && x >= 0 && x < width;
+            pixels[p] = inside ? frame + ((y >> zoom) * (width >> zoom) + (x >> zoom)) * inputs : zeros.data();
+          }
+          for (i64 c = 0; c < inputs; c += 8) {
+            __m256 d[POINTS], v[POINTS];
+            for (int p = 0; p < POINTS; p++) d[p] = load(pixels[p] + c);
+            both_axes<6, 6, spread_input>(d, v);
+            float* to = spread + ((tap * (plan.chunks / taps) + c / DEPTH) * plan.tiles + t) * DEPTH + c % DEPTH;
+            for (int p = 0; p < POINTS; p++) store(to + p * plan.input_stride(), v[p]);
+          }
+        }
+      const float* panel = scratch;
+      for (i64 block = 0; block < outputs; block += OUTPUTS) {
+        const i64 columns = std::min(OUTPUTS, outputs - block);
+        for (i64 p = 0; p < POINTS; p++)
+          for (i64 chunk = 0; chunk < plan.chunks; chunk++) {
+            const i64 depth = std::min(DEPTH, inputs - chunk % (plan.chunks / taps) * DEPTH);
+            const float* a = spread + p * plan.input_stride() + chunk * plan.tiles * DEPTH;
+            for (i64 n = 0; n < columns; n += COLS, panel += depth * COLS)
+              for (i64 m = 0; m < rows; m += ROWS)
+                tile<DEPTH>(a + m * DEPTH, panel, depth, sums + p * plan.sum_stride() + n * plan.tiles + m * COLS, COLS,
+                            chunk > 0, (const char*)(panel + depth * COLS + m / ROWS * depth));
+          }
+        for (i64 n = 0; n < columns; n += COLS)
+          for (i64 t = 0; t < count; t++) {
+            const i64 at = (first + t) % in_picture, top = at / across * 4, left = at % across * 4;
+            T* corner = out + (((first + t) / in_picture * height + top) * width + left) * outputs + block + n;
+            for (i64 lane = 0; lane < COLS; lane += 8) {
+              __m256 m[POINTS], y[16];
+              for (int p = 0; p < POINTS; p++) m[p] = load(sums + p * plan.sum_stride() + n * plan.tiles + t * COLS + lane);
+              both_axes<6, 4, gather_output>(m, y);
+              const __m256 offset = bias ? load(bias + block + n + lane) : splat(0);
+              for (i64 i = 0; i < std::min<i64>(4, height - top); i++)
+                for (i64 j = 0; j < std::min<i64>(4, width - left); j++)
+                  store(corner + (i * width + j) * outputs + lane, y[i * 4 + j] + offset);
+            }
+          }
+      }
+    }
+  }
+}
+
+// SiLU of GroupNorm, for one picture. Channels are a multiple of 8.
+void group_norm_silu(const T* x, const float* weight, const float* bias, T* out, i64 pixels, i64 channels, i64 groups,
+                     float eps, i64 threads) {
+  // Sums are taken about a pivot and in short runs, so that neither a large mean nor a large picture costs precision.
+  constexpr i64 RUN = 64;
+  std::vector<float> pivot(channels), scale(channels), mean(channels);
+  std::vector<double> moments(threads * 2 * channels);
+  for (i64 c = 0; c < channels; c += 8) store(&pivot[c], load(x + (pixels / 2 + pixels / 7) * channels + c));
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (i64 start = 0; start < pixels; start += RUN) {
+    double* own = &moments[omp_get_thread_num() * 2 * channels];
+    for (i64 c = 0; c < channels; c += 8) {
+      __m256 sum = splat(0), squares = splat(0);
+      for (i64 p = start; p < std::min(pixels, start + RUN); p++) {
+        const __m256 y = load(x + p * channels + c) - load(&pivot[c]);
+        sum += y, squares += y * y;
+      }
+      for (int i = 0; i < 8; i++) own[c + i] += sum[i], own[channels + c + i] += squares[i];
+    }
+  }
+  for (i64 size = channels / groups, first = 0; first < channels; first += size) {
+    double sum = 0, squares = 0;
+    for (i64 c = first; c < first + size; c++) {
+      const double shift = (double)pivot[c] - pivot[first];
+      sum += pixels * shift, squares += pixels * shift * shift;
+      for (const double* own = &moments[c]; own < &moments[c] + threads * 2 * channels; own += 2 * channels)
+        sum += own[0], squares += own[channels] + 2 * shift * own[0];
+    }
+    const double centre = sum / (size * pixels), variance = squares / (size * pixels) - centre * centre;
+    for (i64 c = first; c < first + size; c++)
+      mean[c] = pivot[first] + centre, scale[c] = weight[c] / std::sqrt((variance < 0 ? 0 : variance) + eps);
+  }
+#pragma omp parallel for num_threads(threads)
+  for (i64 p = 0; p < pixels; p++)
+    for (i64 c = 0; c < channels; c += 8)
+      store(out + p * channels + c, silu((load(x + p * channels + c) - load(&mean[c])) * load(&scale[c]) + load(bias + c)));
+}
+
+// SiLU of each pixel over its root mean square, times the weight. Channels are a multiple of 8.
+void pixel_norm_silu(const T* x, const float* weight, T* out, i64 pixels, i64 channels, float least, i64 threads) {
+#pragma omp parallel for num_threads(threads)
+  for (i64 p = 0; p < pixels; p++) {
+    const T* from = x + p * channels;
+    __m256 squares = splat(0);
+    for (i64 c = 0; c < channels; c += 8) squares += load(from + c) * load(from + c);
+    const __m256 inverse = splat(1 / std::max(std::sqrt(sum_of(squares) / channels), least));
+    for (i64 c = 0; c < channels; c += 8) store(out + p * channels + c, silu(load(from + c) * inverse * load(weight + c)));
+  }
+}
+}

@@ -1,0 +1,99 @@
+"""A VAE's operators on our own CPU kernels, for the shapes that they take."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..devices import cpu
+from ..errors import UnsupportedError, one_line
+from .native import DTYPES, spatial
+from .spatial import SpatialKernels, TimedLayoutKernels, least_rms, without_blank_taps
+
+_CPU = torch.device("cpu")
+
+
+class NativeNormKernels(SpatialKernels):
+    """Norms are bound by memory, so ours win on any x86. They need channels-last, as oneDNN's convolutions do."""
+
+    name = "cpu norms, channels-last"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def arrange(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def _takes(self, x: Tensor, multiple: int, *others: Tensor | None) -> bool:
+        alike = all(y is None or (y.dtype == self.dtype and y.device == _CPU) for y in (x, *others))
+        return alike and x.numel() > 0 and x.shape[1] % multiple == 0
+
+    def group_norm_silu(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if self._takes(x, spatial.NORM_MULTIPLE, weight, bias) and weight.shape == bias.shape == x.shape[1:2]:
+            return spatial.group_norm_silu(x, groups, weight, bias, eps)
+        return super().group_norm_silu(x, groups, weight, bias, eps)
+
+    def pixel_norm_silu(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._takes(x, spatial.NORM_MULTIPLE, weight) and weight.numel() == x.shape[1]:
+            return spatial.pixel_norm_silu(x, weight, least_rms(x))
+        return super().pixel_norm_silu(x, weight)
+
+
+class WinogradKernels(NativeNormKernels):
+    """Also our 3 x 3 convolution, which needs a quarter of the multiplications."""
+
+    name = "cpu avx2 Winograd, channels-last"
+
+    def _convolves(self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> bool:
+        fits = weight.shape[1] == x.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+        keeps_size = weight.shape[-2:] == (3, 3) and tuple(padding) == (1, 1)
+        return fits and keeps_size and self._takes(x, spatial.CONVOLUTION_MULTIPLE, weight, bias)
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+    ) -> Tensor:
+        if tuple(stride) == (1, 1) and self._convolves(x, weight, bias, padding):
+            return spatial.convolve([x.unsqueeze(2)], 1, weight.unsqueeze(2), bias, doubled=False).squeeze(2)
+        if x.dtype == weight.dtype != torch.float32:  # this CPU only emulates the half types
+            return (
+                super()
+                .convolve(x.float(), weight.float(), bias if bias is None else bias.float(), stride, padding)
+                .to(x.dtype)
+            )
+        return super().convolve(x, weight, bias, stride, padding)
+
+    def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._convolves(x, weight, bias, (1, 1)):
+            return spatial.convolve([x.unsqueeze(2)], 1, weight.unsqueeze(2), bias, doubled=True).squeeze(2)
+        return super().convolve_doubled(x, weight, bias)
+
+    def convolve_causally(
+        self, past: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]
+    ) -> Tensor:
+        clips = [x] if past is None else [past, x]
+        alike = len({(clip.dtype, clip.device, clip.shape[:2], clip.shape[3:]) for clip in clips}) == 1
+        if alike and self._convolves(x, weight, bias, padding):
+            weight = without_blank_taps(weight, sum(clip.shape[2] for clip in clips))
+            return spatial.convolve(clips, x.shape[2], weight, bias, doubled=False)
+        return super().convolve_causally(past, x, weight, bias, padding)
+
+
+@functools.cache
+def _build_problem(dtype: torch.dtype) -> str | None:
+    try:
+        spatial.library(dtype)
+    except (UnsupportedError, OSError) as error:
+        return one_line(error)
+    return None
+
+
+def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:
+    """With AVX-512, oneDNN's convolutions have wider instructions than ours."""
+    kernels = TimedLayoutKernels(_CPU, dtype)
+    if dtype not in DTYPES or not (cpu.has_avx2_alone() or cpu.has_avx512()):
+        return kernels
+    if problem := _build_problem(dtype):
+        kernels.fallback = f"Our own CPU kernels are off: {problem}"
+        return kernels
+    return NativeNormKernels(dtype) if cpu.has_avx512() and cpu.multiplies_natively(dtype) else WinogradKernels(dtype)
