@@ -42,14 +42,16 @@ def _print_table(result: dict[str, Any]) -> None:
         "matrix products alone": lambda row: shown(row["matmul_share"], "{:.0%}"),
     }
     rows = [[title, *map(cell, result["results"])] for title, cell in lines.items()]
-    typer.echo(f"{result['model']}, {result['size'][0]}x{result['size'][1]}, {result['dtype']}")
+    length = f", {result['frames']} frames" if result["frames"] else ""
+    typer.echo(f"{result['model']}, {result['size'][0]}x{result['size'][1]}{length}, {result['dtype']}")
     typer.echo(f"Measured on {result['measured_on']}, {result['rounds']} interleaved rounds")
     print_table(["", *(row["name"] for row in result["results"])], (row for row in rows if set(row[1:]) != {"-"}))
-    typer.echo(
-        f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights. Matrix products: "
-        f"{result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
-        f"at best {result['matmul_flops_per_s'] / 1e9:.0f} GFLOP/s (measured)."
-    )
+    typer.echo(f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights.")
+    if result["matmul_flops"] is not None:
+        typer.echo(
+            f"Matrix products: {result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
+            f"at best {result['matmul_flops_per_s'] / 1e9:.0f} GFLOP/s (measured)."
+        )
     remarks = [f"{name} could not run: {why}" for name, why in result["skipped"].items()]
     for remark in (*remarks, *result["report"]["fallbacks"], *result["report"]["notes"]):
         typer.echo(remark)
@@ -57,11 +59,13 @@ def _print_table(result: dict[str, Any]) -> None:
 
 def bench(
     family: Annotated[
-        Literal["flux", "sd3", "sd3.5"] | None,
-        typer.Option(help="Three blocks of this family's real width, with random weights. Default: flux."),
+        Literal["flux", "sd3", "sd3.5", "qwen-image", "wan", "wan-14b", "wan-ti2v"] | None,
+        typer.Option(help="A few blocks of this family's real width, with random weights. Default: flux."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder, in place of --family.")] = None,
     size: Annotated[str, typer.Option(help="512 or WIDTHxHEIGHT.")] = "512",
+    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: 5.")] = None,
+    vae: Annotated[bool, typer.Option("--vae", help="Time the VAE's decode, not the transformer.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Each round times one step of each contender.")] = 7,
     warm: Annotated[bool, typer.Option("--warm", help="Use the usual compile caches, not empty ones.")] = False,
     float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
@@ -80,6 +84,8 @@ def bench(
     width, height = to_size(size)
     if model is not None and family is not None:
         raise OptionError("give --model or --family, not both")
+    if vae and backend:
+        raise OptionError("--backend is for transformers, not for --vae")
     name = None if model is None else local_or_hub(model, "model")
 
     quieten_libraries()
@@ -91,15 +97,23 @@ def bench(
 
         where, precision = loading.placement(device, dtype, options)
         source = None if name is None else loading.ModelSource.inspect(name)
-        pixels_per_token = source.pixels_per_token if source else workloads.PIXELS_PER_TOKEN
+        family = family or "flux"
+        pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
+        frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None
         flags.require_multiple((width, height), pixels_per_token)
+        if frames := frames or (frames_per_token and frames_per_token + 1):
+            flags.require_frames(frames, frames_per_token)
+        latent_frames = 1 + ((frames or 1) - 1) // (frames_per_token or 1)
         if source is None:
-            transformer = workloads.real_width_model(family or "flux", where, precision)
+            timed = (workloads.real_vae if vae else workloads.real_width_model)(family, where, precision)
         else:
-            transformer = source.load(precision).transformer.to(where)
-        inputs = workloads.step_inputs(transformer, height // pixels_per_token, width // pixels_per_token)
+            timed = getattr(source.load(precision), "vae" if vae else "transformer").to(where)
+        if vae:
+            inputs = workloads.decode_inputs(timed, height, width, latent_frames)
+        else:
+            inputs = workloads.step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
         result = run_benchmark(
-            transformer,
+            timed,
             inputs,
             options,
             rounds,
@@ -109,8 +123,9 @@ def bench(
         )
         bars.advance(task)
 
-    label = model or f"{family or 'flux'} at real width, 3 blocks, random weights"
-    result |= {"model": label, "size": [width, height], "cache": "warm" if warm else "cold"}
+    label = model or f"{family} at real width with random weights"
+    result |= {"model": label + (": VAE decode" if vae else ""), "size": [width, height], "frames": frames}
+    result |= {"cache": "warm" if warm else "cold"}
     if as_json:
         typer.echo(json.dumps(result, indent=2))
     else:

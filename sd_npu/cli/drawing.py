@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,13 +16,13 @@ from ..errors import Error
 
 @dataclass(frozen=True)
 class Drawing:
-    pixels: torch.Tensor  # (height, width, 3) in [0, 1]
+    pixels: torch.Tensor  # (frames, height, width, 3) in [0, 1]
     total_s: float
     first_step_s: float  # with prompt encoding, and any compiling and checking
     later_step_s: float | None  # the median
 
-    def picture(self) -> Image.Image:
-        return Image.fromarray((self.pixels * 255).round().byte().numpy())
+    def frames(self) -> list[Image.Image]:
+        return [Image.fromarray((frame * 255).round().byte().numpy()) for frame in self.pixels]
 
     def timing(self) -> str:
         later = "" if self.later_step_s is None else f"{1000 * self.later_step_s:.1f} ms a step; "
@@ -35,7 +35,7 @@ def draw(pipe: Any, request: dict[str, Any], seed: int, bars: Progress, label: s
     clock = [time.perf_counter()]
 
     def after_step(pipe: Any, index: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        synchronize(pipe.device)
+        synchronize(pipe._execution_device)
         clock.append(time.perf_counter())
         bars.update(starting, total=1, completed=1)
         bars.start_task(stepping)
@@ -44,8 +44,8 @@ def draw(pipe: Any, request: dict[str, Any], seed: int, bars: Progress, label: s
 
     # Noise from the CPU, so that a seed gives the same start on every device.
     generator = torch.Generator("cpu").manual_seed(seed)
-    image = pipe(**request, generator=generator, output_type="pt", callback_on_step_end=after_step).images[0]
-    pixels = image.cpu().float().permute(1, 2, 0)
+    output = pipe(**request, generator=generator, output_type="pt", callback_on_step_end=after_step)[0][0]
+    pixels = output.cpu().float().reshape(-1, *output.shape[-3:]).permute(0, 2, 3, 1)
     total = time.perf_counter() - clock[0]
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, use --dtype bf16 or fp32")
@@ -53,10 +53,7 @@ def draw(pipe: Any, request: dict[str, Any], seed: int, bars: Progress, label: s
     return Drawing(pixels, total, first, statistics.median(later) if later else None)
 
 
-def side_by_side(left: Drawing, right: Drawing) -> Image.Image:
-    height, width, _ = left.pixels.shape
-    gap = max(2, width // 64)
-    sheet = Image.new("RGB", (2 * width + gap, height), "white")
-    sheet.paste(left.picture(), (0, 0))
-    sheet.paste(right.picture(), (width + gap, 0))
-    return sheet
+def side_by_side(left: Drawing, right: Drawing) -> list[Image.Image]:
+    frames, height, width, _ = left.pixels.shape
+    gap = torch.ones(frames, height, 2 * max(1, width // 128), 3)
+    return replace(left, pixels=torch.cat([left.pixels, gap, right.pixels], 2)).frames()

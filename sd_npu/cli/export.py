@@ -33,6 +33,7 @@ def export(
         str | None, typer.Option(help="A hub id, a folder or module:callable. Default: the bundled toy Flux.")
     ] = None,
     size: Annotated[list[str] | None, typer.Option(help="512 or WIDTHxHEIGHT. Repeat it for several.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")] = None,
     format: Annotated[
         Literal["aoti", "air"], typer.Option(help="aoti is for `generate --exported`; air is for CANN's atc.")
     ] = "aoti",
@@ -63,8 +64,8 @@ def export(
 
         example: dict[str, Any] = {"sizes": sizes}
         if is_callable:
-            if (device, dtype) != ("auto", "auto"):
-                raise OptionError("module:callable chooses its own device and dtype")
+            if (device, dtype, frames) != ("auto", "auto", None):
+                raise OptionError("module:callable chooses its own device, dtype and frames")
             target, args, kwargs = load_example(name)
             example = {"args": args, "kwargs": kwargs}
         else:
@@ -73,6 +74,9 @@ def export(
             source = loading.ModelSource.inspect(name)
             for pixels in sizes:
                 flags.require_multiple(pixels, source.pixels_per_token)
+            if frames is not None:
+                flags.require_frames(frames, source.frames_per_token)
+                example["kwargs"] = {"num_frames": frames}
             target = source.load(precision).to(where)
         bars.update(task, description="Compiling and checking", advance=1)
         save(target, folder, **example, format=format, kernels=kernels, gelu=gelu)

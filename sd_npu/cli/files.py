@@ -1,6 +1,5 @@
 """Checks the paths that a command is given, and writes files whole or not at all."""
 
-import io
 import os
 import re
 import secrets
@@ -8,11 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import Image
-
 from ..errors import Error, OptionError
 
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _PROBE_BYTES = 64 << 10
 
 
@@ -43,7 +39,7 @@ def _draft(path: Path, content: bytes) -> Iterator[Path]:
             draft.unlink()
 
 
-def check_writable(path: Path, suffixes: Collection[str] = tuple(_FORMATS)) -> None:
+def check_writable(path: Path, suffixes: Collection[str]) -> None:
     """Finds a wrong name, a missing folder or a full disk before the slow work."""
     if path.suffix.lower() not in suffixes:
         raise OptionError(f"cannot write {path}: the name must end in {', '.join(suffixes)}")
@@ -53,12 +49,6 @@ def check_writable(path: Path, suffixes: Collection[str] = tuple(_FORMATS)) -> N
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
     with _draft(path, bytes(_PROBE_BYTES)):
         pass
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
-    encoded = io.BytesIO()
-    picture.save(encoded, _FORMATS[path.suffix.lower()], quality=95)
-    save_file(encoded.getvalue(), path)
 
 
 def save_file(content: bytes, path: Path) -> None:

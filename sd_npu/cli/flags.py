@@ -44,3 +44,12 @@ def require_multiple(size: tuple[int, int], multiple: int) -> None:
         raise OptionError(
             f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}"
         )
+
+
+def require_frames(frames: int, multiple: int | None) -> None:
+    """`multiple` is how many frames a video VAE packs into one, after the first. Pipelines would quietly round."""
+    if multiple is None:
+        raise OptionError("--frames is for video models")
+    if frames % multiple != 1 % multiple:
+        nearest = round((frames - 1) / multiple) * multiple + 1
+        raise OptionError(f"bad --frames {frames}: this model needs a multiple of {multiple}, plus 1; try {nearest}")

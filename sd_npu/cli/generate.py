@@ -1,8 +1,8 @@
-"""`sd-npu generate`: a prompt in, a picture out."""
+"""`sd-npu generate`: a prompt in, a picture or a video out."""
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,17 +11,27 @@ from ..errors import OptionError
 from ..options import Options
 from ..sizes import to_size
 from . import flags
-from .files import check_writable, local_or_hub, save_picture
+from .files import check_writable, local_or_hub, save_file
+from .pictures import STILLS, VIDEOS, encode, read_picture
 from .terminal import progress_bars, quieten_libraries, remarks, warn
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(help='What to draw, such as "a red circle".')],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg or .webp file.")] = Path("out.png"),
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A .png, .jpg or .webp; a .mp4 or .gif. Default: out.png or out.mp4."),
+    ] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")] = None,
     size: Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")] = None,
     guidance: Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")] = None,
+    negative_prompt: Annotated[str | None, typer.Option(help="What not to draw.")] = None,
+    image: Annotated[Path | None, typer.Option(help="A picture to edit, to redraw or to set in motion.")] = None,
+    strength: Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")] = None,
+    fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = 16,
+    offload: Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")] = 0,
     lora: Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")] = None,
     lora_scale: Annotated[float, typer.Option(help="The LoRA's strength.")] = 1.0,
@@ -35,20 +45,18 @@ def generate(
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
 ) -> None:
-    """Draw a picture with an accelerated pipeline, and report what was fused."""
+    """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
-    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
-    if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0)):
-        raise OptionError("--guidance and --lora-scale must be finite numbers")
+    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None and image is None else None
+    if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
+        raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
     if exported is not None and (lora or options != Options(verify=verify)):
         raise OptionError("an export is compiled already: it takes no --lora, --compile, --graph, --kernels or --gelu")
     name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
     lora = lora and local_or_hub(lora, "LoRA")
-    output = output.expanduser()
-    check_writable(output)
-    sheet = output.with_stem(f"{output.stem}.compare")
-    if compare:
-        check_writable(sheet)
+    output = output and output.expanduser()
+    check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
+    picture = None if image is None else read_picture(image)
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -60,15 +68,23 @@ def generate(
         from ..exporting.loading import load_export
         from . import loading
         from .drawing import draw, side_by_side
+        from .request import build_request
 
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
-        source = loading.ModelSource.inspect(name)
-        request: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps, "guidance_scale": guidance}
-        if pixels is not None:
-            flags.require_multiple(pixels, source.pixels_per_token)
-            request["width"], request["height"] = pixels
-        request = {key: value for key, value in request.items() if value is not None}
+        source = loading.ModelSource.inspect(name, with_picture=picture is not None)
+        if source.needs_picture and picture is None:
+            raise OptionError(f"this {source.pipeline.__name__} starts from a picture: give --image")
+        is_video = source.frames_per_token is not None
+        output = output or Path("out.mp4" if is_video else "out.png")
+        sheet = output.with_stem(f"{output.stem}.compare")
+        for path in (output, sheet) if compare else (output,):
+            check_writable(path, (*VIDEOS, *(STILLS if frames == 1 else ())) if is_video else STILLS)
+        settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
+        area = math.prod(TINY_FLUX_SIZE) if model is None else None
+        request = build_request(
+            source, pixels, picture, area, prompt=prompt, strength=strength, num_frames=frames, **settings
+        )
         if lora:
             loading.check_lora(lora)
         if exported is not None:
@@ -77,9 +93,12 @@ def generate(
         bars.advance(loading_task)
         if lora:
             loading.load_lora(pipe, lora, lora_scale)
-        pipe.to(where)
+        if offload:
+            pipe.enable_model_cpu_offload(device=where)
+        else:
+            pipe.to(where)
         bars.advance(loading_task)
-        if guidance is not None and pipe.transformer.config.get("guidance_embeds") is False:
+        if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
             warn("this model takes no guidance, so --guidance has no effect")
 
         stock = draw(pipe, request, seed, bars, "stock", "first step") if compare else None
@@ -90,7 +109,7 @@ def generate(
         compiles = options.compile and exported is None
         ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if compiles else "checking")
 
-    save_picture(ours.picture(), output)
+    save_file(encode(ours.frames(), output.suffix, fps), output)
     if model is None:
         remarks.print(TINY_FLUX_NOTICE, style="dim")
     typer.echo(f"{report(pipe)}\n\nMeasured on {device_name(where)}:")
@@ -104,5 +123,5 @@ def generate(
             else ""
         )
         typer.echo(f"  {ratio}PSNR against stock {psnr(ours.pixels, stock.pixels):.1f} dB")
-        save_picture(side_by_side(stock, ours), sheet)
+        save_file(encode(side_by_side(stock, ours), sheet.suffix, fps), sheet)
     typer.echo(f"Wrote {output}" + (f" and {sheet} (stock on the left)" if compare else ""))

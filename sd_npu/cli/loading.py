@@ -1,6 +1,9 @@
 """Loads what the commands run on. Everything that can be refused from small files is refused before the weights."""
 
+import inspect
+from collections.abc import Collection
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from ..devices import ascend
 from ..devices.choice import pick_device, pick_dtype
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..families import FAMILIES
+from ..families.vae import pixels_per_latent
 from ..options import Options
 from .flags import DTYPE_NAMES
 
@@ -27,35 +31,76 @@ def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torc
     return device, dtype
 
 
+def _taking_a_picture(pipeline: Any, index: dict[str, Any]) -> Any:
+    """The pipeline itself, or its image-to-image twin, which loads from the same files."""
+    if {"image", "control_image"} & set(inspect.signature(pipeline.__call__).parameters):
+        return pipeline
+    if pipeline is diffusers.WanPipeline and index.get("expand_timesteps"):  # TI2V
+        return diffusers.WanImageToVideoPipeline
+    if twin := getattr(diffusers, pipeline.__name__.replace("Pipeline", "Img2ImgPipeline"), None):
+        return twin
+    raise OptionError(f"this {pipeline.__name__} takes no --image; use an image-to-video or editing model")
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A pipeline of a supported family, in a folder or on the hub."""
 
     name: str
+    family: str
+    pipeline: Any
     pixels_per_token: int
+    frames_per_token: int | None  # None for a model of still pictures
 
     @classmethod
-    def inspect(cls, name: str) -> "ModelSource":
+    def inspect(cls, name: str, with_picture: bool = False) -> "ModelSource":
         if Path(name).exists() and not Path(name, "model_index.json").is_file():
             raise OptionError(f"model {name!r} is not a diffusers folder: it has no model_index.json")
         try:
             index = diffusers.DiffusionPipeline.load_config(name)
-            supported = {model.__name__ for family in FAMILIES for model in family.models}
-            if index.get("transformer", [None])[-1] not in supported:
-                families = ", ".join(family.name for family in FAMILIES)
-                raise UnsupportedError(f"model {name!r} is a {index.get('_class_name')}; the families are {families}")
+            families = {model.__name__: family.name for family in FAMILIES for model in family.models}
+            family, pipeline = families.get(index.get("transformer", [None])[-1]), str(index.get("_class_name"))
+            if family is None or not hasattr(diffusers, pipeline):
+                known = ", ".join(family.name for family in FAMILIES)
+                raise UnsupportedError(f"model {name!r} is a {pipeline}; the families are {known}")
             vae = diffusers.AutoencoderKL.load_config(name, subfolder="vae")
         except (OSError, ValueError) as error:
             advice = "" if Path(name).exists() else " Check the name, the network and, if it is gated, `hf auth login`."
             raise Error(f"cannot read model {name!r}: {one_line(error)}{advice}") from error
-        # The VAE halves the picture at each level but the last, and a token is 2 x 2 latent pixels.
-        return cls(name, 2 ** len(vae["block_out_channels"]))
+        if index.get("processor", [None])[-1] and not find_spec("torchvision"):
+            raise UnsupportedError(f"{pipeline} needs torchvision: install the release that matches your torch")
+        chosen = (
+            _taking_a_picture(getattr(diffusers, pipeline), index) if with_picture else getattr(diffusers, pipeline)
+        )
+        frames = (vae.get("scale_factor_temporal") or 4) if family == "Wan" else None
+        return cls(name, family, chosen, 2 * pixels_per_latent(vae), frames)  # a token is 2 x 2 latent pixels
+
+    @property
+    def arguments(self) -> Collection[str]:
+        return inspect.signature(self.pipeline.__call__).parameters
+
+    @property
+    def picture_argument(self) -> str:
+        return "image" if "image" in self.arguments else "control_image"
+
+    @property
+    def edits(self) -> bool:
+        return any(word in self.pipeline.__name__ for word in ("Edit", "Kontext"))
+
+    @property
+    def needs_picture(self) -> bool:
+        return self.picture_argument in self.arguments and "Kontext" not in self.pipeline.__name__
+
+    @property
+    def default_area(self) -> int:
+        return 1024 * 1024 if self.frames_per_token is None else 832 * 480
 
     def load(self, dtype: torch.dtype) -> Any:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
+        dtypes = {"default": dtype, "vae": torch.float32} if self.family == "Wan" else dtype  # as its authors advise
         try:
-            pipe = diffusers.DiffusionPipeline.from_pretrained(self.name, torch_dtype=dtype, use_safetensors=True)
+            pipe = self.pipeline.from_pretrained(self.name, torch_dtype=dtypes, use_safetensors=True)
         except (OSError, ValueError, SafetensorError) as error:
             raise Error(f"cannot load model {self.name!r}: {one_line(error)}") from error
         pipe.set_progress_bar_config(disable=True)

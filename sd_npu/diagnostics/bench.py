@@ -1,6 +1,7 @@
-"""Times one denoising step of eager diffusers, torch.compile and sd_npu on the same weights, interleaved."""
+"""Times a denoising step or a VAE decode of eager diffusers, torch.compile and sd_npu, on one set of weights."""
 
 import copy
+import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from .. import __version__
 from ..api import accelerate, report
 from ..devices.choice import device_name
 from ..errors import one_line
+from ..families.vae import VAES
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import Options
@@ -36,10 +38,16 @@ class _Contender:
     output: Any = None
 
     def step(self) -> None:
-        self.output = self.model(**self.inputs, return_dict=False)[0]
+        self.output = _run(self.model, self.inputs)
 
 
-def _with_compiled_blocks(model: nn.Module) -> nn.Module:
+def _run(model: Any, inputs: dict[str, Any]) -> Tensor:
+    return (model.decode if isinstance(model, VAES) else model)(**inputs, return_dict=False)[0]
+
+
+def _with_compiled_blocks(model: Any) -> nn.Module:
+    if isinstance(model, VAES):
+        model.decoder.compile(dynamic=False)
     for blocks in model.children():
         if isinstance(blocks, nn.ModuleList):
             for block in blocks:
@@ -60,15 +68,15 @@ def _product_rate(x: Tensor, weight: Tensor) -> float:
     return 2 * len(x) * weight.numel() / seconds
 
 
-def _float64_output(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-    wide = {name: x.cpu().double() for name, x in inputs.items()}
-    return copy.deepcopy(model).cpu().double()(**wide, return_dict=False)[0]
+def _float64_output(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    wide = {name: x.cpu().double() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    return _run(copy.deepcopy(model).cpu().double(), wide)
 
 
 @torch.no_grad()
 def run_benchmark(
     model: Any,
-    inputs: dict[str, Tensor],
+    inputs: dict[str, Any],
     options: Options,
     rounds: int,
     float64: bool,
@@ -76,7 +84,7 @@ def run_benchmark(
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
     """The result is ready for `json.dumps`. `announce` is told of each stage as it starts."""
-    device = inputs["hidden_states"].device
+    device, is_vae = model.device, isinstance(model, VAES)
     eager = _Contender(EAGER, model, inputs)
     compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_twin(model)), inputs)
     ours = _Contender(OURS, accelerate(hookless_twin(model), **vars(options)), inputs)
@@ -99,11 +107,13 @@ def run_benchmark(
     if backend:
         announce(f"First call: {BACKEND}")
         settings = {name: value for name, value in vars(options).items() if name != "compile"}
-        whole: Any = torch.compile(hookless_twin(model), backend=Backend(**settings), fullgraph=True, dynamic=False)
+        whole: Any = torch.compile(hookless_twin(model), backend=Backend(**settings), dynamic=False)
         contenders.append(patterns := _Contender(BACKEND, whole, inputs))
         patterns.first_call = start_up + seconds_of(patterns.step, device)
 
-    weight = model.transformer_blocks[0].ff.net[0].proj.weight
+    weight = max(model.parameters(), key=Tensor.numel)
+    if not is_vae:
+        weight = next(x for name, x in model.named_parameters() if re.search(r"blocks.*net.0.proj.weight", name))
     x = torch.randn(4096 if device.type != "cpu" else 768, weight.shape[1]).to(weight)
     rates = []
     for index in range(rounds):
@@ -111,7 +121,7 @@ def run_benchmark(
         first = index % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             contender.times.append(seconds_of(contender.step, device))
-        rates.append(_product_rate(x, weight))
+        rates += [] if is_vae else [_product_rate(x, weight)]
 
     announce("Memory and error")
     exact = _float64_output(model, inputs) if float64 else None
@@ -128,7 +138,7 @@ def run_benchmark(
             "peak_bytes": peak_bytes_of(contender.step, device),
             "error_vs_stock": relative_error(contender.output, eager.output),
             "error_vs_float64": None if exact is None else relative_error(contender.output, exact),
-            "matmul_share": counter.flops / max(rates) / step,
+            "matmul_share": None if is_vae else counter.flops / max(rates) / step,
         }
 
     return {
@@ -138,8 +148,8 @@ def run_benchmark(
         "dtype": str(weight.dtype).removeprefix("torch."),
         "rounds": rounds,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        "matmul_flops": counter.flops,
-        "matmul_flops_per_s": max(rates),
+        "matmul_flops": None if is_vae else counter.flops,
+        "matmul_flops_per_s": max(rates, default=None),
         "results": [row(contender) for contender in contenders],
         "skipped": skipped,
         "report": report(ours.model).to_dict(),

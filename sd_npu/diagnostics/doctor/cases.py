@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from diffusers import AutoencoderKL, AutoencoderKLWan
 from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from ..workloads import random_weights
@@ -52,6 +55,18 @@ BLOCKS: dict[str, tuple[Callable[[], nn.Module], str]] = {
     "SD3 last block": (lambda: JointTransformerBlock(*_SD3, context_pre_only=True), _JOINT),
     "SD3.5 block": (lambda: JointTransformerBlock(*_SD3, qk_norm="rms_norm", use_dual_attention=True), _JOINT),
     "SD3.5 ControlNet block": (lambda: SD3SingleTransformerBlock(*_SD3), "image vector"),
+    "Qwen-Image block": (
+        lambda: QwenImageTransformerBlock(_WIDTH, _HEADS, _HEAD_SIZE),
+        "image text padding vector complex",
+    ),
+    "Wan block": (
+        lambda: WanTransformerBlock(_WIDTH, 4 * _WIDTH, _HEADS, cross_attn_norm=True),
+        "video text six planes",
+    ),
+}
+VAES: dict[str, Callable[[], nn.Module]] = {
+    "AutoencoderKL decoder": lambda: AutoencoderKL(block_out_channels=(64,)),
+    "Wan VAE decoder": lambda: AutoencoderKLWan(base_dim=32, dim_mult=[1, 1], temperal_downsample=[True]),
 }
 
 
@@ -75,6 +90,11 @@ def _inputs(names: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
         "scale": lambda: noise(_HEAD_SIZE),
         "mask": lambda: noise(1, _TOKENS) > 0,
         "bias": lambda: noise(1, _TOKENS),
+        "padding": lambda: noise(1, _TEXT) > -1,
+        "video": lambda: noise(1, _TOKENS, _WIDTH) / 8,
+        "six": lambda: noise(1, 6, _WIDTH),
+        "complex": lambda: tuple(torch.complex(*(table()[:x, ::2] for _ in "ri")) for x in (_IMAGE, _TEXT)),
+        "planes": lambda: tuple(table()[None, :, None, ::2].repeat_interleave(2, -1) for _ in "cs"),
         "table": table,
         "tables": lambda: (table(), table()),
     }

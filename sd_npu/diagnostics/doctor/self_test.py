@@ -23,6 +23,7 @@ from ...ops.selection import select_kernels
 from ...patching.compare import tensors_in
 from ..meters import seconds_of
 from ..metrics import relative_error
+from ..workloads import decode_inputs, random_weights
 from . import cases
 from .child import send
 
@@ -46,9 +47,9 @@ class _Trial:
     def _milliseconds(self, run: Callable[[], Any]) -> float:
         return 1000 * statistics.median(seconds_of(run, self.device) for _ in range(_ROUNDS))
 
-    def _judge(self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any) -> dict[str, Any]:
+    def _judge(self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any, layers: int = 1) -> dict[str, Any]:
         first_call = seconds_of(ours, self.device)
-        error, tolerance = relative_error(_joined(ours()), _joined(exact)), _TOLERANCE[self.dtype]
+        error, tolerance = relative_error(_joined(ours()), _joined(exact)), layers * _TOLERANCE[self.dtype]
         result = {"passed": error <= tolerance, "error": error if error < 1e9 else None, "tolerance": tolerance}
         result |= {"first_call_s": first_call, "ms": self._milliseconds(ours)}
         try:
@@ -78,6 +79,13 @@ class _Trial:
         ours = accelerate(copy.deepcopy(stock), graph=self.graph, kernels=self.kernels, gelu="exact", verify=False)
         return self._judge(lambda: ours(*inputs), lambda: stock(*inputs), exact)
 
+    def vae(self, name: str) -> dict[str, Any]:
+        stock = random_weights(cases.VAES[name], self.device, self.dtype)
+        (latent,) = decode_inputs(stock, 32, 32, frames=2).values()
+        exact = copy.deepcopy(stock).cpu().double().decode(_widened(latent)).sample
+        ours = accelerate(copy.deepcopy(stock), kernels=self.kernels, verify=False)
+        return self._judge(lambda: ours.decode(latent).sample, lambda: stock.decode(latent).sample, exact, layers=3)
+
 
 @torch.no_grad()
 def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
@@ -89,6 +97,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
     trial = _Trial(device, dtype, kernels, graph)
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
+    runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
     send({"measured_on": device_name(device), "dtype": str(dtype).removeprefix("torch."), "cases": list(runs)})
     for name, run in runs.items():
         try:

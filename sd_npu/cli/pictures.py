@@ -1,0 +1,92 @@
+"""Reads a picture as people have them, and encodes pictures and videos."""
+
+import io
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from ..errors import OptionError, one_line
+
+STILLS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+VIDEOS = (".mp4", ".gif")
+# Not all that Pillow knows: some of its readers start other programs.
+_READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_MAX_PIXELS = 120_000_000  # above any camera's
+
+
+def _in_8_bits(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip a deep picture to white."""
+    if picture.mode != "F" and not picture.mode.startswith("I"):
+        return picture
+    import numpy as np
+
+    values = np.nan_to_num(np.asarray(picture, dtype=np.float32)) * (255 if picture.mode == "F" else 1 / 257)
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+
+
+def _in_srgb(picture: Image.Image) -> Image.Image:
+    profile = picture.info.get("icc_profile")
+    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
+    picture = picture if picture.mode in ("L", "CMYK") else picture.convert("RGBA" if alpha else "RGB").convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is ignored, as viewers do
+            srgb = ImageCms.createProfile("sRGB")
+            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
+    picture = picture.convert("RGB")
+    return picture if alpha is None else Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
+
+
+def read_picture(path: Path) -> Image.Image:
+    """Upright and in 8-bit sRGB, on white where it is transparent."""
+    path = path.expanduser()
+    if not path.is_file():
+        raise OptionError(f"cannot read the picture {path}: there is no such file")
+    too_large = OptionError(f"the picture {path} is too large: the limit is {_MAX_PIXELS // 10**6} megapixels")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path, formats=_READABLE) as picture:
+                if picture.width * picture.height > _MAX_PIXELS:
+                    raise too_large
+                return _in_srgb(_in_8_bits(ImageOps.exif_transpose(picture)))
+    except OptionError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
+        raise OptionError(f"the picture {path} is damaged, or is none of {', '.join(_READABLE)}") from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise OptionError(f"the picture {path} is damaged or unreadable: {one_line(error)}") from error
+
+
+def _as_mp4(frames: Sequence[Image.Image], fps: int) -> bytes:
+    import imageio_ffmpeg
+
+    with tempfile.TemporaryDirectory() as folder:  # a name of ours: ffmpeg reads protocols and options into names
+        file = Path(folder, "video.mp4")
+        # H.264 in 4:2:0, which every player takes, needs even sides.
+        writer = imageio_ffmpeg.write_frames(str(file), frames[0].size, fps=fps, quality=8, macro_block_size=2)
+        writer.send(None)
+        for frame in frames:
+            writer.send(frame.tobytes())
+        writer.close()
+        return file.read_bytes()
+
+
+def encode(frames: Sequence[Image.Image], suffix: str, fps: int) -> bytes:
+    if suffix.lower() == ".mp4":
+        return _as_mp4(frames, fps)
+    encoded = io.BytesIO()
+    if suffix.lower() == ".gif":
+        # GIF counts in hundredths of a second. Rounding each frame's end, not its length, keeps the speed.
+        ends = [10 * round(100 * index / fps) for index in range(len(frames) + 1)]
+        lengths = [end - start for start, end in pairwise(ends)]
+        frames[0].save(encoded, "GIF", save_all=True, append_images=frames[1:], duration=lengths, loop=0)
+    else:
+        frames[0].save(encoded, STILLS[suffix.lower()], quality=95)
+    return encoded.getvalue()
