@@ -6,6 +6,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import pytest
 import torch
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from torch._inductor import config as inductor_config
 
 from sd_npu.devices.choice import pick_device
@@ -65,3 +66,11 @@ def _quick_inductor(request):
 @pytest.fixture
 def device():
     return models.DEVICE
+
+
+@pytest.fixture(autouse=True)
+def _small_references(monkeypatch):
+    """Qwen-Image's editing pipelines would enlarge every reference picture to a megapixel."""
+    for module in (pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus):
+        stock = module.calculate_dimensions
+        monkeypatch.setattr(module, "calculate_dimensions", lambda _, ratio, stock=stock: stock(48 * 48, ratio))

@@ -28,9 +28,11 @@ def options(monkeypatch):
     return {"graph": "aclgraph", "graph_config": config}
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
 def test_as_accurate_as_stock_at_several_sizes(family, options):
-    stock = models.make_harsh(make_model(family, num_layers=2)).half()
+    stock = models.make_harsh(make_model(family, num_layers=2)).to(
+        torch.bfloat16 if family == "qwen-image" else torch.half
+    )
     model = accelerate(copy.deepcopy(stock), compile="blocks", **options)
     for rows in (4, 5, 6) if family == "flux" else (4,):
         models.assert_as_accurate_as_stock(model, stock, rows=rows)

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 import torch_npu
 from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 import sd_npu
 from sd_npu.compiler.ge import repairs
@@ -40,9 +42,11 @@ def test_flux_is_as_accurate_as_stock(chip):
     assert any("npu_rotary_mul ran on plain torch" in note for note in summary(model)["notes"]) == (chip == "310P")
 
 
-@pytest.mark.parametrize(("family", "compile"), [("sd3.5", "blocks"), ("flux", "model")])
+@pytest.mark.parametrize(
+    ("family", "compile"), [("sd3.5", "blocks"), ("flux", "model"), ("qwen-image", "model"), ("wan", "model")]
+)
 def test_in_float32_with_a_batch(family, compile):
-    stock = make_model(family, **(ONE_OF_EACH if family == "flux" else {}))
+    stock = make_model(family, **{"flux": ONE_OF_EACH, "sd3.5": {}}.get(family, {"num_layers": 1}))
     model = accelerate(copy.deepcopy(stock), compile=compile, graph="ge")
     models.assert_as_accurate_as_stock(model, stock, batch=2)
     assert graphs(model) == {("ge", True)}
@@ -248,12 +252,21 @@ REAL_WIDTH = {
     "SD3.5 dual attention": lambda: JointTransformerBlock(1536, 24, 64, qk_norm="rms_norm", use_dual_attention=True),
     "SD3 last": lambda: JointTransformerBlock(1536, 24, 64, context_pre_only=True),
     "SD3.5 ControlNet": lambda: SD3SingleTransformerBlock(2432, 38, 64),
+    "Qwen-Image": lambda: QwenImageTransformerBlock(3072, 24, 128),
+    "Wan": lambda: WanTransformerBlock(5120, 13824, 40, cross_attn_norm=True, added_kv_proj_dim=5120),
 }
 
 
 def at_real_width(kind, dtype):
     with torch.device("meta"):
         block = REAL_WIDTH[kind]().to(dtype)
+        if kind == "Wan":
+            video, context, temb = (torch.empty(1, length, 5120, dtype=dtype) for length in (32760, 769, 6))
+            return block, [video, context, temb, [torch.empty(1, 32760, 1, 128)] * 2]
+        if kind == "Qwen-Image":
+            image, text, temb = (torch.empty(1, *x, 3072, dtype=dtype) for x in ([4096], [128], []))
+            tables = [torch.empty(tokens, 64, dtype=torch.complex64) for tokens in (4096, 128)]
+            return block, [image, text, torch.empty(1, 128, dtype=torch.bool), temb, tables]
         width, batch = block.attn.query_dim, 1 if "Flux" in kind else 2
         image, text, temb = (torch.empty(batch, *x, width, dtype=dtype) for x in ([4096], [512], []))
         tables = [(torch.empty(4608, 128), torch.empty(4608, 128))] if "Flux" in kind else []
@@ -269,7 +282,7 @@ def test_every_block_lowers_at_real_width_as_one_graph(chip, kind):
     (graph,) = engine.loaded
     attention = {"310P": "PromptFlashAttention", "950": "FlashAttentionScore"}.get(chip, "FusedInferAttentionScore")
     assert graph.types[attention] == summary(block)["fusions"]["attention"]
-    assert graph.types["RotaryPositionEmbedding"] == (2 if "Flux" in kind and chip != "310P" else 0)
+    assert graph.types["RotaryPositionEmbedding"] == (2 if "SD3" not in kind and chip != "310P" else 0)
     assert "RotaryMul" not in graph.types
 
 

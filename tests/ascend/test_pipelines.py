@@ -9,8 +9,9 @@ from diffusers.models import normalization
 import sd_npu
 from sd_npu.ops import selection
 from sd_npu.patching import session
-from tests import models, operators
+from tests import models, operators, pipelines
 from tests.ascend.rig import kernels as rig
+from tests.loras import make_lora
 from tests.models import accelerate, denoise, make_inputs, make_model, make_pipeline, run, summary
 
 
@@ -29,11 +30,25 @@ def test_a_pipeline_equals_stock_at_every_step(chip, family, gelu):
     assert any("approximation" in note for note in result["notes"]) == fast
 
 
+@models.fp16_warning_expected
 @pytest.mark.parametrize("family", models.MODELS)
 @pytest.mark.parametrize("batch", [1, 2])
 def test_accuracy_with_peaked_attention_and_outliers(chip, dtype, family, batch):
     stock = models.make_harsh(make_model(family)).to(dtype)
     models.assert_as_accurate_as_stock(accelerate(copy.deepcopy(stock), kernels="ascend"), stock, batch=batch)
+
+
+@pytest.mark.parametrize("graph", ["none", "ge"])
+@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Qwen-Image Edit 2511", "Wan TI2V from a picture"])
+def test_variants_with_a_lora_and_offload(case, graph):
+    pipe, request = pipelines.make_case(case, num_layers=1)
+    plain = denoise(pipe, **request)
+    pipe.load_lora_weights(make_lora(pipe.transformer, 1))
+    want = denoise(pipe, **request)
+    models.assert_differs(want, plain)
+    accelerate(pipe, kernels="ascend", compile="blocks", graph=graph).enable_model_cpu_offload(device=models.DEVICE)
+    models.assert_same_at_every_step(denoise(pipe, **request), want)
+    assert {(group["graph"], group["checked"]) for group in summary(pipe)["blocks"]} == {(graph, True)}
 
 
 @pytest.mark.parametrize("kind", operators.MASKS)
@@ -47,9 +62,9 @@ def test_masks_in_flux(chip, kind):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
 def test_the_report_counts_the_vendor_calls_that_were_made(family):
-    model = sd_npu.accelerate(make_model(family).half(), kernels="ascend", verify=False)
+    model = sd_npu.accelerate(make_model(family).bfloat16(), kernels="ascend", verify=False)
     run(model)
     fusions = summary(model)["fusions"]
     names = {"rms_norm": "npu_rms_norm", "rope": "npu_rotary_mul", "gelu": "npu_fast_gelu"}

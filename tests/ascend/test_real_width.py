@@ -6,12 +6,16 @@ import sys
 import diffusers
 import pytest
 import torch
+import torch.nn.functional as F
+from accelerate import init_empty_weights
+from diffusers.models import normalization
 from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
 from sd_npu.compiler import aten
+from sd_npu.diagnostics import workloads
 from sd_npu.patching.whereabouts import sessions_of
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary
@@ -52,6 +56,55 @@ def test_cost_of_a_block_at_1024_px(build, shape, kernels, megabytes):
     assert trace.kernels.count("npu_fused_infer_attention_score") == 1
     assert len(trace.kernels) <= kernels
     assert trace.megabytes <= megabytes
+
+
+@pytest.mark.parametrize(
+    ("family", "frames", "megabytes"),
+    [("qwen-image", 1, 840), ("wan", 21, 3730), ("wan-14b", 21, 10250), ("wan-ti2v", 21, 11000)],
+)
+def test_cost_of_a_qwen_image_or_wan_block(family, frames, megabytes, monkeypatch):
+    """One block as its model calls it, at 1024 px, or at 21 latent frames of 1,560 tokens.
+
+    Stock has what it would have on an NPU: one attention kernel, and npu_rms_norm wherever diffusers calls it.
+    """
+
+    def second_block():
+        trace, marks = Trace(), []
+        block = next(x for x in model.children() if isinstance(x, torch.nn.ModuleList))[1]
+
+        def mark(*_):
+            marks.append(len(trace.calls))
+
+        with block.register_forward_pre_hook(mark), block.register_forward_hook(mark), trace:
+            run(model, inputs)
+        trace.calls = trace.calls[slice(*marks)]
+        return trace
+
+    one_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda query, key, value, **_: one_kernel(query, key, value)[0]
+    )
+    monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: True)
+    model = with_no_values(family, torch.bfloat16, "meta")
+    inputs = workloads.step_inputs(model, *((64, 64) if frames == 1 else (30, 52)), frames)
+    stock = second_block()
+    sd_npu.accelerate(model, kernels="ascend", compile=False, verify=False)
+    ours = second_block()
+    print("counted:", *(f"{len(x.kernels)} kernels, {x.megabytes:.0f} MB;" for x in (stock, ours)))
+    assert ours.megabytes <= megabytes < stock.megabytes
+
+
+def with_no_values(family, dtype, device):
+    """Qwen-Image's tables, which are no buffers, stay on the host, as after `.to(device)`."""
+    cls, config = workloads._REAL_WIDTHS[family]
+    with init_empty_weights(include_buffers=False):
+        model = cls(**config)
+    for module in model.modules():
+        for name, x in module.named_parameters(recurse=False):
+            module._parameters[name] = torch.empty(x.shape, dtype=dtype, device=device)
+        for name, x in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.empty(x.shape, dtype=x.dtype, device=device)
+    return model
 
 
 @pytest.mark.parametrize("cls", [FluxSingleTransformerBlock, FluxTransformerBlock])
@@ -105,6 +158,27 @@ def test_nothing_reaches_the_device_that_it_cannot_take(chip, family, mask):
     assert trace.kernels.count("npu_rms_norm") == summary(model)["fusions"]["rms_norm"] > 0
 
 
+@pytest.mark.parametrize("family", ["qwen-image", "wan", "wan-ti2v"])
+def test_nor_does_it_with_qwen_image_and_wan(chip, family, monkeypatch):
+    monkeypatch.setattr(torch, "as_tensor", lambda x, device: torch.full((), x, device=device))  # it would need a card
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = with_no_values(family, torch.float32 if chip == "310P" else torch.bfloat16, "npu:0")
+        inputs = workloads.step_inputs(model, 30, 52, 2)
+        if family == "qwen-image":
+            inputs["encoder_hidden_states_mask"] = torch.ones(1, 128, dtype=torch.long, device="npu:0")
+        sd_npu.accelerate(model)
+        with Trace() as trace:
+            assert run(model, inputs).device.type == "npu"
+    assert trace.offences() == set()
+    assert trace.kernels.count("npu_rms_norm") >= summary(model)["fusions"]["rms_norm"] > 0
+    masks = [
+        call.kwargs.get("atten_mask")
+        for call in trace.calls
+        if call.name.startswith("npu_") and "attention" in call.name
+    ]
+    assert len(set(map(id, masks))) <= 1
+
+
 def test_tables_and_masks_are_prepared_once_a_forward():
     with FakeTensorMode():
         model, inputs = real_width("flux", torch.bfloat16, blocks=3)
@@ -132,7 +206,7 @@ def test_float64_tables_and_channels_last_stop_at_the_host():
 def test_under_transfer_to_npu_cuda_takes_the_npu_path():
     """In a process of its own, since that import rewrites torch."""
     script = """
-import torch, sd_npu
+import torch, sd_npu.api
 from torch_npu.contrib import transfer_to_npu
 from torch._subclasses import FakeTensorMode
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock

@@ -4,7 +4,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -14,40 +13,15 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.cli import main
 from tests import models
+from tests.commands import QUICK, assert_refused
 from tests.loras import make_lora
 from tests.test_tiny_flux import shows
-
-QUICK = ("--compile", "false", "--steps", "2")
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs sd-npu in an empty folder, and returns its status, stdout and stderr."""
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", ["sd-npu", name, "--device", str(models.DEVICE), *map(str, arguments)])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
 def toy(tmp_path):
     return shutil.copytree(sd_npu.tiny_flux_path(), tmp_path / "模型 [copy]")
-
-
-def assert_refused(result, cause):
-    status, out, err = result
-    assert status != 0
-    assert (out, len(err.splitlines())) == ("", 1)
-    assert cause in err
-    assert os.listdir() == []
 
 
 def test_the_default_path_end_to_end(tmp_path):
@@ -202,7 +176,7 @@ def test_bench(command, toy):
     ("arguments", "cause"),
     [
         (["--size", "500"], "multiples of 16"),
-        (["--family", "wan"], "'wan'"),
+        (["--family", "sdxl"], "'sdxl'"),
         (["--family", "sd3", "--model", "."], "not both"),
     ],
 )

@@ -95,7 +95,7 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     (file,) = tmp_path.iterdir()
     results = json.loads(file.read_text())["self_test"]
-    assert [x["name"] for x in results] == [*cases.OPERATORS, *cases.BLOCKS]
+    assert [x["name"] for x in results] == [*cases.OPERATORS, *cases.BLOCKS, *cases.VAES]
     assert all(x["passed"] and x["ms"] > 0 for x in results)
     assert not any(private in file.read_text() for private in (str(tmp_path), str(Path.home()) + "/"))
 

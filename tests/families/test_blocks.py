@@ -10,6 +10,7 @@ from tests.models import accelerate, assert_differs, assert_same, make_inputs, m
 from tests.operators import noise
 
 
+@models.fp16_warning_expected
 @pytest.mark.parametrize("family", models.MODELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

@@ -2,43 +2,30 @@
 
 import diffusers
 import pytest
-import torch
 
 from tests import models
 from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_model, make_pipeline
-
-PICTURE = torch.rand(1, 3, 32, 48, generator=torch.Generator().manual_seed(4))
-HOLE = (PICTURE[:, :1] > 0.5).float()
-EDIT = {"image": PICTURE, "strength": 0.7}
-CASES = {
-    "dev": ("flux", None, {}, {}),
-    "schnell": ("flux", None, {"guidance_embeds": False}, {}),
-    "batch": ("flux", None, {}, {"batch": 2}),
-    "true CFG": ("flux", None, {}, {"negative": True, "true_cfg_scale": 3.0}),
-    "img2img": ("flux", "FluxImg2ImgPipeline", {}, EDIT),
-    "inpaint": ("flux", "FluxInpaintPipeline", {}, EDIT | {"mask_image": HOLE}),
-    "Fill": (
-        "flux",
-        "FluxFillPipeline",
-        {"in_channels": 96, "out_channels": 16},
-        {"image": PICTURE, "mask_image": HOLE},
-    ),
-    "Kontext": ("flux", "FluxKontextPipeline", {}, {"image": PICTURE, "max_area": 32 * 48, "_auto_resize": False}),
-    "SD3": ("sd3", None, {}, {"batch": 2}),
-    "SD3.5": ("sd3.5", None, {}, {"guidance_scale": 1.0}),
-    "SD3.5 skip-layer guidance": ("sd3.5", None, {}, {"skip_guidance_layers": [1], "skip_layer_guidance_stop": 1.0}),
-    "SD3.5 img2img": ("sd3.5", "StableDiffusion3Img2ImgPipeline", {}, EDIT),
-}
+from tests.pipelines import CASES, PICTURE, make_case
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_pipeline(case):
-    family, name, config, request = CASES[case]
-    pipe = make_pipeline(family, name and getattr(diffusers, name), make_model(family, **config))
+def assert_equal_to_stock(pipe, **request):
     want = denoise(pipe, **request)
     assert_same_at_every_step(denoise(accelerate(pipe), **request), want)
     assert all(group["checked"] for group in models.summary(pipe)["blocks"])
     assert not models.summary(pipe)["left_stock"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_pipeline(case):
+    pipe, request = make_case(case)
+    assert_equal_to_stock(pipe, **request)
+
+
+def test_wans_two_transformers_each_use_their_own_weights():
+    pipe = make_pipeline("wan", transformer_2=models.randomise(make_model("wan"), seed=5), boundary_ratio=0.7)
+    assert_differs(denoise(pipe), denoise(make_pipeline("wan")))
+    assert_equal_to_stock(pipe)
+    assert sum(group["count"] for group in models.summary(pipe)["blocks"]) == 4
 
 
 def flux_controlnet():
@@ -59,9 +46,18 @@ def sd35_controlnet():
     return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**config)
 
 
+def qwen_controlnet():
+    return diffusers.QwenImageControlNetPipeline, diffusers.QwenImageControlNetModel(**models.QWEN)
+
+
 @pytest.mark.parametrize(
     ("family", "build", "blocks"),
-    [("flux", flux_controlnet, 8), ("sd3.5", sd3_controlnet, 6), ("sd3.5", sd35_controlnet, 6)],
+    [
+        ("flux", flux_controlnet, 8),
+        ("sd3.5", sd3_controlnet, 6),
+        ("sd3.5", sd35_controlnet, 6),
+        ("qwen-image", qwen_controlnet, 4),
+    ],
 )
 def test_a_controlnet_is_accelerated_too_and_still_steers(family, build, blocks):
     cls, controlnet = build()

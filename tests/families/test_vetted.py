@@ -2,21 +2,25 @@ import functools
 
 import pytest
 import torch
-from diffusers.models import activations, attention, attention_processor, normalization
-from diffusers.models.transformers import transformer_flux, transformer_sd3
+from diffusers.models import activations, attention, attention_processor, normalization, resnet, upsampling
+from diffusers.models.autoencoders import autoencoder_kl_qwenimage, autoencoder_kl_wan, vae
+from diffusers.models.transformers import transformer_flux, transformer_qwenimage, transformer_sd3, transformer_wan
 
 import sd_npu
 from sd_npu.families import vetted
 from tests.models import accelerate, assert_differs, assert_same, make_model, run, summary
 
-HOMES = (activations, attention, attention_processor, normalization, transformer_flux, transformer_sd3)
+HOMES = (activations, attention, attention_processor, normalization, resnet, upsampling)
+HOMES += (transformer_flux, transformer_sd3, transformer_qwenimage, transformer_wan)
+HOMES += (vae, autoencoder_kl_wan, autoencoder_kl_qwenimage)
 
 
 @pytest.mark.parametrize("name", vetted.DIGESTS)
 def test_the_installed_diffusers_is_one_that_was_read(name):
     top, *rest = name.split(".")
-    function = functools.reduce(getattr, rest, next(getattr(home, top) for home in HOMES if hasattr(home, top)))
-    assert vetted.digest(function) in vetted.DIGESTS[name]
+    functions = [functools.reduce(getattr, rest, getattr(home, top)) for home in HOMES if hasattr(home, top)]
+    assert functions
+    assert {vetted.digest(function) for function in functions} <= vetted.DIGESTS[name]
 
 
 def test_the_digest_ignores_wording_but_not_meaning():

@@ -1,6 +1,7 @@
 """Whatever else is attached to a model keeps working, whichever came first."""
 
 import copy
+import re
 
 import accelerate as hf_accelerate
 import pytest
@@ -11,7 +12,7 @@ from diffusers.models.attention_processor import SD3IPAdapterJointAttnProcessor2
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 
 import sd_npu
-from tests import models
+from tests import models, pipelines
 from tests.models import accelerate, assert_differs, assert_same, denoise, make_model, make_pair, run, summary
 from tests.operators import noise
 
@@ -20,25 +21,25 @@ def halve(output):
     return output / 2 if isinstance(output, torch.Tensor) else tuple(x if x is None else x / 2 for x in output)
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
 def test_a_hook_on_any_module_takes_effect_and_fires_once_even_during_the_check(family):
     model, stock = make_model(family), make_model(family)
     for name, _ in stock.named_modules():
-        if not name.startswith(("transformer_blocks.0", "transformer_blocks.2", "single_transformer_blocks.0")):
+        if not re.match(r"\w*blocks\.[02]|pos_embed$|condition_embedder", name):
             continue
         accelerate(model)
         seen, outputs = ([], []), []
         for target, shapes in zip((model, stock), seen, strict=True):
 
             def hook(module, args, output, shapes=shapes):
-                shapes.append([x.shape for x in args])
+                shapes.append([getattr(x, "shape", type(x)) for x in args])
                 return halve(output)
 
             with target.get_submodule(name).register_forward_hook(hook):
-                outputs.append(run(target))
+                outputs.append(run(target, models.make_inputs(target, per_token=True)))
         assert seen[0] == seen[1], name
         assert models.error(*outputs) <= 1e-5, name
-        assert summary(model)["fusions"]["gated_residual"] >= 10
+        assert summary(model)["fusions"]["gated_residual"] >= {"qwen-image": 8, "wan": 4}.get(family, 10)
 
 
 class Halve(ModelHook):
@@ -103,6 +104,16 @@ def test_it_works_in_either_order_and_survives_restore(attachment, order):
     assert summary(pipe)["fusions"]["attention"] == 4
     assert all(group["checked"] for group in summary(pipe)["blocks"])
     assert torch.equal(denoise(sd_npu.restore(pipe)), want)
+
+
+@pytest.mark.parametrize("attachment", ["sequential offload", "group offload", "leaf offload", "layerwise casting"])
+@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Wan TI2V from a picture"])
+def test_qwen_image_and_wan_under_offload(case, attachment):
+    pipe, request = pipelines.make_case(case)
+    ATTACHMENTS[attachment](pipe)
+    want = denoise(pipe, **request)
+    models.assert_same_at_every_step(denoise(accelerate(pipe), **request), want)
+    assert [group["checked"] for group in summary(pipe)["blocks"]] == [True]
 
 
 def test_removing_hooks_that_came_first_leaves_ours_in_place():

@@ -36,6 +36,10 @@ def follow(family, stages, compile, accelerate_after=0):
         yield pipe
 
 
+def scale_argument(family):
+    return "attention_kwargs" if family in ("qwen-image", "wan") else "joint_attention_kwargs"
+
+
 def load(seed, name, **options):
     def stage(pipe):
         stock = type(pipe.transformer).from_config(pipe.transformer.config)
@@ -47,13 +51,19 @@ def load(seed, name, **options):
 @pytest.mark.parametrize("accelerate_after", [0, 1])
 @pytest.mark.parametrize(
     ("family", "compile"),
-    [("flux", False), ("sd3.5", False), pytest.param("flux", "blocks", marks=pytest.mark.inductor)],
+    [
+        ("flux", False),
+        ("sd3.5", False),
+        ("qwen-image", False),
+        ("wan", False),
+        pytest.param("flux", "blocks", marks=pytest.mark.inductor),
+    ],
 )
 def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after):
     stages = [
         (load(1, "a"), {}, True),
         (lambda pipe: pipe.set_adapters("a", 0.5), {}, True),
-        (lambda pipe: None, {"joint_attention_kwargs": {"scale": 0.3}}, True),
+        (lambda pipe: None, {scale_argument(family): {"scale": 0.3}}, True),
         (load(2, "b"), {}, True),
         (lambda pipe: pipe.set_adapters("a"), {}, True),
         (lambda pipe: pipe.fuse_lora(), {}, False),

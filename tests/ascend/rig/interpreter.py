@@ -56,9 +56,15 @@ def matmul(a, b, bias=None, offset_w=None, transpose_x1=False, transpose_x2=Fals
 
 
 def convolution(x, weight, bias, offset_w, strides, pads, dilations, groups, data_format, **_):
-    need(data_format == "NCHW", "another format")
-    top, bottom, left, right = pads
-    return F.conv2d(F.pad(x, (left, right, top, bottom)), weight, bias, strides[2:], 0, dilations[2:], groups)
+    need(data_format == ("NCHW" if x.ndim == 4 else "NCDHW"), "another format")
+    last_axis_first = [pad for axis in reversed(range(x.ndim - 2)) for pad in pads[2 * axis : 2 * axis + 2]]
+    convolve = F.conv2d if x.ndim == 4 else F.conv3d
+    return convolve(F.pad(x, last_axis_first), weight, bias, strides[2:], 0, dilations[2:], groups)
+
+
+def select(condition, first, second):
+    need(first.dtype == second.dtype and condition.dtype == torch.bool, "mixed dtypes")
+    return torch.where(condition, first, second)
 
 
 def strided_slice(x, begin, end, axes, strides, **masks):
@@ -143,6 +149,7 @@ NODES = {
     "Fill": lambda dims, value: value.reshape(()).expand(dims.tolist()),
     "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype),
     "MaskedFill": lambda x, mask, value: torch.where(mask, value.to(x.dtype), x),
+    "SelectV2": select,
     "Add": pointwise(torch.add),
     "Sub": pointwise(torch.sub),
     "Mul": pointwise(torch.mul),
@@ -168,12 +175,14 @@ NODES = {
     "Swish": arithmetic(lambda x, scale: x * torch.sigmoid(scale * x)),
     "GeluV2": arithmetic(lambda x, approximate="none": F.gelu(x, approximate=approximate)),
     "SoftmaxV2": arithmetic(lambda x, axes, **_: x.softmax(*axes)),
+    "ReduceMean": lambda x, *axes, **attributes: reduction(torch.mean)(x.double(), *axes, **attributes).to(x.dtype),
     "ReduceAny": reduction(torch.any),
     "ReduceAll": reduction(torch.all),
     "MatMul": arithmetic(matmul),
     "MatMulV2": arithmetic(matmul),
     "BatchMatMul": arithmetic(matmul),
     "Conv2D": arithmetic(convolution),
+    "Conv3D": arithmetic(convolution),
     "LayerNormV4": layer_norm,
     "FastGelu": kernels.npu_fast_gelu,
     "RmsNorm": kernels.npu_rms_norm,

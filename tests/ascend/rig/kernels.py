@@ -72,6 +72,18 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
     return rounded(wide(x) * rstd * wide(gamma), x.dtype), rounded(rstd, torch.float32)
 
 
+@operator("A2", "310P")
+def npu_group_norm_silu(x, weight, bias, group, eps=1e-5):
+    need(2 <= x.ndim <= 8 and x.numel() > 0 and x.shape[1] % group == 0, "2 to 8 non-empty dims, and whole groups")
+    need(weight.dtype == bias.dtype and weight.dtype in (x.dtype, torch.float32), "weights at least as wide as x")
+    need(weight.shape == bias.shape == x.shape[1:2], "one weight and one bias a channel")
+    groups = wide(x).reshape(len(x), group, -1)
+    mean, rstd = groups.mean(-1), 1 / np.sqrt(groups.var(-1) + eps)
+    channels = ((groups - mean[..., None]) * rstd[..., None]).reshape(*x.shape[:2], -1)
+    y = (channels * wide(weight)[:, None] + wide(bias)[:, None]).reshape(x.shape)
+    return tuple(rounded(part, x.dtype) for part in (y / (1 + np.exp(-y)), mean, rstd))
+
+
 @operator("A2", "A3", "310P")
 def npu_fast_gelu(x):
     need(x.ndim <= 8, "8 dims at most")

@@ -1,0 +1,126 @@
+"""The commands on Wan and Qwen-Image, from text to decoded frames."""
+
+import json
+import shutil
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests import commands, saved_pipelines
+from tests.cli.test_pictures import CLEAN, VARIANTS
+from tests.commands import QUICK, assert_refused, json_of
+
+SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = {}
+    return lambda name: (
+        made.get(name) or made.setdefault(name, saved_pipelines.save(name, tmp_path_factory.mktemp("m")))
+    )
+
+
+@pytest.fixture
+def photo(tmp_path):
+    CLEAN.resize((131, 77)).save(tmp_path / "odd size.png")
+    return tmp_path / "odd size.png"
+
+
+def assert_matches_stock(result):
+    status, out, err = result
+    assert status == 0, err
+    assert float(out.partition("PSNR against stock ")[2].split()[0]) > 80
+    assert "left stock" not in out
+    assert "norms with SiLU" in out
+
+
+def test_text_to_video_with_two_offloaded_transformers(command, folder):
+    video = ("--frames", 9, "--fps", 12, "--offload", "--compare")
+    assert_matches_stock(command("generate", "a red circle", "--model", folder("wan"), *SMALL, *video))
+    facts, *frames = imageio_ffmpeg.read_frames("out.mp4")
+    assert (facts["fps"], facts["size"], len(frames)) == (12, (64, 32), 9)
+
+
+@pytest.mark.parametrize("name", ["wan image to video", "wan ti2v"])
+def test_image_to_video(command, folder, photo, name):
+    video = ("--image", photo, "--frames", 5, "-o", "动画.gif", "--compare")
+    assert_matches_stock(command("generate", "a red circle", "--model", folder(name), *SMALL, *video))
+    assert (Image.open("动画.gif").size, Image.open("动画.gif").n_frames) == ((64, 32), 5)
+
+
+def test_qwen_image_draws_and_redraws(command, folder, photo):
+    pictures = []
+    for extra in ((), ("--negative-prompt", "blurred"), ("--image", photo, "--strength", 0.5)):
+        assert_matches_stock(
+            command("generate", "红色的圆", "--model", folder("qwen-image"), *SMALL, "--compare", *extra)
+        )
+        pictures.append(Image.open("out.png").tobytes())
+    assert len(set(pictures)) == 3
+
+
+def test_a_turned_picture_gives_what_an_upright_one_gives(command, tmp_path):
+    stored, options, _ = VARIANTS["rotated left"]
+    stored.save(tmp_path / "turned.png", exif=options["exif"])
+    CLEAN.save(tmp_path / "upright.png")
+    results = []
+    for name in ("turned.png", "upright.png"):
+        assert command("generate", "a red circle", *QUICK, "--image", tmp_path / name)[0] == 0
+        results.append(np.asarray(Image.open("out.png")))
+    assert np.array_equal(*results)
+    assert results[0].shape == (56, 72, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("wan", ["--frames", 6], "try 5"),
+        ("wan", ["-o", "out.png"], ".mp4"),
+        ("wan", ["--image", "PHOTO"], "takes no --image"),
+        ("wan", ["--image", "nothing.png"], "nothing.png: there is no such file"),
+        ("wan image to video", [], "give --image"),
+        ("wan ti2v", ["--size", 48], "multiples of 32"),
+        ("qwen-image", ["--frames", 5], "--frames"),
+        ("qwen-image", ["-o", "out.mp4"], ".png"),
+        ("qwen-image", ["--strength", 0.5], "takes no --strength"),
+    ],
+)
+def test_bad_input_ends_in_one_line(command, folder, photo, name, arguments, cause):
+    arguments = [photo if x == "PHOTO" else x for x in arguments]
+    assert_refused(command("generate", "a red circle", "--model", folder(name), *arguments), cause)
+
+
+@pytest.mark.parametrize("name", ["wan", "qwen-image"])
+@pytest.mark.parametrize("part", [[], ["--vae"]], ids=["transformer", "VAE"])
+def test_bench(command, folder, name, part):
+    with torch.compiler.set_stance("force_eager"):  # the compiled contender has its test on Flux
+        status, out, err = command(
+            "bench", "--model", folder(name), *SMALL[:-2], "--rounds", 1, "--warm", "--json", *part
+        )
+    assert status == 0, err
+    result = json.loads(out)
+    assert 0 < result["results"][-1]["error_vs_stock"] < 1e-5
+    assert result["frames"] == (5 if name == "wan" else None)
+
+
+def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command, folder, photo, tmp_path, monkeypatch):
+    edit = shutil.copytree(folder("qwen-image"), tmp_path / "edit")
+    index = json.loads((edit / "model_index.json").read_text())
+    index |= {"_class_name": "QwenImageEditPipeline", "processor": ["transformers", "Qwen2VLProcessor"]}
+    (edit / "model_index.json").write_text(json.dumps(index))
+    monkeypatch.setattr("sd_npu.cli.loading.find_spec", lambda name: None)
+    assert_refused(command("generate", "make it snow", "--model", edit, "--image", photo), "needs torchvision")
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [pytest.param("wan", {"host sync"}, marks=pytest.mark.slow), ("qwen-image", {"host sync", "complex"})],
+)
+def test_audit(folder, name, kinds):
+    result = json_of(commands.command("audit", folder(name), "--size", 32, "--json"))
+    assert result["complete"], result["not_checked"]
+    assert {problem["kind"] for problem in result["problems"]} == kinds
+    assert "aten.conv3d.default" in {operator["name"] for operator in result["operators"]}

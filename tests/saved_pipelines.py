@@ -1,0 +1,54 @@
+"""Tiny Wan and Qwen-Image pipelines with their real tokenizers and text encoders, as `from_pretrained` finds them."""
+
+import contextlib
+import io
+
+import diffusers
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from pipelines.tiny_flux import parts
+from tests import models
+
+_SPECIAL = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+
+
+def umt5():
+    sizes = {"d_model": models.TEXT, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 2}
+    return models.randomise(transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=64, **sizes)))
+
+
+def qwen_tokenizer():
+    vocab = {token: index for index, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>", *_SPECIAL])}
+    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=_SPECIAL)
+
+
+def qwen_vl():
+    sizes = {"intermediate_size": 96, "hidden_size": models.TEXT}
+    text = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 272}
+    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e6}}
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": models.TEXT}
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    ids = dict(zip(names, qwen_tokenizer().convert_tokens_to_ids(_SPECIAL[2:]), strict=True))
+    config = transformers.Qwen2_5_VLConfig(text_config=sizes | text, vision_config=sizes | vision, **ids)
+    return models.randomise(transformers.Qwen2_5_VLForConditionalGeneration(config))
+
+
+def wan(cls=None, transformer=None, **components):
+    return models.make_pipeline(
+        "wan", cls, transformer, text_encoder=umt5(), tokenizer=parts.t5_tokenizer(), **components
+    )
+
+
+PIPELINES = {
+    "wan": lambda: wan(transformer_2=models.randomise(models.make_model("wan"), seed=5), boundary_ratio=0.7),
+    "wan image to video": lambda: wan(diffusers.WanImageToVideoPipeline, models.make_model("wan", in_channels=12)),
+    "wan ti2v": lambda: wan(vae=models.make_vae("wan 2.2"), expand_timesteps=True),
+    "qwen-image": lambda: models.make_pipeline("qwen-image", text_encoder=qwen_vl(), tokenizer=qwen_tokenizer()),
+}
+
+
+def save(name, folder):
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar would pass for a command's output
+        PIPELINES[name]().save_pretrained(folder)
+    return folder
