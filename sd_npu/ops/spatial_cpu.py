@@ -43,7 +43,7 @@ class NativeNormKernels(SpatialKernels):
 class WinogradKernels(NativeNormKernels):
     """Also our 3 x 3 convolution, which needs a quarter of the multiplications."""
 
-    name = "cpu avx2 Winograd, channels-last"
+    name = "cpu Winograd, channels-last"
 
     def _convolves(self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> bool:
         fits = weight.shape[1] == x.shape[1] and (bias is None or bias.shape == weight.shape[:1])
@@ -89,11 +89,15 @@ def _build_problem(dtype: torch.dtype) -> str | None:
 
 
 def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:
-    """With AVX-512, oneDNN's convolutions have wider instructions than ours."""
+    """Our convolution computes in fp32, so oneDNN's wins only where the CPU multiplies a half type natively."""
     kernels = TimedLayoutKernels(_CPU, dtype)
     if dtype not in DTYPES or not (cpu.has_avx2_alone() or cpu.has_avx512()):
         return kernels
     if problem := _build_problem(dtype):
         kernels.fallback = f"Our own CPU kernels are off: {problem}"
         return kernels
-    return NativeNormKernels(dtype) if cpu.has_avx512() and cpu.multiplies_natively(dtype) else WinogradKernels(dtype)
+    return (
+        NativeNormKernels(dtype)
+        if dtype != torch.float32 and cpu.multiplies_natively(dtype)
+        else WinogradKernels(dtype)
+    )

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...devices import cpu
 from . import address, declare, load_avx2, with_huge_pages
 
 CONVOLUTION_MULTIPLE, NORM_MULTIPLE = 16, 8  # of the channels
@@ -20,7 +21,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     return declare(
         load_avx2("spatial_avx2.cpp", dtype),
         ("convolve_scratch", size, [size] * 4),
-        ("convolve", None, [*[pointer] * 4, *[size] * 7, pointer, size]),
+        ("convolve", None, [*[pointer] * 4, *[size] * 8, pointer, size]),
         ("group_norm_silu", None, [*[pointer] * 4, *[size] * 3, c_float, size]),
         ("pixel_norm_silu", None, [*[pointer] * 3, *[size] * 2, c_float, size]),
     )
@@ -47,7 +48,7 @@ def convolve(clips: Sequence[Tensor], frames: int, weight: Tensor, bias: Tensor 
     out = with_huge_pages(weight.new_empty(batch, frames, height, width, len(weight)), kernels)
     floats = kernels.convolve_scratch(taps, inputs, len(weight), threads)
     scratch = with_huge_pages(weight.new_empty(floats, dtype=torch.float32), kernels)
-    sizes = (batch * frames, height, width, taps, inputs, len(weight), doubled)
+    sizes = (batch * frames, height, width, taps, inputs, len(weight), doubled, cpu.has_avx512())
     kernels.convolve(
         (c_void_p * len(sources))(*sources), *map(address, (weight, bias, out)), *sizes, address(scratch), threads
     )
