@@ -1,5 +1,6 @@
 """What this host's CPU and toolchain can do."""
 
+import functools
 import os
 import platform
 import re
@@ -25,6 +26,12 @@ def has_avx512_bf16() -> bool:
 
 def has_amx() -> bool:
     return has_avx512() and torch.cpu._is_amx_tile_supported()
+
+
+@functools.cache
+def blas_uses_avx512() -> bool:
+    """MKL does so on Intel's CPUs alone. On AMD's it reaches half the rate."""
+    return has_avx512() and torch.backends.mkl.is_available() and "Intel" in cpu_name()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -54,15 +53,10 @@ def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | Non
     return out
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-
-
 native_linear = _opaque_in_graphs(native.linear, "linear", _linear_shape)
 native_attention = _opaque_in_graphs(native.attention, "attention", lambda query, *_: query.new_empty(query.shape))
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
-onednn_linear = _opaque_in_graphs(_onednn_linear, "onednn_linear", lambda x, weight, _: _linear_shape([x], weight))
 
 
 def _all_on_cpu_in(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
@@ -160,33 +154,6 @@ class NativeKernels(WidenedKernels):
         return super().attention(query, key, value, mask, scale)
 
 
-class OneDnnKernels(Kernels):
-    """For fp32 on CPUs where torch's default BLAS leaves the widest vectors unused."""
-
-    name = "cpu onednn"
-
-    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
-        # On a small weight, oneDNN's set-up outweighs its gain.
-        if weight.numel() < 512 * 512 or not _is_tall_product(torch.float32, inputs, weight, bias):
-            return super().linear(inputs, weight, bias, gelu)
-        out = onednn_linear(join(inputs, -1), weight, bias)
-        return out if gelu is None else self.gelu(out, gelu)
-
-
-@functools.cache
-def _onednn_is_clearly_faster() -> bool:
-    if not (cpu.has_avx512() and torch.backends.mkldnn.is_available()):
-        return False
-    x, weight = (torch.ones(rows, 1024, dtype=torch.float32, device="cpu") for rows in (512, 1024))
-    best = dict.fromkeys((F.linear, _onednn_linear), math.inf)
-    for _ in range(5):
-        for product in best:
-            start = time.perf_counter()
-            product(x, weight, None)
-            best[product] = min(best[product], time.perf_counter() - start)
-    return 1.3 * best[_onednn_linear] < best[F.linear]
-
-
 @functools.cache
 def _native_build_problem(dtype: torch.dtype) -> str | None:
     try:
@@ -197,14 +164,15 @@ def _native_build_problem(dtype: torch.dtype) -> str | None:
 
 
 def _torch_kernels(dtype: torch.dtype) -> Kernels:
-    if not cpu.multiplies_natively(dtype):
-        return WidenedKernels(dtype)
-    return OneDnnKernels() if dtype == torch.float32 and _onednn_is_clearly_faster() else Kernels()
+    return Kernels() if cpu.multiplies_natively(dtype) else WidenedKernels(dtype)
 
 
 def cpu_kernels(dtype: torch.dtype) -> Kernels:
-    """Ours, unless torch's have wider instructions for this dtype: AMX, or AVX-512 against our AVX2."""
-    ours_are_widest = cpu.has_avx2_alone() or (native.instruction_set(dtype) != "avx2" and not cpu.has_amx())
+    """Ours, unless torch's have faster instructions for this dtype: AMX, or native float16."""
+    if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
+        ours_are_widest = native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
+    else:
+        ours_are_widest = cpu.has_avx2_alone() or cpu.has_avx512()
     if dtype not in native.DTYPES or not ours_are_widest:
         return _torch_kernels(dtype)
     problem = _native_build_problem(dtype)

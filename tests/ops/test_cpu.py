@@ -5,13 +5,13 @@ import torch
 
 from sd_npu.devices import cpu
 from sd_npu.ops import native
-from sd_npu.ops.cpu import NativeKernels, OneDnnKernels, WidenedKernels
+from sd_npu.ops.cpu import NativeKernels, WidenedKernels
 from tests import operators
 from tests.operators import noise, wide
 
 pytestmark = pytest.mark.cpu_only
 needs_x86 = pytest.mark.skipif(not (cpu.has_avx2_alone() or cpu.has_avx512()), reason="this CPU has no AVX2")
-# bfloat16 tests avx512_bf16.cpp where the CPU can run it; everything else tests avx2.cpp.
+# bfloat16 tests avx512_bf16.cpp where the CPU can run it; everything else tests fp32.cpp.
 each_native_dtype = pytest.mark.parametrize(
     "dtype", [pytest.param(dtype, marks=needs_x86, id=str(dtype)) for dtype in native.DTYPES]
 )
@@ -39,7 +39,6 @@ def assert_every_row_close(got, want):
         *(pytest.param(NativeKernels, dtype, marks=needs_x86) for dtype in native.DTYPES),
         (WidenedKernels, torch.bfloat16),
         (WidenedKernels, torch.float16),
-        (lambda dtype: OneDnnKernels(), torch.float32),
     ],
 )
 def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads, monkeypatch):
@@ -137,8 +136,11 @@ def test_the_library_is_reused_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatc
 
 
 @needs_x86
-def test_the_avx512_file_builds_even_where_it_cannot_run(tmp_path, monkeypatch):
+def test_the_avx512_kernels_build_even_where_they_cannot_run(tmp_path, monkeypatch):
     monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
-    avx2 = native.library.__wrapped__(torch.float32)
+    monkeypatch.setattr(cpu, "has_avx512", lambda: True)
+    in_fp32 = native.library.__wrapped__(torch.float32)
     monkeypatch.setattr(cpu, "has_avx512_bf16", lambda: True)
-    assert native.library.__wrapped__(torch.bfloat16).linear_scratch(1) != avx2.linear_scratch(1)
+    assert native.library.__wrapped__(torch.bfloat16).attention_scratch(64, 32, 1) != in_fp32.attention_scratch(
+        64, 32, 1
+    )

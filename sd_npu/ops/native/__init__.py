@@ -23,11 +23,15 @@ _HUGE_PAGE = 2 << 20
 
 
 def instruction_set(dtype: torch.dtype) -> str:
-    return "avx512-bf16" if dtype == torch.bfloat16 and cpu.has_avx512_bf16() else "avx2"
+    if dtype == torch.bfloat16 and cpu.has_avx512_bf16():
+        return "avx512-bf16"
+    return "avx512" if cpu.has_avx512() else "avx2"
 
 
-def load_avx2(name: str, dtype: torch.dtype) -> ctypes.CDLL:
-    return load_library(name, ["-mavx2", "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
+def load_in_fp32(name: str, dtype: torch.dtype) -> ctypes.CDLL:
+    """One of the files that store `dtype` and compute in fp32."""
+    vectors = "-mavx512f" if cpu.has_avx512() else "-mavx2"
+    return load_library(name, [vectors, "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
 
 
 def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:
@@ -41,8 +45,8 @@ def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> cty
 
 @functools.cache
 def library(dtype: torch.dtype) -> ctypes.CDLL:
-    if instruction_set(dtype) == "avx2":
-        kernels = load_avx2("avx2.cpp", dtype)
+    if instruction_set(dtype) != "avx512-bf16":
+        kernels = load_in_fp32("fp32.cpp", dtype)
     else:
         kernels = load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
     pointer, size = c_void_p, c_int64
@@ -78,6 +82,10 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
     bias = None if bias is None else bias.contiguous()
     threads, count = torch.get_num_threads(), len(inputs)
     out = _empty(weight, *inputs[0].shape[:-1], len(weight))
+    if count == 1 and gelu is None and bias is not None and weight.dtype == torch.float32 and cpu.blas_uses_avx512():
+        # With nothing to fuse, it is a twentieth faster than ours.
+        torch.addmm(bias, inputs[0].flatten(0, -2), weight.T, out=out.flatten(0, -2))
+        return out
     scratch = _empty(weight, library(weight.dtype).linear_scratch(threads) // weight.itemsize)
     library(weight.dtype).linear(
         (c_void_p * count)(*map(address, inputs)),

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...devices import cpu
-from . import address, declare, load_avx2, with_huge_pages
+from . import address, declare, load_in_fp32, with_huge_pages
 
-CONVOLUTION_MULTIPLE, NORM_MULTIPLE = 16, 8  # of the channels
+CONVOLUTION_MULTIPLE, NORM_MULTIPLE = 16, 8  # of the input channels
 
 
 @functools.cache
 def library(dtype: torch.dtype) -> ctypes.CDLL:
     pointer, size = c_void_p, c_int64
     return declare(
-        load_avx2("spatial_avx2.cpp", dtype),
+        load_in_fp32("spatial.cpp", dtype),
         ("convolve_scratch", size, [size] * 4),
-        ("convolve", None, [*[pointer] * 4, *[size] * 8, pointer, size]),
+        ("convolve", None, [*[pointer] * 4, *[size] * 7, pointer, size]),
         ("group_norm_silu", None, [*[pointer] * 4, *[size] * 3, c_float, size]),
         ("pixel_norm_silu", None, [*[pointer] * 3, *[size] * 2, c_float, size]),
     )
@@ -36,7 +36,7 @@ def convolve(clips: Sequence[Tensor], frames: int, weight: Tensor, bias: Tensor 
     clips = [_pixels(clip) for clip in clips]
     batch, _, height, width, inputs = clips[0].shape
     height, width, outputs, taps = height << doubled, width << doubled, len(weight), weight.shape[2]
-    if missing := -outputs % CONVOLUTION_MULTIPLE:
+    if missing := -outputs % (32 if cpu.has_avx512() else 16):
         weight, bias = F.pad(weight, (0, 0) * 4 + (0, missing)), None if bias is None else F.pad(bias, (0, missing))
     weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
     sources: list[int | None] = []
@@ -48,7 +48,7 @@ def convolve(clips: Sequence[Tensor], frames: int, weight: Tensor, bias: Tensor 
     out = with_huge_pages(weight.new_empty(batch, frames, height, width, len(weight)), kernels)
     floats = kernels.convolve_scratch(taps, inputs, len(weight), threads)
     scratch = with_huge_pages(weight.new_empty(floats, dtype=torch.float32), kernels)
-    sizes = (batch * frames, height, width, taps, inputs, len(weight), doubled, cpu.has_avx512())
+    sizes = (batch * frames, height, width, taps, inputs, len(weight), doubled)
     kernels.convolve(
         (c_void_p * len(sources))(*sources), *map(address, (weight, bias, out)), *sizes, address(scratch), threads
     )

@@ -1,11 +1,11 @@
-// A transformer's kernels for x86 CPUs with AVX2.
+// A transformer's kernels for x86 CPUs with AVX2 or AVX-512.
 // Weights are read where they lie: a cache-sized tile at a time is widened and repacked, never the whole matrix.
-#include "avx2.h"
+#include "fp32.h"
 
 namespace {
 
 // Linear layers: a BLOCK_N x BLOCK_K tile of the weight stays in L2 while up to BLOCK_M rows pass by.
-constexpr i64 BLOCK_M = 1536, BLOCK_N = 256, BLOCK_K = 256;
+constexpr i64 BLOCK_M = 1536, BLOCK_N = COLS == 16 ? 256 : 384, BLOCK_K = 256;
 constexpr i64 LINEAR_SCRATCH = (BLOCK_K + BLOCK_M) * BLOCK_N * sizeof(float);
 
 // Attention: QUERIES rows meet KEYS keys at a time, with a running maximum and sum.

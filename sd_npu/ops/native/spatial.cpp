@@ -1,7 +1,7 @@
-// A VAE's kernels for x86 CPUs with AVX2. Pictures are channels-last: [row][column][channel].
+// A VAE's kernels for x86 CPUs with AVX2 or AVX-512. Pictures are channels-last: [row][column][channel].
 #include <vector>
 
-#include "avx2.h"
+#include "fp32.h"
 
 namespace {
 
@@ -76,30 +76,6 @@ void transform_panel(const Plan& plan, const T* weight, i64 output, float* packe
     }
 }
 
-// `tile` for two panels that follow each other, where the CPU has AVX-512. Their sums lie `gap` floats apart.
-__attribute__((target("avx512f"))) void wide_tile(const float* a, const float* panel, i64 depth, float* c, i64 gap, bool add,
-                                                  const char* ahead) {
-  __m512 sum[ROWS][2] = {};
-  const float* second = panel + depth * COLS;
-  for (i64 start = 0; start < depth; start += 8, ahead += 64) {
-    _mm_prefetch(ahead, _MM_HINT_T1);
-#pragma GCC unroll 8
-    for (i64 k = start; k < start + 8; k++) {
-      const __m512 left = _mm512_loadu_ps(panel + k * COLS), right = _mm512_loadu_ps(second + k * COLS);
-#pragma GCC unroll 6
-      for (int r = 0; r < ROWS; r++) {
-        const __m512 x = _mm512_set1_ps(a[r * DEPTH + k]);
-        sum[r][0] = _mm512_fmadd_ps(x, left, sum[r][0]), sum[r][1] = _mm512_fmadd_ps(x, right, sum[r][1]);
-      }
-    }
-  }
-#pragma GCC unroll 12
-  for (int i = 0; i < 2 * ROWS; i++) {
-    float* to = c + i / 2 * COLS + i % 2 * gap;
-    _mm512_storeu_ps(to, add ? sum[i / 2][i % 2] + _mm512_loadu_ps(to) : sum[i / 2][i % 2]);
-  }
-}
-
 inline __m256 silu(__m256 x) { return gelu(x, 1, 0); }
 
 }  // namespace
@@ -113,9 +89,9 @@ i64 convolve_scratch(i64 taps, i64 inputs, i64 outputs, i64 threads) {
 
 // A 3x3 convolution with a border of zeros. Output picture n is computed from frames[n * taps ...], where null is a
 // frame of zeros. With `zoom` = 1 the input is half the size, and is read as if each pixel were doubled.
-// The weight is [output][input][tap][3][3]. Both channel counts are multiples of 16.
+// The weight is [output][input][tap][3][3]. Inputs are a multiple of 16, and outputs of COLS.
 void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i64 pictures, i64 height, i64 width, i64 taps,
-              i64 inputs, i64 outputs, i64 zoom, i64 avx512, float* scratch, i64 threads) {
+              i64 inputs, i64 outputs, i64 zoom, float* scratch, i64 threads) {
   const Plan plan(taps, inputs, outputs);
   const i64 across = ceil_div(width, 4), in_picture = across * ceil_div(height, 4), total = pictures * in_picture;
   const i64 tasks = ceil_div(ceil_div(total, plan.tiles), threads) * threads, share = ceil_div(ceil_div(total, tasks), ROWS) * ROWS;
@@ -153,15 +129,10 @@ void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i6
           for (i64 chunk = 0; chunk < plan.chunks; chunk++) {
             const i64 depth = std::min(DEPTH, inputs - chunk % (plan.chunks / taps) * DEPTH);
             const float* a = spread + p * plan.input_stride() + chunk * plan.tiles * DEPTH;
-            for (i64 n = 0, span; n < columns; n += span, panel += depth * span) {
-              span = avx512 && n + 2 * COLS <= columns ? 2 * COLS : COLS;
-              for (i64 m = 0; m < rows; m += ROWS) {
-                float* c = sums + p * plan.sum_stride() + n * plan.tiles + m * COLS;
-                const char* ahead = (const char*)(panel + (depth + m / ROWS * depth / COLS) * span);
-                if (span == COLS) tile<DEPTH>(a + m * DEPTH, panel, depth, c, COLS, chunk > 0, ahead);
-                else wide_tile(a + m * DEPTH, panel, depth, c, COLS * plan.tiles, chunk > 0, ahead);
-              }
-            }
+            for (i64 n = 0; n < columns; n += COLS, panel += depth * COLS)
+              for (i64 m = 0; m < rows; m += ROWS)
+                tile<DEPTH>(a + m * DEPTH, panel, depth, sums + p * plan.sum_stride() + n * plan.tiles + m * COLS, COLS,
+                            chunk > 0, (const char*)(panel + depth * COLS + m / ROWS * depth * COLS / 16));
           }
         for (i64 n = 0; n < columns; n += COLS)
           for (i64 t = 0; t < count; t++) {

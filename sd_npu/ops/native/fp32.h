@@ -1,5 +1,5 @@
-// What the AVX2 kernels share. They are built once for each ELEMENT: float32, bfloat16 or float16.
-// All arithmetic is fp32.
+// What the kernels in fp32 arithmetic share. They are built once for each ELEMENT: float32, bfloat16 or float16.
+// All is AVX2 but the register tile, which is four times as large in a build for AVX-512.
 #include <immintrin.h>
 #include <omp.h>
 
@@ -15,8 +15,16 @@ using T = ELEMENT;
 
 namespace {
 
-// The register tile: 12 accumulators. The right operand is packed in panels laid out [depth][COLS].
+// The register tile is ROWS by two vectors. The right operand is packed in panels laid out [depth][COLS].
+#ifdef __AVX512F__
+using Vector = __m512_u;
+constexpr i64 ROWS = 12, COLS = 32;
+inline Vector multiply_add(float a, Vector b, Vector c) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c); }
+#else
+using Vector = __m256_u;
 constexpr i64 ROWS = 6, COLS = 16;
+inline Vector multiply_add(float a, Vector b, Vector c) { return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c); }
+#endif
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 inline __m256 splat(float x) { return _mm256_set1_ps(x); }
@@ -64,24 +72,26 @@ inline __m256 gelu(__m256 x, float a, float b) {
 // c[ROWS][COLS] (+)= a[ROWS][depth] * panel. `ahead` is fetched into the cache meanwhile, a line every 16 of depth.
 template <i64 LDA>
 inline void tile(const float* a, const float* panel, i64 depth, float* c, i64 ldc, bool add, const char* ahead) {
-  __m256 sum[ROWS][2] = {};
-  for (int r = 0; r < ROWS; r++) _mm_prefetch(c + r * ldc, _MM_HINT_T0);
+  Vector sum[ROWS][2] = {};
+  for (int r = 0; r < ROWS; r++)
+    for (int n = 0; n < COLS; n += 16) _mm_prefetch(c + r * ldc + n, _MM_HINT_T0);
   for (const float* end = a + depth; a < end; ahead += 64) {
     _mm_prefetch(ahead, _MM_HINT_T1);
 #pragma GCC unroll 4
     for (int k = 0; k < 16; k++, a++, panel += COLS) {
-      const __m256 left = load(panel), right = load(panel + 8);
-#pragma GCC unroll 6
+      const Vector left = ((const Vector*)panel)[0], right = ((const Vector*)panel)[1];
+#pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++) {
-        const __m256 x = _mm256_broadcast_ss(a + r * LDA);
-        sum[r][0] = _mm256_fmadd_ps(x, left, sum[r][0]);
-        sum[r][1] = _mm256_fmadd_ps(x, right, sum[r][1]);
+        sum[r][0] = multiply_add(a[r * LDA], left, sum[r][0]);
+        sum[r][1] = multiply_add(a[r * LDA], right, sum[r][1]);
       }
     }
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < ROWS; r++)
-    for (int v = 0; v < 2; v++) store(c + r * ldc + 8 * v, add ? sum[r][v] + load(c + r * ldc + 8 * v) : sum[r][v]);
+#pragma GCC unroll 12
+  for (int r = 0; r < ROWS; r++) {
+    Vector* to = (Vector*)(c + r * ldc);
+    to[0] = add ? sum[r][0] + to[0] : sum[r][0], to[1] = add ? sum[r][1] + to[1] : sum[r][1];
+  }
 }
 
 // Widens `rows` rows for the left operand, and pads them with zeros to whole tiles.
