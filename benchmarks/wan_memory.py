@@ -1,4 +1,4 @@
-"""How the peak memory of a Wan step grows with the token count: `python benchmarks/wan_memory.py [wan-ti2v]`."""
+"""How the peak memory of a Wan step grows with the token count: `python -m benchmarks.wan_memory [wan-ti2v]`."""
 
 import sys
 from functools import partial
@@ -26,7 +26,8 @@ def main(family: str = "wan") -> None:
                 model(**workloads.step_inputs(model, 8, 8, frames))
         for frames in (2, 20):
             peak = peak_bytes_of(partial(model, **workloads.step_inputs(model, ROWS, COLUMNS, frames)), device)
-            print(f"{name}, {frames * ROWS * COLUMNS:,} tokens: {peak / 1e6:,.0f} MB above the weights", flush=True)
+            shown = "not measurable here" if peak is None else f"{peak / 1e6:,.0f} MB above the weights"
+            print(f"{name}, {frames * ROWS * COLUMNS:,} tokens: {shown}", flush=True)
 
 
 if __name__ == "__main__":

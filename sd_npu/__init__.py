@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from . import ops
     from .api import accelerate, report, restore
     from .assets import tiny_flux_path
+    from .cache.schedule import cached_steps
+    from .cache.settings import Cache
     from .compiler.ge.converters import register_converter
     from .exporting.loading import load_export
     from .exporting.saving import export
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Backend",
+    "Cache",
     "Error",
     "ExportError",
     "FallbackWarning",
@@ -31,6 +34,7 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "accelerate",
+    "cached_steps",
     "compile",
     "export",
     "load_export",
@@ -47,6 +51,8 @@ _HOMES = {
     "accelerate": ".api",
     "report": ".api",
     "restore": ".api",
+    "Cache": ".cache.settings",
+    "cached_steps": ".cache.schedule",
     "Backend": ".patching.backend",
     "compile": ".patching.traced",
     "register_converter": ".compiler.ge.converters",

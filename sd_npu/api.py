@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .cache.settings import Cache, CacheChoice
 from .compiler.runners import Runner
 from .devices import ascend
 from .errors import UnsupportedError
+from .families import FAMILIES
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options
 from .patching.fused_graph import last_graph_of
 from .patching.model import ModelPatch
@@ -47,6 +49,7 @@ def accelerate(
     verify: bool = True,
     graph_config: Any = None,
     debug: str | os.PathLike[str] | None = None,
+    cache: CacheChoice | Cache | None = None,
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a transformer or a block in place, and returns it.
@@ -63,10 +66,15 @@ def accelerate(
         verify: Compare with stock the first time each kind of block runs in a set-up, and step down on a mismatch.
         graph_config: A `torchair.CompilerConfig` for graph="ge", or a `npugraph_ex.CompilerConfig` for "aclgraph".
         debug: A folder for graph dumps and debug logs.
+        cache: Skips steps whose result can be forecast, which is lossy. "quality", "balanced" and "fast" aim at 1.5, 2
+            and 3 times fewer.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
-    options = Options.of(compile="blocks" if compile is True else compile, **given, debug=debug, **unknown)
+    options = Options.of(compile="blocks" if compile is True else compile, **given, debug=debug, cache=cache, **unknown)
     patches = plan_patches(target, Session(options))
+    if cache is not None and not any(isinstance(x, ModelPatch) and x.denoises(m) for m, x in patches.items()):
+        families = ", ".join(family.name for family in FAMILIES)
+        raise UnsupportedError(f"cache needs a pipeline or a transformer of {families}, not a {type(target).__name__}")
     _refuse_what_cannot_run(patches, options)
     refuse_unavailable(options)
     for module, patch in patches.items():

@@ -1,15 +1,17 @@
 """The options of `accelerate`. Free of torch, so that the command line can check them at once."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args
 
+from .cache.settings import PRESETS, Cache, CacheChoice
 from .errors import OptionError
 
 CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
+ACCELERATE_ONLY = ("compile", "cache")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -27,6 +29,7 @@ class Options:
     verify: bool = True
     graph_config: Any = None
     debug: Any = None  # a folder
+    cache: CacheChoice | Cache | None = None
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -34,6 +37,8 @@ class Options:
         check_choice("kernels", self.kernels, get_args(KernelChoice))
         check_choice("gelu", self.gelu, get_args(GeluChoice))
         check_choice("verify", self.verify, (True, False))
+        if not isinstance(self.cache, Cache):
+            check_choice("cache", self.cache, (None, *PRESETS))
         if self.names_a_runner and not self.compile:
             raise OptionError(
                 f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"
@@ -55,7 +60,11 @@ class Options:
     @classmethod
     def without_compile(cls, **given: Any) -> "Options":
         """For the backend and the decorator, where the caller has chosen what is compiled."""
-        return cls.of([option.name for option in fields(cls) if option.name != "compile"], **given)
+        return cls.of([option.name for option in fields(cls) if option.name not in ACCELERATE_ONLY], **given)
+
+    @property
+    def cache_settings(self) -> Cache | None:
+        return PRESETS[self.cache] if isinstance(self.cache, str) else self.cache
 
     @property
     def names_a_runner(self) -> bool:
@@ -68,4 +77,5 @@ class Options:
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. Options that are None are left out."""
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
+        shown |= {"cache": asdict(self.cache)} if isinstance(self.cache, Cache) else {}
         return {name: value for name, value in shown.items() if value is not None}

@@ -50,7 +50,8 @@ def test_a_second_call_replaces_the_options():
         ({"kernels": "cuda"}, "kernels='cuda'"),
         ({"gelu": None}, "gelu=None"),
         ({"verify": "no"}, "verify='no'"),
-        ({"cache": "fast"}, "unknown option 'cache'"),
+        ({"cache": "fastest"}, "'quality', 'balanced', 'fast'"),
+        ({"turbo": True}, "unknown option 'turbo'"),
     ],
 )
 def test_a_bad_option_is_named_and_the_earlier_ones_stay(options, cause):

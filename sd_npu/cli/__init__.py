@@ -1,5 +1,6 @@
 """The `sd-npu` command. Nothing here imports torch until a command has checked its arguments."""
 
+import io
 import os
 import sys
 import warnings
@@ -15,9 +16,10 @@ from .doctor import doctor
 from .export import export
 from .generate import generate
 from .terminal import warn
+from .tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, bench, export, doctor, audit):
+for command in (generate, bench, tune, export, doctor, audit):
     app.command()(command)
 
 
@@ -49,6 +51,8 @@ def _explain(error: Exception) -> str:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt that the terminal cannot show must not lose the result
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(prog_name="sd-npu", standalone_mode=False)
     except typer.Abort:

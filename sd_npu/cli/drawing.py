@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from rich.progress import Progress
 
+from ..api import report
 from ..devices.choice import synchronize
 from ..errors import Error
 
@@ -19,7 +20,7 @@ class Drawing:
     pixels: torch.Tensor  # (frames, height, width, 3) in [0, 1]
     total_s: float
     first_step_s: float  # with prompt encoding, and any compiling and checking
-    later_step_s: float | None  # the median
+    later_step_s: float | None  # the median; with steps skipped, the mean
 
     def frames(self) -> list[Image.Image]:
         return [Image.fromarray((frame * 255).round().byte().numpy()) for frame in self.pixels]
@@ -50,7 +51,8 @@ def draw(pipe: Any, request: dict[str, Any], seed: int, bars: Progress, label: s
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, use --dtype bf16 or fp32")
     first, *later = (end - start for start, end in pairwise(clock))
-    return Drawing(pixels, total, first, statistics.median(later) if later else None)
+    average = statistics.fmean if report(pipe).cache else statistics.median
+    return Drawing(pixels, total, first, average(later) if later else None)
 
 
 def side_by_side(left: Drawing, right: Drawing) -> list[Image.Image]:

@@ -33,7 +33,7 @@ def export(
         str | None, typer.Option(help="A hub id, a folder or module:callable. Default: the bundled toy Flux.")
     ] = None,
     size: Annotated[list[str] | None, typer.Option(help="512 or WIDTHxHEIGHT. Repeat it for several.")] = None,
-    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")] = None,
+    frames: flags.Frames = None,
     format: Annotated[
         Literal["aoti", "air"], typer.Option(help="aoti is for `generate --exported`; air is for CANN's atc.")
     ] = "aoti",

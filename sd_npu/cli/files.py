@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import charset_normalizer
+
 from ..errors import Error, OptionError
 
 _PROBE_BYTES = 64 << 10
@@ -20,6 +22,19 @@ def local_or_hub(name: str, what: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".safetensors"):
         raise OptionError(f"{what} {name!r} was not found: no such path, and a hub id looks like owner/name")
     return name
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank, in whatever encoding the file was saved."""
+    try:
+        text = charset_normalizer.from_path(path.expanduser()).best()
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from error
+    if text is None:
+        raise OptionError(f"{path} is not text. Save it as UTF-8")
+    if not (lines := [line.strip() for line in str(text).splitlines() if line.strip()]):
+        raise OptionError(f"{path} is empty")
+    return lines
 
 
 @contextmanager

@@ -2,16 +2,29 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from ..cache.settings import CacheChoice
 from ..errors import OptionError
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
 
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 
+Model = Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")]
+Size = Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")]
+Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")]
+Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
+NegativePrompt = Annotated[str | None, typer.Option(help="What not to draw.")]
+Picture = Annotated[Path | None, typer.Option(help="A picture to edit, to redraw or to set in motion.")]
+Frames = Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")]
+Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")]
+Lora = Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")]
+LoraScale = Annotated[float, typer.Option(help="The LoRA's strength.")]
 Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
 Dtype = Annotated[
     Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"],
@@ -26,11 +39,16 @@ KernelsFlag = Annotated[KernelChoice, typer.Option(help="Whose operators run.", 
 Gelu = Annotated[
     GeluChoice, typer.Option(help="fast approximates; auto is fast on Ascend alone.", rich_help_panel=_ACCELERATE)
 ]
+CacheFlag = Annotated[
+    CacheChoice | None, typer.Option(help="Skip steps that can be forecast: lossy.", rich_help_panel=_ACCELERATE)
+]
 Verify = Annotated[bool, typer.Option(help="Check the first call against stock.", rich_help_panel=_ACCELERATE)]
 
 
-def to_options(compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify) -> Options:
-    return Options(False if compile == "false" else compile, graph, kernels, gelu, verify)
+def to_options(
+    compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, cache: CacheFlag = None
+) -> Options:
+    return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, cache=cache)
 
 
 def names_a_callable(model: str) -> bool:

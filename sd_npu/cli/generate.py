@@ -22,19 +22,19 @@ def generate(
         Path | None,
         typer.Option("--output", "-o", help="A .png, .jpg or .webp; a .mp4 or .gif. Default: out.png or out.mp4."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")] = None,
-    size: Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")] = None,
-    guidance: Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")] = None,
-    negative_prompt: Annotated[str | None, typer.Option(help="What not to draw.")] = None,
-    image: Annotated[Path | None, typer.Option(help="A picture to edit, to redraw or to set in motion.")] = None,
+    model: flags.Model = None,
+    size: flags.Size = None,
+    steps: flags.Steps = None,
+    guidance: flags.Guidance = None,
+    negative_prompt: flags.NegativePrompt = None,
+    image: flags.Picture = None,
     strength: Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")] = None,
-    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")] = None,
+    frames: flags.Frames = None,
     fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = 16,
-    offload: Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")] = 0,
-    lora: Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")] = None,
-    lora_scale: Annotated[float, typer.Option(help="The LoRA's strength.")] = 1.0,
+    offload: flags.Offload = False,
+    seed: flags.Seed = 0,
+    lora: flags.Lora = None,
+    lora_scale: flags.LoraScale = 1.0,
     compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
     exported: Annotated[Path | None, typer.Option(help="Run this folder from `sd-npu export`.")] = None,
     device: flags.Device = "auto",
@@ -44,14 +44,17 @@ def generate(
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
+    cache: flags.CacheFlag = None,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    options = flags.to_options(compile, graph, kernels, gelu, verify, cache)
     pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None and image is None else None
     if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
         raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
     if exported is not None and (lora or options != Options(verify=verify)):
-        raise OptionError("an export is compiled already: it takes no --lora, --compile, --graph, --kernels or --gelu")
+        raise OptionError(
+            "an export is compiled already: it takes no --lora, --compile, --graph, --kernels, --gelu or --cache"
+        )
     name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
     lora = lora and local_or_hub(lora, "LoRA")
     output = output and output.expanduser()
@@ -60,7 +63,7 @@ def generate(
 
     quieten_libraries()
     with progress_bars() as bars:
-        loading_task = bars.add_task("Loading", total=3)
+        loading_task = bars.add_task("Loading", total=2)
         from ..api import accelerate, report
         from ..devices.choice import device_name
         from ..diagnostics.metrics import psnr
@@ -73,8 +76,6 @@ def generate(
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
         source = loading.ModelSource.inspect(name, with_picture=picture is not None)
-        if source.needs_picture and picture is None:
-            raise OptionError(f"this {source.pipeline.__name__} starts from a picture: give --image")
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
         sheet = output.with_stem(f"{output.stem}.compare")
@@ -85,18 +86,9 @@ def generate(
         request = build_request(
             source, pixels, picture, area, prompt=prompt, strength=strength, num_frames=frames, **settings
         )
-        if lora:
-            loading.check_lora(lora)
         if exported is not None:
             manifest.read(exported.expanduser())
-        pipe = source.load(precision)
-        bars.advance(loading_task)
-        if lora:
-            loading.load_lora(pipe, lora, lora_scale)
-        if offload:
-            pipe.enable_model_cpu_offload(device=where)
-        else:
-            pipe.to(where)
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
         bars.advance(loading_task)
         if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
             warn("this model takes no guidance, so --guidance has no effect")

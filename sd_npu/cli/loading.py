@@ -107,7 +107,7 @@ class ModelSource:
         return pipe
 
 
-def check_lora(name: str) -> None:
+def _check_lora(name: str) -> None:
     if not Path(name).is_file():
         return
     if not name.endswith(".safetensors"):
@@ -119,7 +119,7 @@ def check_lora(name: str) -> None:
         raise OptionError(f"LoRA {name!r} is damaged or not in safetensors format: {one_line(error)}") from error
 
 
-def load_lora(pipe: Any, name: str, scale: float) -> None:
+def _load_lora(pipe: Any, name: str, scale: float) -> None:
     path = Path(name)
     source, file = (str(path.parent), {"weight_name": path.name}) if path.is_file() else (name, {})
     try:
@@ -129,3 +129,18 @@ def load_lora(pipe: Any, name: str, scale: float) -> None:
     if not pipe.get_list_adapters():  # diffusers only logs this
         raise OptionError(f"LoRA {name!r} has no weights for any layer of this model")
     pipe.set_adapters("lora", scale)
+
+
+def ready_pipeline(
+    source: ModelSource, device: torch.device, dtype: torch.dtype, lora: str | None, lora_scale: float, offload: bool
+) -> Any:
+    if lora:
+        _check_lora(lora)
+    pipe = source.load(dtype)
+    if lora:
+        _load_lora(pipe, lora, lora_scale)
+    if offload:
+        pipe.enable_model_cpu_offload(device=device)
+    else:
+        pipe.to(device)
+    return pipe

@@ -21,6 +21,8 @@ def build_request(
     source: ModelSource, size: tuple[int, int] | None, picture: Image.Image | None, area: int | None, **given: Any
 ) -> dict[str, Any]:
     """`given` has the pipeline's own names. None leaves a default."""
+    if source.needs_picture and picture is None:
+        raise OptionError(f"this {source.pipeline.__name__} starts from a picture: give --image")
     request = {name: value for name, value in given.items() if value is not None}
     if picture is not None:
         size = size or size_like(picture, area or source.default_area, source.pixels_per_token)

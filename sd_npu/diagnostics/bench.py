@@ -19,7 +19,7 @@ from ..errors import one_line
 from ..families.vae import VAES
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
-from ..options import Options
+from ..options import ACCELERATE_ONLY, Options
 from ..patching.backend import Backend
 from ..patching.hooks import hookless_twin
 from .meters import ProductCounter, peak_bytes_of, seconds_of
@@ -106,7 +106,7 @@ def run_benchmark(
         ours.first_call += start_up
     if backend:
         announce(f"First call: {BACKEND}")
-        settings = {name: value for name, value in vars(options).items() if name != "compile"}
+        settings = {name: value for name, value in vars(options).items() if name not in ACCELERATE_ONLY}
         whole: Any = torch.compile(hookless_twin(model), backend=Backend(**settings), dynamic=False)
         contenders.append(patterns := _Contender(BACKEND, whole, inputs))
         patterns.first_call = start_up + seconds_of(patterns.step, device)

@@ -88,7 +88,7 @@ class Preamble(ABC):
 @dataclass(frozen=True)
 class Family:
     name: str
-    models: tuple[type[nn.Module], ...]
+    models: tuple[type[nn.Module], ...]  # the denoiser, then its ControlNets
     blocks: tuple[type[FusedBlock], ...]
     preamble: type[Preamble] | None = None
     overflows_in_fp16: bool = False

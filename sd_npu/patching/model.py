@@ -67,7 +67,11 @@ class PreamblePatch(Patch):
 class ModelPatch(Patch):
     def __init__(self, session: Session, family: Family) -> None:
         super().__init__(session, family.name)
-        self._overflows_in_fp16 = family.overflows_in_fp16
+        self._overflows_in_fp16, self._denoiser = family.overflows_in_fp16, family.models[0]
+
+    def denoises(self, module: nn.Module) -> bool:
+        """False for a ControlNet."""
+        return isinstance(module, self._denoiser)
 
     def warn_of(self, dtype: torch.dtype) -> None:
         if self._overflows_in_fp16 and dtype == torch.float16:
@@ -75,6 +79,14 @@ class ModelPatch(Patch):
             self.session.fall_back("float16", f"{self.family} {advice}")
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        if self.session.cache and self.denoises(module) and isinstance(x, Tensor) and Setup.of(x).has_values:
+            names = list(inspect.signature(type(module).forward).parameters)[1:]
+            given = dict(zip(names, args, strict=False)) | kwargs
+            return self.session.cache.call(module, given, lambda: self._compute(module, args, kwargs))
+        return self._compute(module, args, kwargs)
+
+    def _compute(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if isinstance(x, Tensor):
             self.warn_of(x.dtype)

@@ -47,11 +47,12 @@ class Report:
     options: dict[str, Any] = field(default_factory=dict)
     blocks: list[BlockGroup] = field(default_factory=list)
     fusions: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FUSIONS, 0))
-    components: dict[str, str] = field(default_factory=dict)
     compiles: int = 0
     left_stock: list[dict[str, str]] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    components: dict[str, str] = field(default_factory=dict)
+    cache: dict[str, int] | None = None  # the steps of the most recent request: "computed" and "skipped"
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
@@ -68,6 +69,7 @@ class Report:
             "blocks": [str(group) for group in self.blocks],
             "fused": [", ".join(f"{count} {name}" for name, count in self.fusions.items()) + " in each forward"],
             "components": [f"{name}: {how}" for name, how in self.components.items()],
+            "cache": ["{computed} steps computed, {skipped} skipped".format(**self.cache)] if self.cache else [],
             "compiles": [str(self.compiles)],
             "left stock": [f"{_abridged(names)}: {reason}" for reason, names in by_reason.items()],
             "fallbacks": self.fallbacks,
@@ -96,6 +98,8 @@ def _notes(sessions: list[Session], ran: list[Route | FusedGraph]) -> list[str]:
     notes = [note for session in sessions for note in session.notes]
     if any(x.fast_gelu for x in ran) or any(session.options.gelu == "fast" for session in sessions):
         notes.append("GELU is fast_gelu, x * sigmoid(1.702 x): an approximation. gelu='exact' keeps the model's own")
+    if any(session.cache for session in sessions):
+        notes.append("Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs")
     return notes + sorted({why for x in ran for why in x.kernels.declined})
 
 
@@ -145,6 +149,7 @@ def build_report(target: Any) -> Report:
         blocks=[BlockGroup(kind, count, *description) for (kind, description), count in groups.items()],
         fusions={name: fusions[name] for name in FUSIONS},
         components=describe_components(components_of(target)),
+        cache=next((dict(session.cache.counts) for session in sessions if session.cache), None),
         compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
         left_stock=left_stock,
         fallbacks=[message for session in sessions for message in session.fallbacks],

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..cache.requests import StepCache
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.runners import GraphError, Runner
@@ -94,6 +95,7 @@ class Session:
         self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
+        self.cache = options.cache_settings and StepCache(options.cache_settings, self.fall_back, self.note)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A copied model keeps the options, and compiles and checks for itself."""

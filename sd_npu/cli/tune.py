@@ -1,0 +1,92 @@
+"""`sd-npu tune`: find the fastest setting that still looks like stock."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..errors import Error, OptionError
+from ..sizes import to_size
+from . import flags
+from .files import check_writable, local_or_hub, read_lines, save_file
+from .pictures import read_picture
+from .terminal import print_table, progress_bars, quieten_libraries, remarks
+
+
+def tune(
+    prompts: Annotated[Path, typer.Argument(help="A text file with one prompt a line.")],
+    min_psnr: Annotated[float, typer.Option(min=0, help="What every picture must reach against stock, in dB.")] = 30,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The curve. The contact sheet goes beside it.")] = Path(
+        "tune.png"
+    ),
+    model: flags.Model = None,
+    size: flags.Size = None,
+    steps: flags.Steps = None,
+    guidance: flags.Guidance = None,
+    negative_prompt: flags.NegativePrompt = None,
+    image: flags.Picture = None,
+    frames: flags.Frames = None,
+    offload: flags.Offload = False,
+    seed: flags.Seed = 0,
+    lora: flags.Lora = None,
+    lora_scale: flags.LoraScale = 1.0,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    compile: flags.Compile = "blocks",
+    graph: flags.Graph = "auto",
+    kernels: flags.KernelsFlag = "auto",
+    gelu: flags.Gelu = "auto",
+    verify: flags.Verify = True,
+) -> None:
+    """Measure the speed and the quality of each cache preset on your own model and prompts."""
+    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
+    if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0))):
+        raise OptionError("--min-psnr, --guidance and --lora-scale must be finite numbers")
+    lines = read_lines(prompts)
+    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+    lora = lora and local_or_hub(lora, "LoRA")
+    check_writable(output := output.expanduser(), (".png",))
+    check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
+    picture = None if image is None else read_picture(image)
+
+    quieten_libraries()
+    with progress_bars() as bars:
+        task = bars.add_task("Loading", total=None)
+        from ..devices.choice import device_name
+        from ..diagnostics.tune import SETTINGS, as_call, fastest_above, run_trials
+        from . import charts, loading
+        from .request import build_request
+
+        where, precision = loading.placement(device, dtype, options)
+        source = loading.ModelSource.inspect(name, with_picture=picture is not None)
+        settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
+        request = build_request(source, pixels, picture, None, num_frames=frames, **settings)
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
+        bars.update(task, total=len(SETTINGS) * (len(lines) + 1) + 1)
+        trials = run_trials(
+            pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1)
+        )
+        bars.advance(task)
+
+    if model is None:
+        remarks.print(TINY_FLUX_NOTICE, style="dim")
+    typer.echo(f"Measured on {device_name(where)}, on {len(lines)} prompts, of which the first is: {lines[0]}")
+    rows = [
+        [
+            *(trial.name, f"{trial.seconds:.2f} s", f"{trial.speedup:.2f}x"),
+            f"{trial.steps['computed']} of {sum(trial.steps.values())}" if trial.steps else "all",
+            *((f"{trial.psnr:.1f} dB", f"{trial.worst_psnr:.1f} dB", f"{trial.ssim:.4f}") if trial.options else "---"),
+        ]
+        for trial in trials
+    ]
+    print_table(["", "a prompt", "speed-up", "steps computed", "PSNR", "worst PSNR", "SSIM"], rows)
+    save_file(charts.curve(trials, min_psnr, device_name(where)), output)
+    save_file(charts.contact_sheet(trials), sheet)
+    typer.echo(f"Wrote {output} and {sheet}")
+    best = fastest_above(trials, min_psnr)
+    if best is None or best.options is None:
+        raise Error(f"no setting reaches {min_psnr:g} dB on every prompt. Lower --min-psnr, or try --gelu exact")
+    typer.echo(f"The fastest with every picture at {min_psnr:g} dB or more:\n{as_call(best.options)}")

@@ -1,0 +1,91 @@
+"""What each lossy setting gains and costs on a user's own model and prompts."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api import accelerate, report, restore
+from ..cache.settings import PRESETS
+from ..errors import Error
+from ..options import Options
+from .metrics import psnr, ssim
+
+STOCK, UNCACHED = "stock", "no cache"
+SETTINGS = (STOCK, UNCACHED, *PRESETS)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    options: Options | None  # None for stock
+    seconds: float  # the median for a prompt, from text to pixels
+    speedup: float
+    psnr: float  # the mean over the prompts
+    worst_psnr: float
+    ssim: float
+    steps: dict[str, int] | None  # computed and skipped, over all prompts
+    stills: list[Tensor]  # for each prompt, its picture or its middle frame
+
+
+def _draw(pipe: Any, request: dict[str, Any], seed: int) -> tuple[Tensor, float]:
+    """(frames, 3, height, width) in [0, 1], and the seconds that it took."""
+    start = time.perf_counter()
+    output = pipe(**request, generator=torch.Generator("cpu").manual_seed(seed), output_type="pt")[0][0].cpu()
+    return output.float().reshape(-1, *output.shape[-3:]), time.perf_counter() - start
+
+
+def run_trials(
+    pipe: Any,
+    prompts: Sequence[str],
+    request: dict[str, Any],
+    seed: int,
+    base: Options,
+    announce: Callable[[str], None],
+) -> list[Trial]:
+    """Stock comes first. `announce` is told of each picture as it starts."""
+    trials: list[Trial] = []
+    stock: list[Tensor] = []
+    for name in SETTINGS:
+        options = None if name == STOCK else replace(base, cache=name if name in PRESETS else None)  # type: ignore[arg-type]
+        if options is not None:
+            accelerate(pipe, **vars(options))
+        announce(f"{name}: warming up")
+        # Prompts of another length may compile once more.
+        for prompt in {min(prompts, key=len), max(prompts, key=len)}:
+            _draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed)
+        times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
+        for index, prompt in enumerate(prompts):
+            announce(f"{name}: prompt {index + 1} of {len(prompts)}")
+            pixels, seconds = _draw(pipe, request | {"prompt": prompt}, seed + index)
+            if not pixels.isfinite().all():
+                raise Error(f"{name} gave a non-finite picture; if this is fp16 overflow, use --dtype bf16 or fp32")
+            stock += [pixels] if options is None else []
+            times.append(seconds)
+            psnrs.append(psnr(pixels, stock[index]))
+            ssims.append(ssim(pixels, stock[index]))
+            stills.append(pixels[len(pixels) // 2].clone())
+            steps = {key: count + (report(pipe).cache or {}).get(key, 0) for key, count in steps.items()}
+        median = statistics.median(times)
+        speedup = trials[0].seconds / median if trials else 1.0
+        quality = statistics.fmean(psnrs), min(psnrs), statistics.fmean(ssims)
+        trials.append(Trial(name, options, median, speedup, *quality, steps if any(steps.values()) else None, stills))
+    restore(pipe)
+    return trials
+
+
+def fastest_above(trials: Sequence[Trial], min_psnr: float) -> Trial | None:
+    """Of those whose every picture reaches `min_psnr`. A cache that skipped nothing could only win by noise."""
+    useful = [
+        x for x in trials if x.options is not None and (x.options.cache is None or (x.steps or {}).get("skipped"))
+    ]
+    return min((x for x in useful if x.worst_psnr >= min_psnr), key=lambda x: x.seconds, default=None)
+
+
+def as_call(options: Options) -> str:
+    changed = [f", {name}={x!r}" for name, x in vars(options).items() if x != getattr(Options(), name)]
+    return f"sd_npu.accelerate(pipe{''.join(changed)})".replace("'", '"')

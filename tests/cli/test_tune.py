@@ -1,0 +1,46 @@
+import pytest
+from PIL import Image
+
+from sd_npu.cli.files import read_lines
+from tests import saved_pipelines
+from tests.commands import assert_refused
+
+PROMPTS = ["a red circle", "一只在雪地里奔跑的红色狐狸", "a café at dusk, 35 mm; [b]soft[/b] light"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8", " \n\n\t\n")],
+)
+def test_a_prompt_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
+    (file := tmp_path / "提示.txt").write_bytes((newline.join(PROMPTS) + newline).encode(encoding))
+    assert read_lines(file) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "No such file"), (b"\xef\xbb\xbf\r\n \r\n", "is empty"), (bytes(range(256)) * 4, "is not text")],
+    ids=["missing", "blank", "binary"],
+)
+def test_a_bad_prompt_file_ends_in_one_line(command, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "prompts.txt").write_bytes(content)
+    assert_refused(command("tune", tmp_path / "prompts.txt"), cause)
+
+
+def test_it_draws_both_pictures_and_prints_a_line_that_meets_the_floor(command, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
+    flags = ("--steps", 12, "--compile", "false", "--dtype", "fp32")
+    status, out, _ = command("tune", prompts, *flags, "--min-psnr", 90, "-o", "曲线.png")
+    assert (status, out.splitlines()[-1]) == (0, "sd_npu.accelerate(pipe, compile=False)")
+    rows = {line.split()[0]: line for line in out.splitlines() if " of 12" in line}
+    assert list(rows) == ["quality", "balanced", "fast"]
+    assert min(Image.open(name).width for name in ("曲线.png", "曲线.sheet.png")) > 600
+
+
+def test_a_video_model_and_a_floor_that_nothing_meets(command, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
+    flags = ("--model", saved_pipelines.save("wan", tmp_path / "wan"), "--size", 16, "--frames", 5, "--steps", 2)
+    status, out, err = command("tune", prompts, *flags, "--compile", "false", "--gelu", "fast", "--min-psnr", 150)
+    assert (status, "tune.sheet.png" in out) == (1, True)
+    assert "no setting reaches 150 dB" in err
