@@ -6,6 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# A miss this large, relative to the output, means that the model is pulling the latent back from a bad forecast. Paying
+# that back in full would overshoot, and under strong guidance the overshoots grow.
+_HALF_TRUSTED = 0.4
+
 
 def _weights(known: Sequence[float], sigma: float) -> list[float]:
     """Lagrange's: the polynomial through values at `known` is their sum with these weights."""
@@ -46,9 +50,11 @@ class Branch:
         exact, error = output.to(torch.promote_types(output.dtype, torch.float32), copy=True), None
         if self._outputs:
             miss = exact - self._line(sigma)
-            error = (miss.flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-30)).max()
+            errors = miss.flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-30)
+            error = errors.max()
             if self._pays_back and self._skipped:
-                output = exact.add(miss, alpha=self._debt(sigma) / stride).to(output.dtype)
+                trust = 1 / (1 + (errors / _HALF_TRUSTED) ** 4).view(-1, *[1] * (miss.ndim - 1))
+                output = exact.addcmul(trust, miss, value=self._debt(sigma) / stride).to(output.dtype)
         self._sigmas, self._outputs = [*self._sigmas[-1:], sigma], [*self._outputs[-1:], exact]
         self._skipped, self._dtype = [], output.dtype
         return output, error

@@ -51,13 +51,22 @@ def test_a_line_is_forecast_exactly_and_a_parabola_is_paid_back_exactly(curvatur
     a, b, c = torch.randn(3, 2, 5, dtype=torch.float64)
     branch, ours, stock = Branch(pays_back), 0, 0
     for step, (sigma, end) in enumerate(pairwise(sigmas)):
-        velocity, stride = a + b * sigma + curvature * c * sigma**2, end - sigma
+        velocity, stride = 1e3 + a + b * sigma + curvature * c * sigma**2, end - sigma
         given = (
             branch.record(velocity, sigma, stride)[0] if step in (0, 1, 4, 6, 11) else branch.forecast(sigma, stride)
         )
         ours, stock = ours + stride * given, stock + stride * velocity
         velocity.zero_()  # as a graph that reuses its buffer would
-    assert torch.allclose(ours, stock) == exact
+    assert torch.allclose(ours, stock, rtol=0, atol=1e-6) == exact
+
+
+def test_a_wild_miss_is_hardly_paid_back():
+    branch, flat = Branch(pays_back=True), torch.ones(2, 4)
+    for sigma in (1.0, 0.9):
+        branch.record(flat, sigma, -0.1)
+    branch.forecast(0.8, -0.1)
+    mild, wild = branch.record(flat * torch.tensor([[1.03], [-1.0]]), 0.7, -0.1)[0][:, 0].tolist()
+    assert (mild, wild) == pytest.approx((1.04, -1.0), abs=2e-3)
 
 
 def test_the_error_is_the_worst_samples():
