@@ -24,7 +24,7 @@ def pytest_configure(config):
     models.DEVICE = pick_device(config.getoption("--device"))
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
     config.addinivalue_line("markers", "codegen: is about the kernels that Inductor generates")
-    config.addinivalue_line("markers", "slow: a costly variation on another test, run by --full")
+    config.addinivalue_line("markers", "slow: costs too much for CI, and is run by --full")
     config.addinivalue_line("markers", "cpu_only: is about the CPU, or stands it in for a chip")
 
 

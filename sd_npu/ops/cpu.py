@@ -71,7 +71,8 @@ def _is_tall_product(dtype: torch.dtype, inputs: Sequence[Tensor], weight: Tenso
         and all(part.shape[:-1] == leading for part in inputs)
         and sum(part.shape[-1] for part in inputs) == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
-        and math.prod(leading) >= _MIN_ROWS
+        # Tokens count as many. Asking would compile again for a prompt on the other side of the limit.
+        and math.prod(leading) >= (1 if len(leading) > 1 else _MIN_ROWS)
     )
 
 

@@ -86,6 +86,7 @@ def test_the_doctor_where_torch_npu_breaks_import_torch():
     assert "`sd-npu doctor` has the fix" in command("bench", **WITHOUT_CANN).stderr
 
 
+@pytest.mark.slow
 def test_the_doctor_names_the_chip():
     findings = json_of(command("doctor", "--json", RIG_SOC="Ascend310P3"))["findings"]
     assert {"topic": "chip", "status": "ok", "detail": "1 x Ascend310P3 (310P)", "fix": None} in findings

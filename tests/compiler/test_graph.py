@@ -45,7 +45,7 @@ def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device
 
 
 @pytest.mark.codegen
-@pytest.mark.parametrize("family", [name for name in models.MODELS if name != "sd3"])
+@pytest.mark.parametrize("family", ["flux", pytest.param("sd3.5", marks=pytest.mark.slow), "qwen-image", "wan"])
 def test_compiled_blocks_in_a_half_type(family):
     fewer = {"num_layers": 2} if family == "sd3.5" else {}  # its first and its last block hold all that the rest do
     stock = models.make_harsh(make_model(family, **fewer)).bfloat16()
@@ -95,7 +95,7 @@ def test_outputs_are_not_overwritten_by_later_calls():
     assert [torch.equal(*pair) for pair in kept] == [True] * 3
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
+@pytest.mark.parametrize("family", ["flux", pytest.param("sd3.5", marks=pytest.mark.slow)])
 def test_the_whole_model_is_one_graph(family):
     pipe = models.make_pipeline(family)
     want = models.denoise(pipe)
@@ -171,6 +171,7 @@ class TestWithoutACompiler:
             sd_npu.accelerate(make_model("flux"), graph="inductor")
 
 
+@pytest.mark.slow
 def test_a_second_process_reuses_the_cache_and_a_damaged_cache_means_a_recompile(tmp_path):
     script = """
 import json, sd_npu, torch

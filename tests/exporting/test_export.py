@@ -153,6 +153,7 @@ def test_code_that_has_changed_since_fails_the_first_call_check(pipe, folder, mo
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp_path):
     block, (x, condition, angles) = models.randomise(HomeMadeBlock()), inputs_for(9)
     exact = block(x, condition, angles)

@@ -7,8 +7,6 @@ import sd_npu
 from tests import models
 from tests.models import accelerate, assert_differs, assert_same, make_inputs, make_model, make_pair, run, summary
 
-COMPILED = [pytest.param(mode, marks=pytest.mark.inductor) for mode in ("blocks", "model")]
-
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float32], ids=str)
 def test_padding_anywhere_in_a_prompt_takes_no_part(dtype):
@@ -38,7 +36,8 @@ def test_sizes_with_as_many_tokens_do_not_share_tables():
         models.assert_as_accurate_as_stock(model, stock, rows=rows, columns=columns)
 
 
-@pytest.mark.parametrize("compile", COMPILED)
+@pytest.mark.inductor
+@pytest.mark.parametrize("compile", ["blocks", pytest.param("model", marks=pytest.mark.slow)])
 def test_prompts_of_any_length_cost_two_compiles(compile):
     stock = make_model("qwen-image", num_layers=1 if compile == "model" else 2)
     model = accelerate(copy.deepcopy(stock), compile=compile)

@@ -91,6 +91,7 @@ def test_a_hot_swap_does_not_recompile(compile):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_a_whole_model_graph_follows_a_lora():
     stages = [
         (load(1, "a"), {}, True),
