@@ -69,7 +69,8 @@ def run_trials(
             psnrs.append(psnr(pixels, stock[index]))
             ssims.append(ssim(pixels, stock[index]))
             stills.append(pixels[len(pixels) // 2].clone())
-            steps = {key: count + (report(pipe).cache or {}).get(key, 0) for key, count in steps.items()}
+            latest = report(pipe).cache or {}
+            steps = {key: count + latest.get(key, 0) for key, count in steps.items()}
         median = statistics.median(times)
         speedup = trials[0].seconds / median if trials else 1.0
         quality = statistics.fmean(psnrs), min(psnrs), statistics.fmean(ssims)

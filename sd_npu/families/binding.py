@@ -3,6 +3,7 @@
 This happens on every call, outside any compiled graph, so a LoRA, a hook or a processor takes effect at once.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -43,6 +44,13 @@ def descendants(module: nn.Module) -> Iterator[nn.Module]:
     for child in module._modules.values():
         if child is not None:
             yield from descendants(child)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A module with the same weights and children, whose children can be swapped without touching the original."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
+    return twin
 
 
 def _is_dropping(module: nn.Module) -> bool:

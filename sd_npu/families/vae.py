@@ -18,7 +18,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from ..ops.spatial import SpatialKernels
-from .binding import PLAIN_TENSORS, is_hooked, obstacle
+from .binding import PLAIN_TENSORS, is_hooked, obstacle, shallow_copy
 from .vetted import is_vetted
 
 VAES = (AutoencoderKL, AutoencoderKLWan, AutoencoderKLQwenImage)
@@ -122,7 +122,7 @@ class VaeBinder:
     def twin(self, module: nn.Module) -> nn.Module:
         swapped = self._norms_with_silu(module)
         children = {name: swapped.get(name) or self._bind(child) for name, child in module._modules.items()}
-        twin = object.__new__(type(module))
-        twin.__dict__.update(module.__dict__, _modules=children, _compiled_call_impl=None)
+        twin = shallow_copy(module)
+        twin._modules.update(children)
         twin.__dict__.pop("forward", None)
         return twin

@@ -42,8 +42,8 @@ class DistinctTimesteps(Preamble):
 
     @classmethod
     def run(cls, module: Any, *args: Any, **kwargs: Any) -> Any:
-        is_plain = is_vetted(type(module).forward) and not any(map(is_hooked, list(module.modules())[1:]))
-        if kwargs.get("timestep_seq_len") is None or not args or not is_plain:
+        is_per_token = args and kwargs.get("timestep_seq_len") is not None
+        if not is_per_token or not is_vetted(type(module).forward) or any(map(is_hooked, list(module.modules())[1:])):
             return type(module).forward(module, *args, **kwargs)
         temb, rows, *embedded = _embed(module, _distinct(args[0]), *args, **kwargs)
         return temb, Deferred.of_rows(rows), *embedded

@@ -1,6 +1,5 @@
 """The operators on a CPU: one class for each kind of arithmetic that beats what torch does by default."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -10,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import cpu
-from ..errors import UnsupportedError, one_line
 from . import native
+from .native.build import build_fallback
 from .reference import GeluForm, Kernels, Mask, RopeMode, RopeTables, join
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
@@ -59,7 +58,7 @@ native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shap
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
 
 
-def _all_on_cpu_in(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
+def all_on_cpu_in(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
     return all(tensor is None or (tensor.dtype == dtype and tensor.device.type == "cpu") for tensor in tensors)
 
 
@@ -67,7 +66,7 @@ def _is_tall_product(dtype: torch.dtype, inputs: Sequence[Tensor], weight: Tenso
     """Whether the operands fit each other and have many rows. Torch words the error for those that do not fit."""
     leading = inputs[0].shape[:-1]
     return (
-        _all_on_cpu_in(dtype, *inputs, weight, bias)
+        all_on_cpu_in(dtype, *inputs, weight, bias)
         and all(part.shape[:-1] == leading for part in inputs)
         and sum(part.shape[-1] for part in inputs) == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
@@ -132,9 +131,9 @@ class NativeKernels(WidenedKernels):
         if (
             _native_head(head_size)
             and len(present) == len(streams)
-            and _all_on_cpu_in(self.dtype, *streams, *present)
+            and all_on_cpu_in(self.dtype, *streams, *present)
             and all(stream.shape[0] == batch and stream.shape[2:] == (heads, head_size) for stream in streams)
-            and _all_on_cpu_in(torch.float32, cos, sin)
+            and all_on_cpu_in(torch.float32, cos, sin)
             and all(mode == "interleaved" and table.shape == table_shape for table in tables or ())
         ):
             return native_norm_rope(list(streams), present, eps, cos, sin)
@@ -146,22 +145,13 @@ class NativeKernels(WidenedKernels):
             mask is None
             and scale > 0
             and _native_head(head_size)
-            and _all_on_cpu_in(self.dtype, query, key, value)
+            and all_on_cpu_in(self.dtype, query, key, value)
             and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
             and query.numel() > 0
             and key.numel() > 0
         ):
             return native_attention(query, key, value, scale)
         return super().attention(query, key, value, mask, scale)
-
-
-@functools.cache
-def _native_build_problem(dtype: torch.dtype) -> str | None:
-    try:
-        native.library(dtype)
-    except (UnsupportedError, OSError) as error:
-        return one_line(error)
-    return None
 
 
 def _torch_kernels(dtype: torch.dtype) -> Kernels:
@@ -176,9 +166,9 @@ def cpu_kernels(dtype: torch.dtype) -> Kernels:
         ours_are_widest = cpu.has_avx2_alone() or cpu.has_avx512()
     if dtype not in native.DTYPES or not ours_are_widest:
         return _torch_kernels(dtype)
-    problem = _native_build_problem(dtype)
-    if problem is None:
+    fallback = build_fallback(native.library, dtype)
+    if fallback is None:
         return NativeKernels(dtype)
     kernels = _torch_kernels(dtype)
-    kernels.fallback = f"Our own CPU kernels are off: {problem}"
+    kernels.fallback = fallback
     return kernels

@@ -1,17 +1,15 @@
 """A VAE's operators on our own CPU kernels, for the shapes that they take."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..devices import cpu
-from ..errors import UnsupportedError, one_line
+from .cpu import all_on_cpu_in
 from .native import DTYPES, spatial
+from .native.build import build_fallback
 from .spatial import SpatialKernels, TimedLayoutKernels, least_rms, without_blank_taps
-
-_CPU = torch.device("cpu")
 
 
 class NativeNormKernels(SpatialKernels):
@@ -26,8 +24,7 @@ class NativeNormKernels(SpatialKernels):
         return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
     def _takes(self, x: Tensor, multiple: int, *others: Tensor | None) -> bool:
-        alike = all(y is None or (y.dtype == self.dtype and y.device == _CPU) for y in (x, *others))
-        return alike and x.numel() > 0 and x.shape[1] % multiple == 0
+        return all_on_cpu_in(self.dtype, x, *others) and x.numel() > 0 and x.shape[1] % multiple == 0
 
     def group_norm_silu(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if self._takes(x, spatial.NORM_MULTIPLE, weight, bias) and weight.shape == bias.shape == x.shape[1:2]:
@@ -79,22 +76,13 @@ class WinogradKernels(NativeNormKernels):
         return super().convolve_causally(past, x, weight, bias, padding)
 
 
-@functools.cache
-def _build_problem(dtype: torch.dtype) -> str | None:
-    try:
-        spatial.library(dtype)
-    except (UnsupportedError, OSError) as error:
-        return one_line(error)
-    return None
-
-
 def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:
     """Our convolution computes in fp32, so oneDNN's wins only where the CPU multiplies a half type natively."""
-    kernels = TimedLayoutKernels(_CPU, dtype)
+    kernels = TimedLayoutKernels(torch.device("cpu"), dtype)
     if dtype not in DTYPES or not (cpu.has_avx2_alone() or cpu.has_avx512()):
         return kernels
-    if problem := _build_problem(dtype):
-        kernels.fallback = f"Our own CPU kernels are off: {problem}"
+    if fallback := build_fallback(spatial.library, dtype):
+        kernels.fallback = fallback
         return kernels
     return (
         NativeNormKernels(dtype)

@@ -4,13 +4,12 @@ Both keep the forward they found and assign a wrapper on the instance. Ours goes
 place of the class's forward wherever that is kept, so wrappers may come and go in any order.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from ..families.binding import is_class_forward
+from ..families.binding import is_class_forward, shallow_copy
 
 # Without these a module's weights are elsewhere, or in a storage dtype.
 _WEIGHT_HOOKS = ("accelerate.", "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
@@ -53,13 +52,6 @@ def _fetches_weights(module: nn.Module) -> bool:
     hooks = [module.__dict__.get("_hf_hook"), *getattr(module.__dict__.get("_diffusers_hook"), "hooks", {}).values()]
     has_weights = bool(module._parameters or module._buffers)
     return has_weights and any(type(hook).__module__.startswith(_WEIGHT_HOOKS) for hook in hooks)
-
-
-def shallow_copy(module: nn.Module) -> nn.Module:
-    """A module with the same weights and children, whose children can be swapped without touching the original."""
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
-    return twin
 
 
 def hookless_twin(module: nn.Module) -> nn.Module:

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from ..compiler.graph import Graph
 from ..errors import VerificationError
 from ..families.base import Arguments, Family, FusedBlock, Preamble
-from ..families.binding import Binder, is_hooked
+from ..families.binding import Binder, is_hooked, shallow_copy
 from ..ops.reference import Kernels
 from .block import BlockPatch
 from .check import NON_FINITE, attempt
 from .compare import Reference, is_finite
-from .hooks import shallow_copy
 from .lora_scale import call_with_scale_outside
 from .patch import Outcome, Patch, is_our_forward, patch_of
 from .session import Route, Session, Setup
@@ -83,11 +82,10 @@ class ModelPatch(Patch):
         if self.session.cache and self.denoises(module) and isinstance(x, Tensor) and Setup.of(x).has_values:
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             given = dict(zip(names, args, strict=False)) | kwargs
-            return self.session.cache.call(module, given, lambda: self._compute(module, args, kwargs))
-        return self._compute(module, args, kwargs)
+            return self.session.cache.call(module, given, lambda: self._compute(module, x, args, kwargs))
+        return self._compute(module, x, args, kwargs)
 
-    def _compute(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = args[0] if args else kwargs.get("hidden_states")
+    def _compute(self, module: nn.Module, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(x, Tensor):
             self.warn_of(x.dtype)
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}

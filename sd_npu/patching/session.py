@@ -95,7 +95,8 @@ class Session:
         self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
-        self.cache = options.cache_settings and StepCache(options.cache_settings, self.fall_back, self.note)
+        settings = options.cache_settings
+        self.cache = None if settings is None else StepCache(settings, self.fall_back, self.note)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A copied model keeps the options, and compiles and checks for itself."""

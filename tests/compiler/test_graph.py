@@ -150,7 +150,7 @@ class TestWithoutACompiler:
     def _no_compiler(self, monkeypatch, tmp_path):
         monkeypatch.setenv("CXX", "no-such-compiler")
         monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
-        caches = (cpu._native_build_problem, cpu.native.library)
+        caches = (cpu.build_fallback, cpu.native.library)
         for cache in caches:
             cache.cache_clear()
         yield

@@ -1,16 +1,19 @@
 """Compiles a file of kernels at first use, and keeps the library for later processes."""
 
 import ctypes
+import functools
 import hashlib
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from ...devices.cpu import cxx_compiler
 from ...devices.folders import cache_folder
-from ...errors import UnsupportedError
+from ...errors import UnsupportedError, one_line
 
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-mfma")
 # Folders with libraries that were built elsewhere: those of loaded exports.
@@ -61,3 +64,13 @@ def load_library(name: str, extra_flags: Sequence[str]) -> ctypes.CDLL:
             return ctypes.CDLL(str(cached))
         except OSError:  # a read-only home costs a build in each process, nothing more
             return ctypes.CDLL(str(built))
+
+
+@functools.cache
+def build_fallback(library: Callable[[torch.dtype], ctypes.CDLL], dtype: torch.dtype) -> str | None:
+    """What to tell the user if `library` cannot be built. Cached, so that a failing compiler is tried once."""
+    try:
+        library(dtype)
+    except (UnsupportedError, OSError) as error:
+        return f"Our own CPU kernels are off: {one_line(error)}"
+    return None
