@@ -1,8 +1,10 @@
 """Lowers a graph with npugraph_ex, which captures its kernel launches once and replays them."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+from torch._functorch import config as autograd_config
 from torch.fx import GraphModule, Node
 
 from ..errors import UnsupportedError
@@ -44,4 +46,20 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump) -> Any
     if int(config.capture_limit.value) == config.capture_limit.default:
         config.capture_limit = _CAPTURES
     with dump.listening_to(vendor.logger):
-        return vendor.get_npu_backend(compiler_config=config)(graph, inputs)
+        compiled = vendor.get_npu_backend(compiler_config=config)(graph, inputs)
+    return _without_alias_check(compiled)
+
+
+def _without_alias_check(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The vendor's attention returns its `out` buffers, and its schema does not say so.
+
+    torch looks for that in a graph's first call with the check on. It warns, or raises where CI is set.
+    """
+    if not hasattr(autograd_config, "check_custom_op_aliasing"):
+        return compiled
+
+    def run(*arguments: Any) -> Any:
+        with autograd_config.patch(check_custom_op_aliasing=False):
+            return compiled(*arguments)
+
+    return run
