@@ -61,6 +61,7 @@ def main(
     shift: float | None = None,
     unipc: bool = False,
     peers: bool = True,
+    int8: bool = False,
 ) -> None:
     stock = diffusers.FluxPipeline.from_pretrained(model)
     stock.set_progress_bar_config(disable=True)
@@ -96,6 +97,8 @@ def main(
     for preset, settings in PRESETS.items():
         saving = show(f"sd_npu: {preset}", partial(sd_npu.accelerate, cache=settings, compile=False), steps)
         show("fewer steps", lambda pipe: None, round(steps / saving))
+    for mode in ("int8", "int8-weights") if int8 else ():
+        show(f"sd_npu: {mode}", partial(sd_npu.accelerate, quantize=mode, compile=False), steps)
     for peer, setting, change in _peers() if peers else ():
         show(f"{peer}: {setting}", change, steps)
 

@@ -10,7 +10,7 @@ from .errors import Error, ExportError, FallbackWarning, OptionError, Unsupporte
 
 if TYPE_CHECKING:
     from . import ops
-    from .api import accelerate, report, restore
+    from .api import accelerate, free_originals, report, restore
     from .assets import tiny_flux_path
     from .cache.schedule import cached_steps
     from .cache.settings import Cache
@@ -37,6 +37,7 @@ __all__ = [
     "cached_steps",
     "compile",
     "export",
+    "free_originals",
     "load_export",
     "ops",
     "register_converter",
@@ -49,6 +50,7 @@ __all__ = [
 # Imported on first use, so that `sd-npu --help` does not wait for torch.
 _HOMES = {
     "accelerate": ".api",
+    "free_originals": ".api",
     "report": ".api",
     "restore": ".api",
     "Cache": ".cache.settings",

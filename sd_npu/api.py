@@ -1,4 +1,4 @@
-"""`accelerate`, `restore` and `report`."""
+"""`accelerate`, `restore`, `free_originals` and `report`."""
 
 import os
 from collections.abc import Iterable
@@ -12,13 +12,16 @@ from .compiler.runners import Runner
 from .devices import ascend
 from .errors import UnsupportedError
 from .families import FAMILIES
-from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options
+from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
+from .patching import weights
+from .patching.block import BlockPatch
 from .patching.fused_graph import last_graph_of
 from .patching.model import ModelPatch
 from .patching.patch import attach, detach, patch_of
 from .patching.report import Report, build_report
 from .patching.session import Session, refuse_unavailable
 from .patching.targets import NO_FAMILY, named_modules, plan_patches
+from .quantize.layer import Int8Linear
 
 Target = TypeVar("Target")
 
@@ -32,6 +35,12 @@ def _refuse_what_cannot_run(modules: Iterable[nn.Module], options: Options) -> N
         stays_here = device.type != "cpu" or not torch.accelerator.is_available()
         if options.graph == "inductor" and stays_here and (why := Runner("inductor").obstacle(device)):
             raise UnsupportedError(f"graph='inductor' cannot run: {why}. graph='auto' runs uncompiled")
+
+
+def _refuse_int8_that_cannot_run(plan: weights.Plan, options: Options) -> None:
+    for device, dtype in {(x.weight.device, x.weight.dtype) for x, cls in plan.items() if cls is Int8Linear}:
+        if options.kernels != "torch" and (options.asks_for_ascend or device.type == "npu"):
+            ascend.require_int8(ascend.current_chip(), options.quantize == "int8", dtype)
 
 
 def _forget_graphs(module: nn.Module) -> None:
@@ -50,6 +59,8 @@ def accelerate(
     graph_config: Any = None,
     debug: str | os.PathLike[str] | None = None,
     cache: CacheChoice | Cache | None = None,
+    quantize: QuantizeChoice | None = None,
+    offload_modulation: bool = False,
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a transformer or a block in place, and returns it.
@@ -68,18 +79,28 @@ def accelerate(
         debug: A folder for graph dumps and debug logs.
         cache: Skips steps whose result can be forecast, which is lossy. "quality", "balanced" and "fast" aim at 1.5, 2
             and 3 times fewer.
+        quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so.
+        offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
-    options = Options.of(compile="blocks" if compile is True else compile, **given, debug=debug, cache=cache, **unknown)
-    patches = plan_patches(target, Session(options))
+    given |= {"debug": debug, "cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
+    options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
+    session = Session(options)
+    patches = plan_patches(target, session)
     if cache is not None and not any(isinstance(x, ModelPatch) and x.denoises(m) for m, x in patches.items()):
         families = ", ".join(family.name for family in FAMILIES)
         raise UnsupportedError(f"cache needs a pipeline or a transformer of {families}, not a {type(target).__name__}")
+    if offload_modulation and not any(isinstance(patch, ModelPatch) for patch in patches.values()):
+        raise UnsupportedError(weights.NO_MODULATION)
+    blocks = {module: patch.fused for module, patch in patches.items() if isinstance(patch, BlockPatch)}
+    layers = weights.plan_layers((module for _, module in named_modules(target)), blocks, options)
     _refuse_what_cannot_run(patches, options)
+    _refuse_int8_that_cannot_run(layers, options)
     refuse_unavailable(options)
     for module, patch in patches.items():
         if isinstance(patch, ModelPatch):
             patch.warn_of(module.dtype)  # type: ignore[arg-type]
+    weights.convert(layers, quantize == "int8", session.kernel_choice)
     for _, module in named_modules(target):
         _forget_graphs(module)
         if module not in patches and getattr(patch_of(module), "family", None) == NO_FAMILY:
@@ -91,9 +112,23 @@ def accelerate(
 
 def restore(target: Target) -> Target:
     """Undoes `accelerate`, or `compile` on a module: bit-identical to stock again. Hooks, LoRAs and offloading stay."""
+    weights.convert(weights.plan_layers((module for _, module in named_modules(target)), {}, Options()))
     for _, module in named_modules(target):
         detach(module)
         _forget_graphs(module)
+    return target
+
+
+def free_originals(target: Target) -> Target:
+    """Gives up the host memory in which the weights of int8 layers wait, for good.
+
+    Call it after a first request, whose check needs them. So do `restore`, saving and fusing a LoRA, which then refuse.
+    """
+    modules = [module for _, module in named_modules(target)]
+    if not (layers := [module for module in modules if isinstance(module, Int8Linear)]):
+        raise UnsupportedError(f"this {type(target).__name__} has no int8 layers: call accelerate with quantize first")
+    owners = [x for x in modules if isinstance(patch_of(x), ModelPatch) and not set(layers).isdisjoint(x.modules())]
+    weights.free([target, *owners], layers)
     return target
 
 

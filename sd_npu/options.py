@@ -11,7 +11,8 @@ CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
-ACCELERATE_ONLY = ("compile", "cache")
+QuantizeChoice = Literal["int8", "int8-weights"]
+ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -30,6 +31,8 @@ class Options:
     graph_config: Any = None
     debug: Any = None  # a folder
     cache: CacheChoice | Cache | None = None
+    quantize: QuantizeChoice | None = None
+    offload_modulation: bool = False
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -37,6 +40,8 @@ class Options:
         check_choice("kernels", self.kernels, get_args(KernelChoice))
         check_choice("gelu", self.gelu, get_args(GeluChoice))
         check_choice("verify", self.verify, (True, False))
+        check_choice("quantize", self.quantize, (None, *get_args(QuantizeChoice)))
+        check_choice("offload_modulation", self.offload_modulation, (False, True))
         if not isinstance(self.cache, Cache):
             check_choice("cache", self.cache, (None, *PRESETS))
         if self.names_a_runner and not self.compile:
@@ -75,7 +80,8 @@ class Options:
         return self.kernels == "ascend" or self.graph in ("ge", "aclgraph")
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON. Options that are None are left out."""
+        """Ready for JSON. Features that are off are left out."""
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
         shown |= {"cache": asdict(self.cache)} if isinstance(self.cache, Cache) else {}
+        shown["offload_modulation"] = self.offload_modulation or None
         return {name: value for name, value in shown.items() if value is not None}

@@ -6,6 +6,7 @@ import inspect
 import diffusers
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers.models import activations
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -80,6 +81,8 @@ VAES = {
     "wan 2.2": lambda: diffusers.AutoencoderKLWan(**_CAUSAL_VAE, **_WAN_22_VAE),
     "qwen-image": lambda: diffusers.AutoencoderKLQwenImage(**_CAUSAL_VAE),
 }
+# Random weights are too wild to forecast, so the guard would skip nothing.
+STEADY = sd_npu.Cache(tolerance=float("inf"))
 fp16_warning_expected = pytest.mark.filterwarnings("ignore:.*Qwen-Image overflows in float16")
 
 
@@ -252,6 +255,12 @@ def make_pipeline(family, cls=None, transformer=None, **components):
     )
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def sequential_offload(pipe):
+    """What enable_sequential_cpu_offload does; that method itself cannot take the CPU as its device."""
+    for model in (pipe.vae, pipe.transformer):
+        cpu_offload(model, DEVICE)
 
 
 def denoise(pipe, batch=1, negative=False, text_tokens=7, **options):

@@ -47,6 +47,8 @@ def _print_table(result: dict[str, Any]) -> None:
     typer.echo(f"Measured on {result['measured_on']}, {result['rounds']} interleaved rounds")
     print_table(["", *(row["name"] for row in result["results"])], (row for row in rows if set(row[1:]) != {"-"}))
     typer.echo(f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights.")
+    if int8 := result["report"]["quantize"]:
+        typer.echo(f"sd_npu's int8 layers take {int8['bytes'] / 1e6:.0f} MB for {int8['original_bytes'] / 1e6:.0f} MB.")
     if result["matmul_flops"] is not None:
         typer.echo(
             f"Matrix products: {result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
@@ -78,19 +80,20 @@ def bench(
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
+    quantize: flags.Quantize = None,
 ) -> None:
     """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize)
     width, height = to_size(size)
     if model is not None and family is not None:
         raise OptionError("give --model or --family, not both")
-    if vae and backend:
-        raise OptionError("--backend is for transformers, not for --vae")
+    if vae and (backend or quantize):
+        raise OptionError(f"--{'backend' if backend else 'quantize'} is for transformers, not for --vae")
     name = None if model is None else local_or_hub(model, "model")
 
     quieten_libraries()
     with _compile_caches(warm), progress_bars() as bars:
-        task = bars.add_task("Loading", total=rounds + 5 + backend)
+        task = bars.add_task("Loading", total=rounds + 5 + backend + bool(quantize))
         from ..diagnostics import workloads
         from ..diagnostics.bench import run_benchmark
         from . import loading

@@ -19,13 +19,15 @@ def _png(figure: Figure) -> bytes:
 def curve(trials: Sequence[Trial], min_psnr: float, device: str) -> bytes:
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes, ours = figure.subplots(), sorted(trials[1:], key=lambda trial: trial.speedup)
-    speeds = [trial.speedup for trial in ours]
-    axes.plot(speeds, [min(trial.psnr, _SHOWN_PSNR) for trial in ours], "o-", label="mean")
-    axes.plot(speeds, [min(trial.worst_psnr, _SHOWN_PSNR) for trial in ours], "v--", label="worst prompt")
+    for quantize, colour in ((None, "C0"), ("int8", "C1")):
+        if line := [trial for trial in ours if trial.options and trial.options.quantize == quantize]:
+            speeds, name = [trial.speedup for trial in line], quantize or "unquantised"
+            axes.plot(speeds, [min(x.psnr, _SHOWN_PSNR) for x in line], f"{colour}o-", label=f"{name}, mean")
+            axes.plot(speeds, [min(x.worst_psnr, _SHOWN_PSNR) for x in line], f"{colour}v--", label="worst prompt")
     axes.axhline(min_psnr, color="grey", linestyle=":", label="--min-psnr")
     for trial in ours:
         where = trial.speedup, min(trial.psnr, _SHOWN_PSNR)
-        axes.annotate(trial.name, where, xytext=(5, 5), textcoords="offset points")
+        axes.annotate(trial.name.removeprefix("int8 + "), where, xytext=(5, 5), textcoords="offset points")
     axes.set(xlabel="Speed-up over stock", ylabel=f"PSNR against stock (dB, cut off at {_SHOWN_PSNR})")
     axes.set_title(f"Measured on {device}", fontsize="medium")
     axes.margins(0.12)

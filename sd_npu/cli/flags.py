@@ -3,13 +3,13 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from ..cache.settings import CacheChoice
 from ..errors import OptionError
-from ..options import GeluChoice, GraphChoice, KernelChoice, Options
+from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
 
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
@@ -42,13 +42,23 @@ Gelu = Annotated[
 CacheFlag = Annotated[
     CacheChoice | None, typer.Option(help="Skip steps that can be forecast: lossy.", rich_help_panel=_ACCELERATE)
 ]
+Quantize = Annotated[
+    QuantizeChoice | None,
+    typer.Option(help="Int8 products, or int8 weights alone: lossy.", rich_help_panel=_ACCELERATE),
+]
+OffloadModulation = Annotated[
+    bool,
+    typer.Option(
+        "--offload-modulation", help="Keep the AdaLN weights on the host: exact.", rich_help_panel=_ACCELERATE
+    ),
+]
 Verify = Annotated[bool, typer.Option(help="Check the first call against stock.", rich_help_panel=_ACCELERATE)]
 
 
 def to_options(
-    compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, cache: CacheFlag = None
+    compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, **rest: Any
 ) -> Options:
-    return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, cache=cache)
+    return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, **rest)
 
 
 def names_a_callable(model: str) -> bool:

@@ -45,15 +45,18 @@ def generate(
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
     cache: flags.CacheFlag = None,
+    quantize: flags.Quantize = None,
+    offload_modulation: flags.OffloadModulation = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify, cache)
+    features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
+    options = flags.to_options(compile, graph, kernels, gelu, verify, **features)
     pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None and image is None else None
     if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
         raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
     if exported is not None and (lora or options != Options(verify=verify)):
         raise OptionError(
-            "an export is compiled already: it takes no --lora, --compile, --graph, --kernels, --gelu or --cache"
+            "an export is compiled already: it takes no --lora, and no option of acceleration but --verify"
         )
     name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
     lora = lora and local_or_hub(lora, "LoRA")
@@ -88,16 +91,17 @@ def generate(
         )
         if exported is not None:
             manifest.read(exported.expanduser())
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
+        shrinks = bool(quantize or offload_modulation) and not compare
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, options if shrinks else None)
         bars.advance(loading_task)
         if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
             warn("this model takes no guidance, so --guidance has no effect")
 
         stock = draw(pipe, request, seed, bars, "stock", "first step") if compare else None
-        if exported is None:
-            accelerate(pipe, **vars(options))
-        else:
+        if exported is not None:
             load_export(pipe, exported, verify=verify)
+        elif not shrinks:
+            accelerate(pipe, **vars(options))
         compiles = options.compile and exported is None
         ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if compiles else "checking")
 

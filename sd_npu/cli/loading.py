@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from ..api import accelerate
 from ..devices import ascend
 from ..devices.choice import pick_device, pick_dtype
 from ..errors import Error, OptionError, UnsupportedError, one_line
@@ -132,13 +133,22 @@ def _load_lora(pipe: Any, name: str, scale: float) -> None:
 
 
 def ready_pipeline(
-    source: ModelSource, device: torch.device, dtype: torch.dtype, lora: str | None, lora_scale: float, offload: bool
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    lora: str | None,
+    lora_scale: float,
+    offload: bool,
+    before_moving: Options | None = None,
 ) -> Any:
+    """It is accelerated with `before_moving`, if given: a model may fit the device only in that form."""
     if lora:
         _check_lora(lora)
     pipe = source.load(dtype)
     if lora:
         _load_lora(pipe, lora, lora_scale)
+    if before_moving is not None:
+        accelerate(pipe, **vars(before_moving))
     if offload:
         pipe.enable_model_cpu_offload(device=device)
     else:

@@ -12,7 +12,7 @@ from ..sizes import to_size
 from . import flags
 from .files import check_writable, local_or_hub, read_lines, save_file
 from .pictures import read_picture
-from .terminal import print_table, progress_bars, quieten_libraries, remarks
+from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
 
 def tune(
@@ -40,7 +40,7 @@ def tune(
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
 ) -> None:
-    """Measure the speed and the quality of each cache preset on your own model and prompts."""
+    """Measure the speed and the quality of each cache preset, with and without int8, on your own model and prompts."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
     pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
     if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0))):
@@ -65,9 +65,9 @@ def tune(
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(source, pixels, picture, None, num_frames=frames, **settings)
         pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
-        bars.update(task, total=len(SETTINGS) * (len(lines) + 1) + 1)
+        bars.update(task, total=(len(SETTINGS) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
-            pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1)
+            pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1), warn
         )
         bars.advance(task)
 

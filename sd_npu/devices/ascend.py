@@ -19,13 +19,16 @@ class Chip:
     operators: frozenset[str] = frozenset()
     # The older rotary kernel: half mode and a head size of 128 only.
     legacy_rope: bool = False
+    # The values of `quantize` that its documented operators allow.
+    int8_modes: tuple[str, ...] = ()
 
 
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
+_BOTH_MODES = ("int8", "int8-weights")
 
-A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"})
-A3 = Chip("A3", operators=_FROM_A2)
+A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES)
+A3 = Chip("A3", operators=_FROM_A2, int8_modes=_BOTH_MODES)
 # fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`.
 ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"})
 ASCEND_310P = Chip(
@@ -33,6 +36,7 @@ ASCEND_310P = Chip(
     bfloat16=False,
     operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu", "npu_group_norm_silu", "npu_prompt_flash_attention"},
     legacy_rope=True,
+    int8_modes=("int8-weights",),  # it has no scales for each token
 )
 ASCEND_910A = Chip("910A", bfloat16=False, operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu"}, legacy_rope=True)
 
@@ -76,3 +80,15 @@ def require_dtype(chip: Chip, dtype: torch.dtype) -> None:
     else:
         return
     raise UnsupportedError(f"Ascend {chip.name} cannot compute in {dtype}; load the model in {instead}")
+
+
+def require_int8(chip: Chip, with_activations: bool, dtype: torch.dtype) -> None:
+    mode = "int8" if with_activations else "int8-weights"
+    if mode not in chip.int8_modes:
+        instead = f"use quantize={chip.int8_modes[0]!r}" if chip.int8_modes else "leave quantize off"
+        raise UnsupportedError(f"Ascend {chip.name} has no documented kernels for quantize={mode!r}; {instead}")
+    if dtype not in (torch.float16, torch.bfloat16):
+        instead = "torch.bfloat16" if chip.bfloat16 else "torch.float16"
+        raise UnsupportedError(
+            f"Ascend {chip.name} cannot run quantize={mode!r} on {dtype}; load the model in {instead}"
+        )

@@ -24,6 +24,11 @@ def has_avx512_bf16() -> bool:
     return has_avx512() and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_vnni() -> bool:
+    """Whether torch has a fast int8 product on x86."""
+    return has_avx512() and torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+
+
 def has_amx() -> bool:
     return has_avx512() and torch.cpu._is_amx_tile_supported()
 

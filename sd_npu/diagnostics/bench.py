@@ -22,10 +22,12 @@ from ..ops.selection import select_kernels
 from ..options import ACCELERATE_ONLY, Options
 from ..patching.backend import Backend
 from ..patching.hooks import hookless_twin
+from ..quantize.layer import Int8Linear
 from .meters import ProductCounter, peak_bytes_of, seconds_of
 from .metrics import relative_error
 
 EAGER, COMPILED, OURS, BACKEND = "eager diffusers", "torch.compile", "sd_npu", "sd_npu.Backend"
+TORCHAO = "torchao, compiled"
 
 
 @dataclass
@@ -53,6 +55,16 @@ def _with_compiled_blocks(model: Any) -> nn.Module:
             for block in blocks:
                 block.compile(dynamic=False)  # static shapes are its best case
     return model
+
+
+def _with_torchao(model: nn.Module, ours: nn.Module, mode: str) -> nn.Module:
+    """A copy in which torchao has quantised the layers that we have."""
+    from torchao import quantization as ao
+
+    config = ao.Int8DynamicActivationInt8WeightConfig if mode == "int8" else ao.Int8WeightOnlyConfig
+    names = {name for name, layer in ours.named_modules() if isinstance(layer, Int8Linear)}
+    ao.quantize_(model := copy.deepcopy(model), config(set_inductor_config=False), lambda _, name: name in names)
+    return _with_compiled_blocks(model)
 
 
 def _compiler_start_up(device: torch.device) -> float:
@@ -104,6 +116,14 @@ def run_benchmark(
     ours.first_call = seconds_of(ours.step, device)
     if report(ours.model).compiles:
         ours.first_call += start_up
+    if options.quantize:
+        announce(f"First call: {TORCHAO}")
+        try:
+            peer = _Contender(TORCHAO, _with_torchao(model, ours.model, options.quantize), inputs)
+            peer.first_call = start_up + seconds_of(peer.step, device)
+            contenders.append(peer)
+        except Exception as error:  # it is no dependency of ours
+            skipped[TORCHAO] = one_line(error)
     if backend:
         announce(f"First call: {BACKEND}")
         settings = {name: value for name, value in vars(options).items() if name not in ACCELERATE_ONLY}

@@ -11,12 +11,19 @@ from torch import Tensor
 
 from ..api import accelerate, report, restore
 from ..cache.settings import PRESETS
-from ..errors import Error
+from ..errors import Error, UnsupportedError
 from ..options import Options
+from ..patching.patch import patch_of
+from ..patching.targets import denoisers_of
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
-SETTINGS = (STOCK, UNCACHED, *PRESETS)
+# For each name, its `quantize` and its `cache`.
+SETTINGS: dict[str, tuple[Any, Any]] = {
+    " + ".join(filter(None, (quantize, cache))) or UNCACHED: (quantize, cache)
+    for quantize in (None, "int8")
+    for cache in (None, *PRESETS)
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,14 @@ def _draw(pipe: Any, request: dict[str, Any], seed: int) -> tuple[Tensor, float]
     return output.float().reshape(-1, *output.shape[-3:]), time.perf_counter() - start
 
 
+def _warm_up(pipe: Any, options: Options | None, prompts: Sequence[str], request: dict[str, Any], seed: int) -> None:
+    if options is not None:
+        accelerate(pipe, **vars(options))
+    # Prompts of another length may compile once more.
+    for prompt in {min(prompts, key=len), max(prompts, key=len)}:
+        _draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed)
+
+
 def run_trials(
     pipe: Any,
     prompts: Sequence[str],
@@ -46,18 +61,24 @@ def run_trials(
     seed: int,
     base: Options,
     announce: Callable[[str], None],
+    remark: Callable[[str], None],
 ) -> list[Trial]:
-    """Stock comes first. `announce` is told of each picture as it starts."""
+    """Stock comes first. `announce` is told of each picture as it starts, and `remark` of what is left out."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
-    for name in SETTINGS:
-        options = None if name == STOCK else replace(base, cache=name if name in PRESETS else None)  # type: ignore[arg-type]
-        if options is not None:
-            accelerate(pipe, **vars(options))
+    for name, (quantize, cache) in {STOCK: (None, None), **SETTINGS}.items():
+        options = None if name == STOCK else replace(base, quantize=quantize, cache=cache)
         announce(f"{name}: warming up")
-        # Prompts of another length may compile once more.
-        for prompt in {min(prompts, key=len), max(prompts, key=len)}:
-            _draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed)
+        if cache is not None:  # calling accelerate again would compile again
+            patch_of(denoisers_of(pipe)[0]).session.use_cache(cache)  # type: ignore[union-attr]
+        else:
+            try:
+                _warm_up(pipe, options, prompts, request, seed)
+            except UnsupportedError as error:
+                if quantize is None:
+                    raise
+                remark(f"int8 is left out: {error}")
+                break
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")

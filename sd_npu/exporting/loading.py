@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..api import restore
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..errors import ExportError, VerificationError, one_line
+from ..families.stand_in import StandInLinear
 from ..ops.native import build
 from ..ops.reference import Kernels
 from ..options import Options
@@ -39,6 +40,8 @@ def refuse_extras(module: nn.Module) -> None:
     name = type(module).__name__
     if any(type(inner).__module__.startswith("peft.") for inner in module.modules()):
         raise ExportError(f"{name} has LoRA layers, which an export lacks: call fuse_lora() and unload_lora_weights()")
+    if any(isinstance(inner, StandInLinear) for inner in module.modules()):
+        raise ExportError(f"{name} has int8 or offloaded modulation layers, which an export lacks: call sd_npu.restore")
     if has_hooks_inside(module):
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 

@@ -25,6 +25,8 @@ class FusedBlock(ABC):
     rope_argument: ClassVar[str | None] = None
     passed_to_attention: ClassVar[tuple[str, ...]] = ()
     activates_temb: ClassVar[bool] = True
+    # The children that project the SiLU of the timestep's embedding.
+    modulations: ClassVar[tuple[str, ...]] = ()
     # Blocks of one kind share a compiled graph and a first-call check.
     kind: str
 
@@ -92,3 +94,5 @@ class Family:
     blocks: tuple[type[FusedBlock], ...]
     preamble: type[Preamble] | None = None
     overflows_in_fp16: bool = False
+    # What a model hands its blocks as `temb`, from its `time_text_embed`, its arguments and a timestep.
+    embed: Callable[[Any, Any, Arguments, Tensor], Tensor] | None = None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from . import parts
+from .stand_in import StandInLinear
 from .vetted import is_vetted
 
 HOOKED = "has a hook or a wrapped forward"
@@ -89,10 +90,34 @@ def _inside(why: str | None) -> str | None:
     return why and f"holds a module that {why}"
 
 
+class _Handed(nn.Module):
+    def forward(self, x: Tensor, result: Tensor) -> Tensor:
+        return result
+
+
+def _adapters_of(layer: Any) -> nn.Module | None:
+    """A plain LoRA layer without its base layer. Variants such as DoRA read that one's weight, as unmerging does."""
+    is_lora = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
+    if not is_lora or getattr(layer, "lora_variant", True) or (layer.merged and layer.disable_adapters):
+        return None
+    adapters = shallow_copy(layer)
+    adapters._modules["base_layer"] = None
+    if not is_traceable(adapters):
+        return None
+    adapters._modules["base_layer"] = _HANDED
+    return adapters
+
+
+_HANDED = _Handed()
+
+
 class Binder:
     """Builds the parts of one block, and notes what it fused and what it left alone."""
 
-    def __init__(self, attention_kwargs: Collection[str] = (), rotates: bool = True) -> None:
+    def __init__(
+        self, attention_kwargs: Collection[str] = (), rotates: bool = True, table: Callable[..., Tensor] | None = None
+    ) -> None:
+        self.table = table  # this step's modulations, where their weights are on the host
         self.attention_kwargs = attention_kwargs
         self.rotates = rotates
         self.fusions: Counter[str] = Counter()
@@ -107,12 +132,30 @@ class Binder:
 
     def linear(self, layer: Any) -> parts.AnyLinear:
         self.layers.append(type(layer))
+        if part := self._stand_in(layer):
+            return part
         why = obstacle(layer, nn.Linear)
         if why is None and type(weight := layer.weight) in PLAIN_TENSORS:
             return parts.Linear(weight, layer.bias)
-        self.called.append((layer, why or f"has a {type(layer.weight).__name__} weight"))
+        if isinstance(layer, StandInLinear):
+            why = HOOKED if is_hooked(layer) else None
+        else:
+            why = why or f"has a {type(layer.weight).__name__} weight"
+        self.called += [(layer, why)] if why else []
         self.traceable = self.traceable and is_traceable(layer)
         return parts.CalledLinear(layer)
+
+    def _stand_in(self, layer: nn.Module) -> parts.AnyLinear | None:
+        base = layer._modules.get("base_layer", layer)
+        if base is not layer:
+            self.layers.append(type(base))
+        if not isinstance(base, StandInLinear) or is_hooked(base):
+            return None
+        if base is layer:
+            return base.part(self.table)
+        adapters = _adapters_of(layer)
+        part = None if adapters is None else base.part(self.table)
+        return None if adapters is None or part is None else parts.Adapted(part, adapters)
 
     @staticmethod
     def dropout_obstacle(dropout: Any) -> str | None:

@@ -10,7 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-_METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "is_complex", "is_floating_point"}
+METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "is_complex", "is_floating_point", "is_meta"}
+
+
+def name_of(func: Any) -> str:
+    """Of a function or a property that reaches `__torch_function__`."""
+    return getattr(func.__self__, "__name__", "") if func.__name__ in ("__get__", "__set__") else func.__name__
 
 
 @dataclass
@@ -52,8 +57,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
-        if name in _METADATA:
+        if name_of(func) in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func is Tensor.unflatten and isinstance(rows := cheapest(args[0]), Rows) and len(args) == 3 and args[1] > 1:

@@ -51,6 +51,7 @@ class _FluxBlock(FusedBlock):
 class DoubleBlock(_FluxBlock):
     stock = stock.FluxTransformerBlock
     kind = "Flux double"
+    modulations = ("norm1", "norm1_context")
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate_image = bind.modulation(block.norm1)
@@ -73,6 +74,7 @@ class DoubleBlock(_FluxBlock):
 class SingleBlock(_FluxBlock):
     stock = stock.FluxSingleTransformerBlock
     kind = "Flux single"
+    modulations = ("norm",)
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate = bind.modulation(block.norm)
@@ -96,4 +98,10 @@ class SingleBlock(_FluxBlock):
         return result[:, :text_tokens], result[:, text_tokens:]
 
 
-FAMILY = Family("Flux", (FluxTransformer2DModel, FluxControlNetModel), (DoubleBlock, SingleBlock))
+def _embed(model: Any, embedder: Any, given: Arguments, timestep: Tensor) -> Tensor:
+    pooled = given["pooled_projections"]
+    guidance = given.get("guidance") if model.config.guidance_embeds else None
+    return embedder(*(x.to(given["hidden_states"].dtype) * 1000 for x in (timestep, guidance) if x is not None), pooled)
+
+
+FAMILY = Family("Flux", (FluxTransformer2DModel, FluxControlNetModel), (DoubleBlock, SingleBlock), embed=_embed)

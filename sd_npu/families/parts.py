@@ -26,6 +26,8 @@ class Step:
     rope: RopeTables | None
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
+    # The inputs of the last int8 layer and their prepared form, for the next layer that reads the same.
+    prepared: tuple[tuple[Tensor, ...], Any] | None = None
 
     def gelu_form(self, own: GeluForm) -> GeluForm:
         return "fast" if self.fast_gelu else own
@@ -49,7 +51,63 @@ class CalledLinear:
         return out if gelu is None else step.kernels.gelu(out, gelu)
 
 
-AnyLinear = Linear | CalledLinear
+def product_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+@dataclass
+class Int8Linear:
+    values: Tensor
+    scales: Tensor
+    rotation: Tensor
+    bias: Tensor | None
+    with_activations: bool
+
+    def _prepare(self, kernels: Kernels, inputs: Sequence[Tensor]) -> Any:
+        dtype = product_dtype(inputs[0])
+        prepare = kernels.quantize if self.with_activations else kernels.rotate
+        return prepare([x.to(dtype) for x in inputs], self.rotation.to(dtype))
+
+    def _multiply(self, kernels: Kernels, prepared: Any, like: Tensor, gelu: GeluForm | None) -> Tensor:
+        dtype = product_dtype(like)
+        operands = (prepared, self.values, self.scales, None if self.bias is None else self.bias.to(dtype), gelu)
+        out = kernels.int8_linear(*operands, dtype) if self.with_activations else kernels.int8_weight_linear(*operands)
+        return out.reshape(*like.shape[:-1], len(self.values))
+
+    def alone(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return self._multiply(kernels, self._prepare(kernels, [x]), x, None)
+
+    def __call__(self, step: Step, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
+        last = () if step.prepared is None else step.prepared[0]
+        if step.prepared is None or len(last) != len(inputs) or any(a is not b for a, b in zip(last, inputs)):  # noqa: B905
+            step.prepared = inputs, self._prepare(step.kernels, inputs)
+        return self._multiply(step.kernels, step.prepared[1], inputs[0], gelu)
+
+
+@dataclass
+class Known:
+    """A projection of the timestep that was computed ahead."""
+
+    vectors: Tensor
+
+    def __call__(self, step: Step, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
+        return self.vectors[: inputs[0].shape[0]]
+
+
+@dataclass
+class Adapted:
+    """A LoRA layer around one of ours. PEFT's own code adds to the base layer's result, which it is handed."""
+
+    base: "AnyLinear"
+    adapters: nn.Module
+
+    def __call__(self, step: Step, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
+        out = self.adapters(join(inputs, -1).contiguous(), self.base(step, *inputs))
+        return out if gelu is None else step.kernels.gelu(out, gelu)
+
+
+AnyLinear = Linear | CalledLinear | Int8Linear | Known | Adapted
 
 
 @dataclass

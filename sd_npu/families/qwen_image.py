@@ -67,6 +67,7 @@ class Block(FusedBlock):
     stock = stock.QwenImageTransformerBlock
 
     kind = "Qwen-Image"
+    modulations = ("img_mod", "txt_mod")
     parameters = (
         *("hidden_states", "encoder_hidden_states", "encoder_hidden_states_mask", "temb"),
         *("image_rotary_emb", "joint_attention_kwargs", "modulate_index"),
@@ -119,6 +120,13 @@ class Block(FusedBlock):
         return clamp_fp16(self.update_text(step, text, text_vectors[2:], text_update)), clamp_fp16(image)
 
 
-FAMILY = Family(
-    "Qwen-Image", (QwenImageTransformer2DModel, QwenImageControlNetModel), (Block,), RealRope, overflows_in_fp16=True
-)
+def _embed(model: Any, embedder: Any, given: Arguments, timestep: Tensor) -> Tensor:
+    like = given["hidden_states"]
+    if isinstance(model, QwenImageTransformer2DModel):  # the ControlNet embeds it as it comes
+        timestep = timestep.to(like.dtype)
+        timestep = torch.cat([timestep, timestep * 0]) if model.zero_cond_t else timestep
+    return embedder(timestep, like, given.get("additional_t_cond"))
+
+
+_MODELS = (QwenImageTransformer2DModel, QwenImageControlNetModel)
+FAMILY = Family("Qwen-Image", _MODELS, (Block,), RealRope, overflows_in_fp16=True, embed=_embed)

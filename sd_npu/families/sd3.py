@@ -9,7 +9,7 @@ from diffusers.models.attention_processor import Attention, JointAttnProcessor2_
 from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
 from torch import Tensor
 
-from .base import Family, FusedBlock
+from .base import Arguments, Family, FusedBlock
 from .binding import Binder, obstacle, processor_obstacle
 from .parts import Step
 
@@ -24,6 +24,7 @@ class JointBlock(FusedBlock):
     stock = JointTransformerBlock
     processor = JointAttnProcessor2_0
     parameters = ("hidden_states", "encoder_hidden_states", "temb", "joint_attention_kwargs")
+    modulations = ("norm1", "norm1_context")
 
     @staticmethod
     def obstacle(block: Any) -> str | None:
@@ -64,6 +65,7 @@ class SingleBlock(FusedBlock):
     parameters = ("hidden_states", "temb")
     streams = ("hidden_states",)
     kind = "SD3 single"
+    modulations = ("norm1",)
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate = bind.modulation(block.norm1)
@@ -76,4 +78,8 @@ class SingleBlock(FusedBlock):
         return self.update(step, image, modulation, self.attend(step, normed))
 
 
-FAMILY = Family("SD3", (SD3Transformer2DModel, SD3ControlNetModel), (JointBlock, SingleBlock))
+def _embed(model: Any, embedder: Any, given: Arguments, timestep: Tensor) -> Tensor:
+    return embedder(timestep, given["pooled_projections"])
+
+
+FAMILY = Family("SD3", (SD3Transformer2DModel, SD3ControlNetModel), (JointBlock, SingleBlock), embed=_embed)

@@ -3,13 +3,14 @@
 Adaptive LayerNorm and the gated residual are inherited: `layer_norm` and `addcmul` are one kernel each on Ascend.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..devices.ascend import ASCEND_950, Chip, load_torch_npu
-from .reference import GeluForm, Kernels, Mask, RopeMode, RopeTables
+from ..devices.ascend import ASCEND_950, Chip, load_torch_npu, require_int8
+from .reference import GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables
 
 # The attention operators default to a window, which for npu_prompt_flash_attention makes any mask causal.
 _NO_WINDOW = 2**31 - 1
@@ -42,6 +43,28 @@ class AscendKernels(Kernels):
             return True
         self._decline(f"The work of {operator}", why)
         return False
+
+    def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
+        return Quantized(*self.npu.npu_dynamic_quant(self.rotate(inputs, rotation)))
+
+    def int8_linear(
+        self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        out = self.npu.npu_quant_matmul(
+            x.values, weight.T, scales, pertoken_scale=x.scales, bias=bias, output_dtype=dtype
+        )
+        return out if gelu is None else self.gelu(out, gelu)
+
+    def int8_weight_linear(
+        self, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None
+    ) -> Tensor:
+        bias = bias.float() if bias is not None and x.dtype == torch.bfloat16 else bias
+        out = self.npu.npu_weight_quant_batchmatmul(x, weight.T, scales.to(x.dtype), bias=bias)
+        return out if gelu is None else self.gelu(out, gelu)
+
+    def require_int8(self, with_activations: bool, dtype: torch.dtype) -> None:
+        require_int8(self.chip, with_activations, dtype)
 
     def gelu(self, x: Tensor, form: GeluForm) -> Tensor:
         if form == "fast" and self.can_use("npu_fast_gelu", x.ndim <= 8):

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from ..devices import cpu
 from . import native
+from .native import int8
 from .native.build import build_fallback
-from .reference import GeluForm, Kernels, Mask, RopeMode, RopeTables, join
+from .reference import GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables, join
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _MIN_ROWS = 16  # below this a product is bound by reading the weight, and repacking it only adds to that
 _WIDENED_TILE = 768
 
 
-def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Tensor]) -> _Function:
+def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Any]) -> _Function:
     """A custom operator when traced, and a direct call otherwise."""
     operator = torch.library.custom_op(f"sd_npu::{name}", function, mutates_args=(), device_types="cpu")
     operator.register_fake(shape_of)
 
-    def call(first: Any, *rest: Any) -> Tensor:
+    def call(first: Any, *rest: Any) -> Any:
         traced = torch.compiler.is_compiling() or type(first if isinstance(first, Tensor) else first[0]) is not Tensor
         return (operator if traced else function)(first, *rest)
 
@@ -37,6 +38,15 @@ def _linear_shape(inputs: Sequence[Tensor], weight: Tensor, *_: Any) -> Tensor:
 def _joined_shape(streams: Sequence[Tensor], *_: Any) -> Tensor:
     batch, _tokens, heads, head_size = streams[0].shape
     return streams[0].new_empty(batch, sum(stream.shape[1] for stream in streams), heads, head_size)
+
+
+def _quantized_shapes(inputs: Sequence[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, width = math.prod(inputs[0].shape[:-1]), sum(part.shape[-1] for part in inputs)
+    return inputs[0].new_empty(tokens, width, dtype=torch.int8), inputs[0].new_empty(tokens, dtype=torch.float32)
+
+
+def _int8_linear_shape(x: Tensor, token_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=rest[-1])
 
 
 def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: str | None) -> Tensor:
@@ -55,6 +65,8 @@ def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | Non
 native_linear = _opaque_in_graphs(native.linear, "linear", _linear_shape)
 native_attention = _opaque_in_graphs(native.attention, "attention", lambda query, *_: query.new_empty(query.shape))
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
+native_quantize = _opaque_in_graphs(int8.quantize, "quantize", _quantized_shapes)
+native_int8_linear = _opaque_in_graphs(int8.linear, "int8_linear", _int8_linear_shape)
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
 
 
@@ -108,6 +120,7 @@ class NativeKernels(WidenedKernels):
         super().__init__(dtype)
         self.dtype = dtype
         self.name = f"cpu {native.instruction_set(dtype)}"
+        self.activation_levels = 127 if cpu.has_vnni() else 63  # see int8.cpp
 
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         widths = [weight.shape[0], *(part.shape[-1] for part in inputs)]
@@ -115,6 +128,37 @@ class NativeKernels(WidenedKernels):
         if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(self.dtype, inputs, weight, bias):
             return native_linear(list(inputs), weight, bias, gelu)
         return super().linear(inputs, weight, bias, gelu)
+
+    def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
+        if (
+            all_on_cpu_in(self.dtype, *inputs, rotation)
+            and all(
+                part.shape[:-1] == inputs[0].shape[:-1] and part.shape[-1] % native.MULTIPLE == 0 for part in inputs
+            )
+            and len(rotation) in (32, 64, 128)
+            and sum(part.shape[-1] for part in inputs) % len(rotation) == 0
+        ):
+            return Quantized(*native_quantize(list(inputs), rotation, self.activation_levels))
+        return super().quantize(inputs, rotation)
+
+    def int8_linear(
+        self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        if (
+            dtype == self.dtype
+            and all_on_cpu_in(dtype, bias)
+            and all_on_cpu_in(torch.int8, x.values, weight)
+            and all_on_cpu_in(torch.float32, x.scales, scales)
+            and all(width % native.MULTIPLE == 0 for width in weight.shape)
+            and x.values.shape[1] == weight.shape[1]
+            and (bias is None or bias.shape == scales.shape)
+            and x.values.numel() > 0
+        ):
+            if gelu in native.GELU_COEFFICIENTS:
+                return native_int8_linear(*x, weight, scales, bias, gelu, dtype)
+            return self.gelu(native_int8_linear(*x, weight, scales, bias, None, dtype), gelu)  # type: ignore[arg-type]
+        return super().int8_linear(x, weight, scales, bias, gelu, dtype)
 
     def norm_rope(
         self,

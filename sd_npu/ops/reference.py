@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices.cpu import has_vnni
 from ..errors import OptionError
 
 GeluForm = Literal["none", "tanh", "fast"]
@@ -32,6 +33,13 @@ class Mask(NamedTuple):
     empty_rows: Tensor | None = None
 
 
+class Quantized(NamedTuple):
+    """Rotated activations: int8 (tokens, width), and a float32 scale for each token."""
+
+    values: Tensor
+    scales: Tensor
+
+
 def join(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
@@ -47,17 +55,55 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 class Kernels:
     name = "torch"
     prefers_fast_gelu = False
+    activation_levels = 127
 
     def __init__(self, fallback: str | None = None) -> None:
         # Why these stand in for faster kernels that the device could have had.
         self.fallback = fallback
         # Why an operator ran on plain torch although the device has kernels of its own. Shown in the report.
         self.declined: set[str] = set()
+        # Elsewhere torch has no int8 product, or a plain loop that float32 beats many times over.
+        self._multiplies_int8 = ("cuda", "meta", *(["cpu"] if has_vnni() else []))
 
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         """A linear layer on the concatenation of `inputs`, with an optional GELU after it."""
         out = F.linear(join(inputs, -1).contiguous(), weight, bias)
         return out if gelu is None else self.gelu(out, gelu)
+
+    def require_int8(self, with_activations: bool, dtype: torch.dtype) -> None:
+        """Raises if the device cannot run that mode."""
+
+    def rotate(self, inputs: Sequence[Tensor], rotation: Tensor) -> Tensor:
+        """(tokens, width): the concatenation of `inputs`, with each group of channels times `rotation`."""
+        x = join(inputs, -1)
+        return self.linear([x.reshape(1, -1, len(rotation))], rotation.T, None, None).reshape(-1, x.shape[-1])
+
+    def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
+        x = self.rotate(inputs, rotation).float()
+        scales = x.abs().amax(-1).clamp_min(1e-30) / self.activation_levels
+        return Quantized((x / scales[:, None]).round().to(torch.int8), scales)
+
+    def int8_linear(
+        self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        """`weight` is int8, with one of `scales` for each row."""
+        tokens, device = len(x.values), weight.device.type
+        if device in self._multiplies_int8:
+            padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
+            sums = torch._int_mm(padded, weight.T)[:tokens]
+        else:
+            with torch.autocast(device, enabled=False):
+                sums = F.linear(x.values.float(), weight.float())
+        out = sums * x.scales[:, None] * scales
+        out = (out if bias is None else out + bias).to(dtype)
+        return out if gelu is None else self.gelu(out, gelu)
+
+    def int8_weight_linear(
+        self, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None
+    ) -> Tensor:
+        # With a batch axis, which marks the rows as tokens.
+        return self.linear([x[None]], weight.to(x.dtype) * scales.to(x.dtype)[:, None], bias, gelu)[0]
 
     def gelu(self, x: Tensor, form: GeluForm) -> Tensor:
         if form == "fast":

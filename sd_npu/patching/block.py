@@ -5,20 +5,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..families.base import FusedBlock
+from ..families.base import Arguments, FusedBlock
 from ..families.binding import UNVETTED
 from ..families.vetted import is_vetted
-from .check import BlockCheck, InconclusiveError
+from .check import BlockCheck, InconclusiveError, runs_to_finite
 from .hooks import has_global_hooks
 from .patch import Outcome, Patch
 from .session import GRADIENTS, Session, Setup
 from .step import Forward, bind, by_name, current_forward, run_fused
+from .weights import step_down_sensitive
 
 
 class BlockPatch(Patch):
     def __init__(self, session: Session, family: str, fused: type[FusedBlock]) -> None:
         super().__init__(session, family)
         self.fused = fused
+        # Unlike the kernels, sensitivity to int8 is each block's own.
+        self.awaits_int8_check = bool(session.options.quantize and session.options.verify)
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why the whole block must run stock."""
@@ -40,6 +43,15 @@ class BlockPatch(Patch):
         block, binder = bind(self.fused, module, {})
         return Outcome(None, block.kind, binder.fusions, binder.called)
 
+    def _check_int8(self, module: nn.Module, arguments: Arguments) -> None:
+        setup = Setup.of(arguments["hidden_states"])
+        self.session.find_kernels(setup).require_int8(self.session.options.quantize == "int8", setup.dtype)
+        if self.awaits_int8_check and setup.has_values:
+            found = step_down_sensitive(module, lambda: runs_to_finite(module, self.fused, arguments))
+            self.awaits_int8_check = found is None
+            for layer, why in (found or {}).items():
+                self.session.left_stock[layer] = why
+
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
 
@@ -47,19 +59,21 @@ class BlockPatch(Patch):
             self.last = Outcome(why)
             return type(module).forward(module, *args, **kwargs)
 
+        arguments = by_name(self.fused, args, kwargs)
+        if session.options.quantize and arguments is not None and not torch.is_grad_enabled():
+            self._check_int8(module, arguments)
         if why := self.obstacle(module) or (GRADIENTS if torch.is_grad_enabled() else None):
             if why in (UNVETTED, GRADIENTS):
                 session.fall_back(why, f"{type(module).__name__} runs stock: it {why}")
             return stock(why)
-        arguments = by_name(self.fused, args, kwargs)
         if arguments is None:
             return stock("was called with unexpected arguments")
 
-        block, binder = bind(self.fused, module, arguments)
+        forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
+        block, binder = bind(self.fused, module, arguments, forward.table(arguments["temb"]))
         for part, why in binder.called:
             if why.endswith(UNVETTED):
                 session.fall_back(UNVETTED, f"{type(part).__name__} runs stock: it {why}")
-        forward, x = current_forward.get() or Forward(), arguments["hidden_states"]
         if not binder.traceable and session.runner(Setup.of(x)):
             session.note("Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled")
         temb, rows = block.conditioning(arguments)

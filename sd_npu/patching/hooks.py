@@ -4,7 +4,7 @@ Both keep the forward they found and assign a wrapper on the instance. Ours goes
 place of the class's forward wherever that is kept, so wrappers may come and go in any order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -42,6 +42,29 @@ def slide_out(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
             del owner[name]
         else:
             owner[name] = type(module).forward.__get__(module)
+
+
+def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Wrappers that hold the old class's forward get the new one's."""
+    slots = [(owner, name) for owner, name in _slots(module) if is_class_forward(owner.get(name), module)]
+    module.__class__ = cls
+    for owner, name in slots:
+        owner[name] = cls.forward.__get__(module)
+
+
+def owner_of_weights(modules: Iterable[nn.Module], needs_values: bool) -> str | None:
+    """A hook that would not follow if a layer's tensors were replaced. `needs_values`: also one that hides them."""
+    for module in modules:
+        outer = module.__dict__.get("_hf_hook")
+        if needs_values and any(getattr(hook, "offload", None) is True for hook in getattr(outer, "hooks", [outer])):
+            return "sequential offloading"
+        for hook in getattr(module.__dict__.get("_diffusers_hook"), "hooks", {}).values():
+            group = getattr(hook, "group", None)
+            if getattr(group, "stream", None) is not None or getattr(group, "offload_to_disk_path", None):
+                return "group offloading with streams or to disk"
+            if needs_values and hasattr(hook, "storage_dtype"):
+                return "layerwise casting"
+    return None
 
 
 def has_global_hooks() -> bool:

@@ -11,10 +11,12 @@ from ..compiler.graph import Graph
 from ..errors import VerificationError
 from ..families.base import Arguments, Family, FusedBlock, Preamble
 from ..families.binding import Binder, is_hooked, shallow_copy
+from ..modulation.tables import Table
 from ..ops.reference import Kernels
 from .block import BlockPatch
 from .check import NON_FINITE, attempt
 from .compare import Reference, is_finite
+from .hooks import hookless_twin
 from .lora_scale import call_with_scale_outside
 from .patch import Outcome, Patch, is_our_forward, patch_of
 from .session import Route, Session, Setup
@@ -52,6 +54,11 @@ def _attention_kwargs(kwargs: Arguments) -> Arguments:
     return kwargs.get("joint_attention_kwargs") or kwargs.get("attention_kwargs") or {}
 
 
+def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 class PreamblePatch(Patch):
     def __init__(self, session: Session, family: str, preamble: type[Preamble]) -> None:
         super().__init__(session, family)
@@ -67,6 +74,7 @@ class ModelPatch(Patch):
     def __init__(self, session: Session, family: Family) -> None:
         super().__init__(session, family.name)
         self._overflows_in_fp16, self._denoiser = family.overflows_in_fp16, family.models[0]
+        self._embed = family.embed
 
     def denoises(self, module: nn.Module) -> bool:
         """False for a ControlNet."""
@@ -80,8 +88,7 @@ class ModelPatch(Patch):
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if self.session.cache and self.denoises(module) and isinstance(x, Tensor) and Setup.of(x).has_values:
-            names = list(inspect.signature(type(module).forward).parameters)[1:]
-            given = dict(zip(names, args, strict=False)) | kwargs
+            given = _by_name(module, args, kwargs)
             return self.session.cache.call(module, given, lambda: self._compute(module, x, args, kwargs))
         return self._compute(module, x, args, kwargs)
 
@@ -91,11 +98,17 @@ class ModelPatch(Patch):
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
         whole = self.session.options.compile == "model" and not torch.is_grad_enabled()
         if whole and isinstance(x, Tensor) and self.session.runner(Setup.of(x)):
-            if bound := self._bind_all(module, rest):
+            if self.session.modulation:
+                why = "has modulation weights on the host"
+            elif bound := self._bind_all(module, rest):
+                if Setup.of(x).has_values and any(patch.awaits_int8_check for patch, _, _ in bound.values()):
+                    self._block_by_block(module, args, kwargs, Forward(compile_blocks=False))  # it may change layers
+                    bound = self._bind_all(module, rest) or bound
                 return self._as_one_graph(module, bound, x, args[1:], rest)
+            else:
+                why = "has hooks or stock parts inside"
             self.session.note(
-                f"{type(module).__name__} has hooks or stock parts inside, which one graph cannot hold: "
-                "it ran as with compile='blocks'"
+                f"{type(module).__name__} {why}, which one graph cannot hold: it ran as with compile='blocks'"
             )
         return self._block_by_block(module, args, kwargs, Forward())
 
@@ -103,6 +116,8 @@ class ModelPatch(Patch):
         lists = (child for child in module.children() if isinstance(child, nn.ModuleList))
         patches = [patch for blocks in lists for block in blocks if (patch := patch_of(block))]
         forward.all_blocks_fused = bool(patches) and all(isinstance(patch, BlockPatch) for patch in patches)
+        if self.session.modulation and self._embed:
+            forward.table_for = functools.partial(self._table, module, _by_name(module, args, kwargs))
         token = current_forward.set(forward)
         try:
             output = type(module).forward(module, *args, **kwargs)
@@ -112,6 +127,13 @@ class ModelPatch(Patch):
         if forward.ran_check and not is_finite(output):
             self.session.fall_back("non-finite", f"{type(module).__name__} gave {NON_FINITE}")
         return output
+
+    def _table(self, model: nn.Module, given: Arguments, temb: Tensor) -> Table:
+        tables, embed, setup = self.session.modulation, self._embed, Setup.of(temb)
+        if tables is None or embed is None or not setup.has_values:
+            return lambda layer: temb.new_empty(len(temb), layer.out_features)
+        twin = functools.cache(lambda: hookless_twin(model.get_submodule("time_text_embed")))
+        return tables.table(model, given.get("timestep"), lambda t: embed(model, twin(), given, t), setup, temb)
 
     def _bind_all(self, model: nn.Module, kwargs: Arguments) -> _Bound | None:
         """Every block, bound; None if anything inside the model has to run outside a graph."""
@@ -164,7 +186,7 @@ class ModelPatch(Patch):
                 return output
         # The uncompiled run checks the blocks against stock, and is then the reference for the graph.
         reference = Reference(
-            lambda inputs: call(None, inputs["hidden_states"]), {"hidden_states": x}, (), route.setup.dtype
+            lambda inputs: call(None, inputs["hidden_states"]), {"hidden_states": x}, (), session.precision(route.setup)
         )
         if not is_finite(reference.output):
             return reference.output

@@ -1,9 +1,14 @@
 """What ran, what was left stock, and why."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import nn
+
+from ..modulation.layer import HostModulation
+from ..quantize.layer import Int8Linear
 from .components import ComponentPatch, describe_components
 from .fused_graph import FusedGraph
 from .patch import patch_of
@@ -14,6 +19,8 @@ from .whereabouts import graphs_of, sessions_of
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
 _NAMES_SHOWN = 3
+_INT8 = "{layers} layers take {bytes} in place of {original_bytes}; {kept_bytes} of originals are on the host"
+_MODULATION = "{layers} layers, {host_bytes}, stay on the host; passes over them so far: {passes}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     components: dict[str, str] = field(default_factory=dict)
     cache: dict[str, int] | None = None  # the steps of the most recent request: "computed" and "skipped"
+    quantize: dict[str, int] | None = None  # "layers", "bytes", "original_bytes", and "kept_bytes" on the host
+    modulation: dict[str, int] | None = None  # "layers", their "host_bytes", and the "passes" over them so far
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
@@ -70,6 +79,8 @@ class Report:
             "fused": [", ".join(f"{count} {name}" for name, count in self.fusions.items()) + " in each forward"],
             "components": [f"{name}: {how}" for name, how in self.components.items()],
             "cache": ["{computed} steps computed, {skipped} skipped".format(**self.cache)] if self.cache else [],
+            "int8": [_INT8.format(**_in_megabytes(self.quantize))] if self.quantize else [],
+            "modulation": [_MODULATION.format(**_in_megabytes(self.modulation))] if self.modulation else [],
             "compiles": [str(self.compiles)],
             "left stock": [f"{_abridged(names)}: {reason}" for reason, names in by_reason.items()],
             "fallbacks": self.fallbacks,
@@ -79,6 +90,27 @@ class Report:
         for title, entries in sections.items():
             lines += [f"  {'' if index else title:<11}{entry}" for index, entry in enumerate(entries)]
         return "\n".join(lines)
+
+
+def _in_megabytes(figures: dict[str, int]) -> dict[str, Any]:
+    return {name: f"{x / 1e6:,.1f} MB" if name.endswith("bytes") else x for name, x in figures.items()}
+
+
+def _int8_figures(modules: Iterable[nn.Module]) -> dict[str, int] | None:
+    layers = [module for module in modules if isinstance(module, Int8Linear)]
+    figures = {
+        "layers": len(layers),
+        "bytes": sum(layer.nbytes for layer in layers),
+        "original_bytes": sum(layer.values.numel() * layer.anchor.itemsize for layer in layers),
+        "kept_bytes": sum(x.nbytes for layer in layers if (x := layer.kept.original) is not None),
+    }
+    return figures if layers else None
+
+
+def _modulation_figures(modules: Iterable[nn.Module], sessions: list[Session]) -> dict[str, int] | None:
+    sizes = [module.original().nbytes for module in modules if isinstance(module, HostModulation)]
+    passes = sum(session.modulation.passes for session in sessions if session.modulation)
+    return {"layers": len(sizes), "host_bytes": sum(sizes), "passes": passes} if sizes else None
 
 
 def _abridged(names: list[str]) -> str:
@@ -100,6 +132,10 @@ def _notes(sessions: list[Session], ran: list[Route | FusedGraph]) -> list[str]:
         notes.append("GELU is fast_gelu, x * sigmoid(1.702 x): an approximation. gelu='exact' keeps the model's own")
     if any(session.cache for session in sessions):
         notes.append("Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs")
+    if modes := {session.options.quantize for session in sessions} - {None}:
+        notes.append("Int8 is an approximation. `sd-npu tune` measures what it costs")
+    if "int8" in modes and any(x.kernels.activation_levels < 127 for x in ran):
+        notes.append("Activations keep to 7 bits, since this CPU has no VNNI")
     return notes + sorted({why for x in ran for why in x.kernels.declined})
 
 
@@ -150,6 +186,8 @@ def build_report(target: Any) -> Report:
         fusions={name: fusions[name] for name in FUSIONS},
         components=describe_components(components_of(target)),
         cache=next((dict(session.cache.counts) for session in sessions if session.cache), None),
+        quantize=_int8_figures(names),
+        modulation=_modulation_figures(names, sessions),
         compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
         left_stock=left_stock,
         fallbacks=[message for session in sessions for message in session.fallbacks],

@@ -4,19 +4,21 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cache.requests import StepCache
+from ..cache.settings import Cache, CacheChoice
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.runners import GraphError, Runner
 from ..devices.ascend import load_torch_npu
 from ..errors import Error, FallbackWarning, OptionError, UnsupportedError, one_line
 from ..families.base import Arguments, FusedBlock
+from ..modulation.tables import ModulationTables
 from ..ops.ascend import AscendKernels
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
@@ -95,7 +97,13 @@ class Session:
         self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
-        settings = options.cache_settings
+        self.modulation = ModulationTables(self.note) if options.offload_modulation else None
+        self.use_cache(options.cache)
+
+    def use_cache(self, choice: CacheChoice | Cache | None) -> None:
+        """Nothing that was compiled or checked depends on it."""
+        self.options = replace(self.options, cache=choice)
+        settings = self.options.cache_settings
         self.cache = None if settings is None else StepCache(settings, self.fall_back, self.note)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
@@ -170,6 +178,10 @@ class Session:
     def announce(self, kernels: Kernels) -> None:
         if kernels.fallback is not None:
             self.fall_back("compiler", kernels.fallback)
+
+    def precision(self, setup: Setup) -> torch.dtype:
+        """For judging results. With int8 activations the least change rounds some value to another step."""
+        return torch.bfloat16 if self.options.quantize == "int8" else setup.dtype
 
     def uses_fast_gelu(self, kernels: Kernels) -> bool:
         return self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)

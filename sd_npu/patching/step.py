@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Forward:
         self.compile_blocks = compile_blocks
         self.ran_check = False
         self.all_blocks_fused = False
+        # Finds the modulations for an embedding of the timestep, where their weights are on the host.
+        self.table_for: Callable[[Tensor], Callable[..., Tensor]] | None = None
         self._prepared: dict[str, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: str, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
@@ -37,6 +40,10 @@ class Forward:
             known = self._prepared[key] = (sources, versions, prepare())
         return known[2]
 
+    def table(self, temb: Tensor) -> Callable[..., Tensor] | None:
+        find = self.table_for
+        return None if find is None else self.once("modulation", (temb,), lambda: find(temb))
+
     def forget(self) -> None:
         self._prepared.clear()
 
@@ -44,11 +51,13 @@ class Forward:
 current_forward: ContextVar[Forward | None] = ContextVar("sd_npu_forward", default=None)
 
 
-def bind(fused: type[FusedBlock], module: nn.Module, arguments: Arguments) -> tuple[FusedBlock, Binder]:
+def bind(
+    fused: type[FusedBlock], module: nn.Module, arguments: Arguments, table: Callable[..., Tensor] | None = None
+) -> tuple[FusedBlock, Binder]:
     """Arguments without the streams stand for a call to come from the block's own model."""
     known_call = "hidden_states" in arguments
     rotates = fused.rope_argument is not None and (not known_call or arguments.get(fused.rope_argument) is not None)
-    binder = Binder(arguments.get("joint_attention_kwargs") or (), rotates)
+    binder = Binder(arguments.get("joint_attention_kwargs") or (), rotates, table)
     return fused(module, binder), binder
 
 
@@ -62,7 +71,7 @@ def by_name(fused: type[FusedBlock], args: tuple[Any, ...], kwargs: Arguments) -
 
 def run_fused(block: FusedBlock, step: Step, streams: tuple[Tensor, ...]) -> Any:
     """The function that is compiled. Weights arrive inside `block`, as inputs of the graph."""
-    return block.forward(step, *streams)
+    return block.forward(replace(step), *streams)  # a copy, or the graph would return what the block notes in it
 
 
 def call_block(

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from PIL import Image
 
+from sd_npu.cache.settings import PRESETS
 from sd_npu.cli.files import read_lines
 from tests import saved_pipelines
 from tests.commands import assert_refused
@@ -30,11 +33,11 @@ def test_a_bad_prompt_file_ends_in_one_line(command, tmp_path, content, cause):
 
 def test_it_draws_both_pictures_and_prints_a_line_that_meets_the_floor(command, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
-    flags = ("--steps", 12, "--compile", "false", "--dtype", "fp32")
+    flags = ("--steps", 8, "--size", 32, "--compile", "false", "--dtype", "fp32")
     status, out, _ = command("tune", prompts, *flags, "--min-psnr", 90, "-o", "曲线.png")
     assert (status, out.splitlines()[-1]) == (0, "sd_npu.accelerate(pipe, compile=False)")
-    rows = {line.split()[0]: line for line in out.splitlines() if " of 12" in line}
-    assert list(rows) == ["quality", "balanced", "fast"]
+    rows = [re.split(r"\s{2,}", line.strip())[0] for line in out.splitlines() if " dB  " in line]
+    assert rows == ["no cache", *PRESETS, "int8", *(f"int8 + {name}" for name in PRESETS)]
     assert min(Image.open(name).width for name in ("曲线.png", "曲线.sheet.png")) > 600
 
 
@@ -44,3 +47,10 @@ def test_a_video_model_and_a_floor_that_nothing_meets(command, tmp_path):
     status, out, err = command("tune", prompts, *flags, "--compile", "false", "--gelu", "fast", "--min-psnr", 150)
     assert (status, "tune.sheet.png" in out) == (1, True)
     assert "no setting reaches 150 dB" in err
+
+
+def test_generate_takes_what_tune_may_print(command):
+    flags = ("--quantize", "int8", "--cache", "fast", "--offload-modulation", "--compile", "false", "--size", 32)
+    status, out, _ = command("generate", "a red circle", *flags, "--steps", 8)
+    assert status == 0
+    assert re.search(r"cache .* skipped\n  int8 .* 44 layers .*\n  modulation 8 layers.* so far: 1\n", out), out

@@ -62,12 +62,6 @@ def add_diffusers_hooks(model):
         registry.register_hook(Halve(), "halve")
 
 
-def sequential_offload(pipe):
-    """What enable_sequential_cpu_offload does; that method itself cannot take the CPU as its device."""
-    for model in (pipe.vae, pipe.transformer):
-        hf_accelerate.cpu_offload(model, models.DEVICE)
-
-
 def group_offload(level):
     options = {"num_blocks_per_group": 1} if level == "block_level" else {}
     return lambda pipe: pipe.transformer.enable_group_offload(models.DEVICE, offload_type=level, **options)
@@ -77,7 +71,7 @@ ATTACHMENTS = {
     "diffusers hooks": lambda pipe: add_diffusers_hooks(pipe.transformer),
     "first-block cache": lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=100)),
     "model offload": lambda pipe: pipe.enable_model_cpu_offload(device=models.DEVICE),
-    "sequential offload": sequential_offload,
+    "sequential offload": models.sequential_offload,
     "offload by block": lambda pipe: hf_accelerate.cpu_offload(
         pipe.transformer.transformer_blocks[0], models.DEVICE, preload_module_classes=["FluxTransformerBlock"]
     ),

@@ -30,7 +30,7 @@ def instruction_set(dtype: torch.dtype) -> str:
 
 def load_in_fp32(name: str, dtype: torch.dtype) -> ctypes.CDLL:
     """One of the files that store `dtype` and compute in fp32."""
-    vectors = "-mavx512f" if cpu.has_avx512() else "-mavx2"
+    vectors = "-mavx512bw" if cpu.has_avx512() else "-mavx2"
     return load_library(name, [vectors, "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
 
 

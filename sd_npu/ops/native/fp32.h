@@ -119,7 +119,8 @@ inline void transpose(__m256 (&m)[8]) {
 }
 
 // A panel whose columns are the first `cols` rows of `source` (weights, keys). Missing columns are zero.
-void pack_rows(const T* source, i64 stride, i64 cols, i64 depth, float* panel) {
+template <class Element>
+void pack_rows(const Element* source, i64 stride, i64 cols, i64 depth, float* panel) {
   for (i64 n = 0; n < COLS; n += 8)
     for (i64 k = 0; k < depth; k += 8) {
       __m256 m[8];

@@ -128,6 +128,22 @@ def training_attention(query, key, value, shift, drop, padding, mask, *_, head_n
     return top, total, unused, out
 
 
+def dynamic_quant(x, smooth_scales=None, group_index=None, dst_type=2):
+    need(smooth_scales is None and group_index is None and DTYPES[dst_type] == torch.int8, "extras")
+    return kernels.npu_dynamic_quant(x)
+
+
+def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x1, transpose_x2, **_):
+    need(offset is None and not transpose_x1 and not transpose_x2, "extras")
+    number = {torch.half: 5, torch.bfloat16: 15}.get(DTYPES[dtype])
+    return kernels.npu_quant_matmul(x1, x2, scale, pertoken_scale=pertoken_scale, bias=bias, output_dtype=number)
+
+
+def weight_quant_matmul(*operands, transpose_x, transpose_weight, antiquant_group_size, **_):
+    need(not (transpose_x or transpose_weight or antiquant_group_size), "extras")
+    return kernels.npu_weight_quant_batchmatmul(*operands)
+
+
 NODES = {
     "Const": lambda value: value,
     "Identity": lambda x: x,
@@ -191,6 +207,9 @@ NODES = {
     "FusedInferAttentionScore": infer_attention,
     "PromptFlashAttention": prompt_attention,
     "FlashAttentionScore": training_attention,
+    "DynamicQuant": dynamic_quant,
+    "QuantBatchMatmulV3": quant_matmul,
+    "WeightQuantBatchMatmulV2": weight_quant_matmul,
 }
 _HINTS = ("input_layout_info", "output_layout_info")
 

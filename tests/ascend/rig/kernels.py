@@ -201,6 +201,46 @@ def npu_prompt_flash_attention(
     return _attention(query, key, value, num_heads, input_layout, scale_value, atten_mask, _shared_by_heads, *window)[0]
 
 
+@operator("A2", "A3")
+def npu_dynamic_quant(input):
+    need(input.dtype in HALF and input.ndim >= 2, "fp16 or bf16, and 2 or more dims")
+    scale = abs(wide(input)).max(-1) / 127
+    with np.errstate(invalid="ignore"):  # what a row of zeros gives is not documented
+        values = np.nan_to_num(np.rint(wide(input) / scale[..., None]), nan=-128)
+    return rounded(values, torch.int8), rounded(scale, torch.float32)
+
+
+def _int8_limits(x, weight, scale, bias):
+    need(weight.dtype == torch.int8 and weight.ndim == 2 and x.shape[-1] == len(weight), "an int8 (K, N) weight")
+    need(max(weight.shape) <= 65535, "K and N up to 65535")
+    need(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each of N")
+    need(bias is None or bias.shape == weight.shape[1:], "one bias for each of N")
+
+
+@operator("A2", "A3", "310P")
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+    _int8_limits(x1, x2, scale, bias)
+    need(x1.dtype == torch.int8 and 2 <= x1.ndim <= 6, "int8 activations with 2 to 6 dims")
+    need(pertoken_scale is not None and chip() != "310P", "the rig has per-token scales only, and the 310P none")
+    need(pertoken_scale.dtype == torch.float32 and pertoken_scale.shape == x1.shape[-2:-1], "1-D fp32 token scales")
+    dtype = {5: torch.half, 15: torch.bfloat16}.get(output_dtype)  # c10's numbers
+    need(dtype is not None, "the output is int8 unless output_dtype is set")
+    need(scale.dtype == torch.float32 or scale.dtype == dtype == torch.bfloat16, f"a {scale.dtype} scale")
+    need(bias is None or bias.dtype in (dtype, torch.float32), "this bias dtype")
+    out = wide(x1) @ wide(x2) * wide(scale) * wide(pertoken_scale)[:, None]
+    return rounded(out if bias is None else out + wide(bias), dtype)
+
+
+@operator("A2", "A3", "310P")
+def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, offset=None, quant=None, quant_offset=None, bias=None):
+    _int8_limits(x, weight, antiquant_scale, bias)
+    need(offset is quant is quant_offset is None, "the rig has no offsets or int8 output")
+    need(x.ndim == 2 and x.dtype in HALF and antiquant_scale.dtype == x.dtype, "2-D fp16 or bf16, and such a scale")
+    need(bias is None or bias.dtype == (torch.half if x.dtype == torch.half else torch.float32), "this bias dtype")
+    out = wide(x) @ (wide(weight) * wide(antiquant_scale))
+    return rounded(out if bias is None else out + wide(bias), x.dtype)
+
+
 def _into_buffers(*inputs, workspace=None, out, **options):
     """The form that npugraph_ex calls, so that a replay finds its results at fixed addresses."""
     out[0].copy_(npu_fused_infer_attention_score(*inputs, **options)[0])

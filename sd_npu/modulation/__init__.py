@@ -1,0 +1,1 @@
+"""Keeps the projections of the timestep off the device."""

@@ -1,0 +1,92 @@
+"""Computes every step's modulation in one pass over the host's weights.
+
+The steps to come are a guess. A step uses a row only if that row was computed from the very embedding that the step
+has, and from the weights as they are now. So a wrong guess costs another pass, and never a wrong result.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..cache.schedule import current_scheduler
+from ..families.stand_in import Kept, StandInLinear, version_of
+
+Table = Callable[[StandInLinear], Tensor]
+_PASSES_KEPT = 4  # each branch of guidance may need its own
+
+
+def _timesteps_from(timestep: Tensor) -> list[Tensor]:
+    """This one and those to come, in whichever of the usual forms the caller gives them to the model."""
+    scheduled = getattr(current_scheduler(), "timesteps", None)
+    if not isinstance(scheduled, Tensor):
+        return []
+    t, dtype = scheduled.float().to(timestep.device), timestep.dtype
+    for form in (t.to(dtype) / 1000, t / 1000, t, t * 1000):
+        matches = (form.to(dtype) == timestep.flatten()[0]).tolist()
+        if True in matches:
+            return [x.expand(timestep.shape) for x in form.to(dtype)[matches.index(True) :]]
+    return []
+
+
+class _Pass:
+    def __init__(self, setup: Hashable, embeddings: list[Tensor]) -> None:
+        self.setup, self.is_finished = setup, False
+        self._embeddings = torch.stack(embeddings).cpu()
+        self._activated = torch.stack([F.silu(x) for x in embeddings])
+        self._rows: weakref.WeakKeyDictionary[Kept, tuple[Hashable, Tensor]] = weakref.WeakKeyDictionary()
+
+    def find(self, setup: Hashable, on_host: Tensor) -> int | None:
+        if setup != self.setup or on_host.shape != self._embeddings.shape[1:]:
+            return None
+        matches = (self._embeddings == on_host).flatten(1).all(1).tolist()
+        self.is_finished = self.is_finished or matches[-1]
+        return matches.index(True) if True in matches else None
+
+    def row(self, step: int, layer: StandInLinear) -> Tensor:
+        """The weights pass through the device a layer at a time, as the first step reaches them."""
+        revision = (layer.revision, id(layer.bias), version_of(layer.bias))
+        known = self._rows.get(layer.kept)
+        if known is None or known[0] != revision:
+            rows = StandInLinear.forward(layer, self._activated.to(layer.anchor.dtype))
+            known = self._rows[layer.kept] = (revision, rows)
+        return known[1][step].clone()  # a graph would be compiled again for a view
+
+
+class ModulationTables:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.passes = 0
+        self._note, self._lock = note, threading.Lock()
+        self._kept: weakref.WeakKeyDictionary[nn.Module, list[_Pass]] = weakref.WeakKeyDictionary()
+
+    def table(
+        self, model: nn.Module, timestep: Any, embed: Callable[[Tensor], Tensor], setup: Any, temb: Tensor
+    ) -> Table:
+        """For the step whose embedding is `temb`. `embed` gives that of another timestep. It syncs once."""
+        on_host = temb.cpu()
+        with self._lock:
+            kept = self._kept.get(model, [])
+            for known in kept:
+                if (step := known.find(setup, on_host)) is not None:
+                    return partial(known.row, step)
+            fresh = _Pass(setup, [temb, *self._to_come(timestep, embed, temb)])
+            fresh.find(setup, on_host)
+            self._kept[model] = [fresh, *(x for x in kept if not x.is_finished)][:_PASSES_KEPT]
+            self.passes += 1
+            return partial(fresh.row, 0)
+
+    def _to_come(self, timestep: Any, embed: Callable[[Tensor], Tensor], temb: Tensor) -> list[Tensor]:
+        timesteps = _timesteps_from(timestep) if isinstance(timestep, Tensor) else []
+        if not timesteps:
+            why = "no schedule was found (put a hand-written loop in sd_npu.cached_steps)"
+        elif not torch.equal(embed(timesteps[0]), temb):
+            why = "other code changes the timestep's embedding"
+        else:
+            return [embed(x) for x in timesteps[1:]]
+        self._note(f"The modulation weights go to the device on every step, which is slow: {why}")
+        return []

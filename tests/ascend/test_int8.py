@@ -1,0 +1,79 @@
+"""Int8, offloaded modulation and the cache on the vendor's operators, eagerly and through GE."""
+
+import copy
+
+import pytest
+import torch
+
+import sd_npu
+from tests import models
+from tests.ascend.rig import engine
+from tests.ascend.rig import kernels as rig
+from tests.loras import make_lora
+from tests.models import STEADY, accelerate, denoise, error, make_model, make_pipeline, run, summary
+
+OPERATORS = {"int8": "npu_quant_matmul", "int8-weights": "npu_weight_quant_batchmatmul"}
+NODES = {"int8": "QuantBatchMatmulV3", "int8-weights": "WeightQuantBatchMatmulV2"}
+ONE_OF_EACH = {"num_layers": 1, "num_single_layers": 1}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("mode", OPERATORS)
+def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
+    stock = make_model("flux", **ONE_OF_EACH).to(dtype)
+    model = copy.deepcopy(stock)
+    if chip == "950" or (chip, mode) == ("310P", "int8") or dtype == torch.float32:
+        with pytest.raises(sd_npu.UnsupportedError, match=f"Ascend {chip} .*quantize='{mode}'"):
+            accelerate(model, kernels="ascend", quantize=mode)
+        assert torch.equal(run(model), run(stock))
+        return
+    run(accelerate(model, kernels="ascend", quantize=mode))
+    rig.calls.clear()
+    assert 1e-3 < error(run(model), run(stock)) < 0.04
+    assert (rig.calls[OPERATORS[mode]], rig.calls["npu_dynamic_quant"]) == (17, 10 if mode == "int8" else 0)
+
+
+@pytest.mark.parametrize("family", ["sd3.5", "qwen-image", "wan"])
+def test_the_other_families(family):
+    stock = make_model(family).bfloat16()
+    inputs = models.make_inputs(stock, batch=2)
+    model = accelerate(copy.deepcopy(stock), kernels="ascend", quantize="int8")
+    assert 1e-3 < error(run(model, inputs), run(stock, inputs)) < 0.04
+
+
+@pytest.mark.cpu_only
+def test_a_model_that_is_cast_or_moved_later_is_refused_at_its_first_call(become):
+    model = accelerate(make_model("flux").half(), kernels="ascend", quantize="int8")
+    become("310P")
+    with pytest.raises(sd_npu.UnsupportedError, match=r"310P .* use quantize='int8-weights'"):
+        run(model)
+
+
+@pytest.mark.cpu_only
+def test_a_faulty_kernel_is_not_taken_for_a_sensitive_layer():
+    rig.faults["npu_quant_matmul"] = lambda args, kwargs: ((*args[:2], args[2].flip(0)), kwargs)
+    with pytest.raises(sd_npu.VerificationError, match="int8 kernels failed the first-call check"):
+        run(accelerate(make_model("flux").half(), kernels="ascend", quantize="int8"))
+
+
+@pytest.mark.parametrize("mode", OPERATORS)
+def test_everything_at_once_under_ge(mode):
+    """The block's graph is compiled once, for every step, with the modulation as an input."""
+
+    def build():
+        pipe = make_pipeline("flux", transformer=make_model("flux", num_layers=0)).to(torch.bfloat16)
+        if mode == "int8":
+            pipe.load_lora_weights(make_lora(pipe.transformer, 1))
+        return pipe
+
+    pipe = build()
+    accelerate(pipe.transformer, compile="blocks", graph="ge", quantize=mode, cache=STEADY, offload_modulation=True)
+    cached = accelerate(build(), cache=STEADY)
+    assert 1e-3 < error(denoise(pipe, num_inference_steps=12), denoise(cached, num_inference_steps=12)) < 0.04
+    result = summary(pipe)
+    assert [(x["graph"], x["checked"]) for x in result["blocks"]] == [("ge", True)]
+    assert result["compiles"] == 1
+    assert result["cache"]["skipped"] > 0
+    if models.DEVICE.type != "npu":
+        (graph,) = engine.loaded
+        assert (graph.types[NODES[mode]], graph.types["DynamicQuant"]) == (5, 2 if mode == "int8" else 0)

@@ -1,0 +1,97 @@
+"""The int8 operators against float64, on every kernel that this host has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sd_npu.devices import cpu
+from sd_npu.ops.reference import Kernels
+from sd_npu.ops.selection import select_kernels
+from sd_npu.quantize import weights
+from tests import models
+from tests.models import error
+from tests.operators import noise
+
+
+def encoded(weight):
+    rotation = weights.rotation_for(weight.shape[1]).to(weight)
+    values, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight), dtype=torch.float32)
+    weights.encode(weight, rotation, values, scales)
+    return rotation, values, scales
+
+
+@pytest.fixture(params=["auto", "torch", "auto, by torch's int8 product"])
+def choice(request, monkeypatch):
+    if "," in request.param:  # without VNNI that product is slow, but the same
+        monkeypatch.setattr(cpu, "has_vnni", lambda: True)
+        monkeypatch.setattr("sd_npu.ops.native.int8._SUMS_AT_ONCE", 4000)
+    return request.param.partition(",")[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "widths", "outputs"),
+    [(1, [32], 32), (29, [64], 96), (13, [96, 32], 288), (61, [1024, 1152], 64), (1700, [32], 32), (7, [48], 48)],
+)
+def test_the_product_is_exact_and_near_the_unquantised_one(choice, dtype, tokens, widths, outputs):
+    kernels = select_kernels(choice, models.DEVICE, dtype)
+    inputs = [noise(1, tokens, width, dtype=dtype) for width in widths]
+    weight, bias = noise(outputs, sum(widths), dtype=dtype) / sum(widths) ** 0.5, noise(outputs, dtype=dtype)
+    rotation, values, scales = encoded(weight)
+    x = kernels.quantize(inputs, rotation)
+    assert (x.values.abs().amax(1) == kernels.activation_levels).all()
+    exact = F.linear(x.values.double() * x.scales[:, None], values.double() * scales[:, None], bias.double())
+    for gelu in (None, "tanh", "none", "fast"):
+        want = exact if gelu is None else Kernels().gelu(exact, gelu)
+        assert error(kernels.int8_linear(x, values, scales, bias, gelu, dtype), want) < max(
+            torch.finfo(dtype).eps, 1e-6
+        )
+    plain = F.linear(torch.cat(inputs, -1)[0].double(), weight.double())
+    assert error(kernels.int8_linear(x, values, scales, None, None, dtype), plain) < 0.025
+    assert (
+        error(kernels.int8_weight_linear(kernels.rotate(inputs, rotation), values, scales, None, None), plain) < 0.012
+    )
+
+
+def test_the_largest_values_do_not_saturate(choice):
+    kernels = select_kernels(choice, models.DEVICE, torch.float32)
+    signs = torch.tensor([1, -1], device=models.DEVICE).repeat(16)[:, None].expand(32, 256)
+    x = kernels.quantize([noise(32, 256)], weights.rotation_for(256).to(models.DEVICE))
+    x = x._replace(values=(signs * kernels.activation_levels).to(torch.int8), scales=torch.ones_like(x.scales))
+    got = kernels.int8_linear(x, (signs * 127).to(torch.int8), x.scales, None, None, torch.float32)
+    assert torch.equal(got, (signs[:, :1] * signs[:, 0]).float() * 256 * 127 * kernels.activation_levels)
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_non_finite_token_stays_so_and_a_zero_one_gives_the_bias(choice, poison):
+    kernels, x, bias = select_kernels(choice, models.DEVICE, torch.float32), noise(3, 256), noise(32)
+    x[0, 200], x[1] = poison, 0
+    rotation, values, scales = encoded(noise(32, 256))
+    out = kernels.int8_linear(kernels.quantize([x], rotation), values, scales, bias, None, torch.float32)
+    assert not out[0].isfinite().any()
+    assert torch.equal(out[1], bias)
+    assert out[2].isfinite().all()
+
+
+@pytest.mark.parametrize("planted", ["activations", "weights", "a common mean"])
+def test_outliers_do_not_drown_the_other_channels(planted):
+    """The outliers meet zeros, so that all of the result comes from the ordinary channels."""
+    kernels, x, weight = Kernels(), noise(16, 1024), noise(64, 1024)
+    if planted == "a common mean":
+        x += 3
+    else:
+        large, met = (x, weight) if planted == "activations" else (weight, x)
+        large[:, 77], met[:, 77] = 100, 0
+    rotation, values, scales = encoded(weight)
+    got = kernels.int8_linear(kernels.quantize([x], rotation), values, scales, None, None, torch.float32)
+    assert error(got, x @ weight.T) < (0.015 if planted == "a common mean" else 0.045)  # unrotated, outliers give 0.22
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1, 300])
+def test_weights_of_any_size_come_back(dtype, size):
+    weight = (size * noise(48, 384)).to(dtype)
+    weight[5] = 0
+    rotation, values, scales = encoded(weight)
+    assert torch.equal(scales, scales.to(dtype).float()) or dtype == torch.float32
+    assert error(weights.decode(rotation, values, scales), weight) < (0.03 if size < 1e-5 else 0.01)
