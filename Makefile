@@ -29,6 +29,7 @@ bench: .venv/ready
 .venv/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/peers npu-adapter==0.2.0
 	@# pip would do this on one core. It fails only on files that are meant for another Python.
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -1,6 +1,6 @@
 """Make stock diffusers pipelines fast on Ascend NPUs, CUDA and CPUs with one call: `sd_npu.accelerate(pipe)`.
 
-The names in `__all__`, here and in `sd_npu.ops`, are the public API. All other modules are private.
+The names in `__all__`, here, in `sd_npu.ops` and in `sd_npu.adapter`, are the public API. All else is private.
 """
 
 from importlib import import_module
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import Error, ExportError, FallbackWarning, OptionError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import adapter, ops
     from .api import accelerate, free_originals, report, restore
     from .assets import tiny_flux_path
     from .cache.schedule import cached_steps
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .compiler.ge.converters import register_converter
     from .exporting.loading import load_export
     from .exporting.saving import export
+    from .parallel.settings import Parallel
     from .patching.backend import Backend
     from .patching.report import Report
     from .patching.traced import compile
@@ -30,10 +31,12 @@ __all__ = [
     "ExportError",
     "FallbackWarning",
     "OptionError",
+    "Parallel",
     "Report",
     "UnsupportedError",
     "VerificationError",
     "accelerate",
+    "adapter",
     "cached_steps",
     "compile",
     "export",
@@ -55,6 +58,7 @@ _HOMES = {
     "restore": ".api",
     "Cache": ".cache.settings",
     "cached_steps": ".cache.schedule",
+    "Parallel": ".parallel.settings",
     "Backend": ".patching.backend",
     "compile": ".patching.traced",
     "register_converter": ".compiler.ge.converters",
@@ -67,8 +71,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module(".ops", __name__)
+    if name in ("ops", "adapter"):
+        return import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

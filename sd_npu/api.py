@@ -12,12 +12,16 @@ from .compiler.runners import Runner
 from .devices import ascend
 from .errors import UnsupportedError
 from .families import FAMILIES
+from .families.vae import VAES
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
+from .parallel.mesh import mesh_for, world_size
+from .parallel.settings import Parallel
+from .parallel.vae import share_tiles
 from .patching import weights
 from .patching.block import BlockPatch
 from .patching.fused_graph import last_graph_of
 from .patching.model import ModelPatch
-from .patching.patch import attach, detach, patch_of
+from .patching.patch import Patch, attach, detach, patch_of
 from .patching.report import Report, build_report
 from .patching.session import Session, refuse_unavailable
 from .patching.targets import NO_FAMILY, named_modules, plan_patches
@@ -35,6 +39,19 @@ def _refuse_what_cannot_run(modules: Iterable[nn.Module], options: Options) -> N
         stays_here = device.type != "cpu" or not torch.accelerator.is_available()
         if options.graph == "inductor" and stays_here and (why := Runner("inductor").obstacle(device)):
             raise UnsupportedError(f"graph='inductor' cannot run: {why}. graph='auto' runs uncompiled")
+
+
+def _refuse_what_needs_a_family(target: Any, patches: dict[nn.Module, Patch], options: Options) -> None:
+    models = {module: patch for module, patch in patches.items() if isinstance(patch, ModelPatch)}
+    unmet = {
+        "cache": options.cache and not any(patch.denoises(module) for module, patch in models.items()),
+        "parallel": options.parallel and not models and not isinstance(target, VAES),
+    }
+    for name in filter(unmet.get, unmet):
+        families = ", ".join(family.name for family in FAMILIES)
+        raise UnsupportedError(f"{name} needs a pipeline or a transformer of {families}, not a {type(target).__name__}")
+    if options.offload_modulation and not models:
+        raise UnsupportedError(weights.NO_MODULATION)
 
 
 def _refuse_int8_that_cannot_run(plan: weights.Plan, options: Options) -> None:
@@ -61,6 +78,7 @@ def accelerate(
     cache: CacheChoice | Cache | None = None,
     quantize: QuantizeChoice | None = None,
     offload_modulation: bool = False,
+    parallel: Parallel | None = None,
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a transformer or a block in place, and returns it.
@@ -81,17 +99,14 @@ def accelerate(
             and 3 times fewer.
         quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so.
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
+        parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
     given |= {"debug": debug, "cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
+    options = Options.of(compile="blocks" if compile is True else compile, **given, parallel=parallel, **unknown)
     session = Session(options)
     patches = plan_patches(target, session)
-    if cache is not None and not any(isinstance(x, ModelPatch) and x.denoises(m) for m, x in patches.items()):
-        families = ", ".join(family.name for family in FAMILIES)
-        raise UnsupportedError(f"cache needs a pipeline or a transformer of {families}, not a {type(target).__name__}")
-    if offload_modulation and not any(isinstance(patch, ModelPatch) for patch in patches.values()):
-        raise UnsupportedError(weights.NO_MODULATION)
+    _refuse_what_needs_a_family(target, patches, options)
     blocks = {module: patch.fused for module, patch in patches.items() if isinstance(patch, BlockPatch)}
     layers = weights.plan_layers((module for _, module in named_modules(target)), blocks, options)
     _refuse_what_cannot_run(patches, options)
@@ -100,9 +115,13 @@ def accelerate(
     for module, patch in patches.items():
         if isinstance(patch, ModelPatch):
             patch.warn_of(module.dtype)  # type: ignore[arg-type]
+    if parallel is not None and (parallel.ranks > 1 or world_size() > 1):
+        mesh_for(parallel, {weight.device for module in patches for weight in module.parameters()})
     weights.convert(layers, quantize == "int8", session.kernel_choice)
     for _, module in named_modules(target):
         _forget_graphs(module)
+        if isinstance(module, VAES):
+            share_tiles(module, parallel if session.mesh else None)
         if module not in patches and getattr(patch_of(module), "family", None) == NO_FAMILY:
             detach(module)  # it was traced at another level
     for module, patch in patches.items():
@@ -116,6 +135,7 @@ def restore(target: Target) -> Target:
     for _, module in named_modules(target):
         detach(module)
         _forget_graphs(module)
+        share_tiles(module, None)
     return target
 
 

@@ -6,13 +6,14 @@ from typing import Any, Literal, get_args
 
 from .cache.settings import PRESETS, Cache, CacheChoice
 from .errors import OptionError
+from .parallel.settings import Parallel
 
 CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
 QuantizeChoice = Literal["int8", "int8-weights"]
-ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation")
+ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -33,6 +34,7 @@ class Options:
     cache: CacheChoice | Cache | None = None
     quantize: QuantizeChoice | None = None
     offload_modulation: bool = False
+    parallel: Parallel | None = None
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -44,6 +46,8 @@ class Options:
         check_choice("offload_modulation", self.offload_modulation, (False, True))
         if not isinstance(self.cache, Cache):
             check_choice("cache", self.cache, (None, *PRESETS))
+        if not isinstance(self.parallel, Parallel | None):
+            raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
         if self.names_a_runner and not self.compile:
             raise OptionError(
                 f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"
@@ -82,6 +86,6 @@ class Options:
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. Features that are off are left out."""
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
-        shown |= {"cache": asdict(self.cache)} if isinstance(self.cache, Cache) else {}
+        shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel)}
         shown["offload_modulation"] = self.offload_modulation or None
         return {name: value for name, value in shown.items() if value is not None}

@@ -57,3 +57,39 @@ def make_case(case, **overrides):
         components = {"vae": models.make_vae("wan 2.2"), "expand_timesteps": True}
     transformer = models.make_model(family, **config | overrides)
     return models.make_pipeline(family, name and getattr(diffusers, name), transformer, **components), request
+
+
+def flux_controlnet():
+    return diffusers.FluxControlNetPipeline, diffusers.FluxControlNetModel(**models.FLUX)
+
+
+def sd3_controlnet():
+    return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**models.SD35)
+
+
+def sd35_controlnet():
+    """Image-only blocks, as in Stability's own ControlNets."""
+    config = models.SD3 | {
+        "joint_attention_dim": None,
+        "use_pos_embed": False,
+        "force_zeros_for_pooled_projection": False,
+    }
+    return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**config)
+
+
+def qwen_controlnet():
+    return diffusers.QwenImageControlNetPipeline, diffusers.QwenImageControlNetModel(**models.QWEN)
+
+
+CONTROLNETS = {
+    "Flux": ("flux", flux_controlnet),
+    "SD3": ("sd3.5", sd3_controlnet),
+    "SD3.5": ("sd3.5", sd35_controlnet),
+    "Qwen-Image": ("qwen-image", qwen_controlnet),
+}
+
+
+def with_controlnet(case):
+    family, build = CONTROLNETS[case]
+    cls, controlnet = build()
+    return models.make_pipeline(family, cls, controlnet=models.randomise(controlnet, seed=5))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedError
+from ..families.deferred import Deferred
 from . import schedule
 from .forecast import Branch
 from .plan import Plan
@@ -41,7 +42,8 @@ def _question(model: nn.Module, given: dict[str, Any]) -> tuple[Hashable, list[T
 
 
 class _Request:
-    def __init__(self, settings: Cache, scheduler: Any, start: int) -> None:
+    def __init__(self, settings: Cache, scheduler: Any, start: int, agree: Callable[[float], float]) -> None:
+        self._agree = agree
         self.timesteps, self.thread = scheduler.timesteps, threading.current_thread()
         self._sigmas: list[float] = scheduler.sigmas.tolist()[start : len(scheduler.timesteps) + 1]
         # The last sigma may repeat the one before it, and is no step's own.
@@ -71,7 +73,7 @@ class _Request:
         if self._step in self._plan.computed[-1:]:
             # The one host sync of a step.
             errors = torch.stack([x.to(self._errors[0].device) for x in self._errors]).tolist() if self._errors else [0]
-            error = max(errors) if all(map(math.isfinite, errors)) else math.inf
+            error = self._agree(max(errors) if all(map(math.isfinite, errors)) else math.inf)
             if math.isinf(error):
                 self._earlier, self.overflowed = {}, True
             self._due, self._errors = self._plan.next_step(error), []
@@ -92,18 +94,31 @@ class _Request:
         self._due = self._step
         if self._step not in self._plan.computed[-1:]:
             self._plan.computed.append(self._step)
-        output, error = branch.record(compute(), sigma, stride)
-        self._errors += [] if error is None else [error]
+
+        def record(computed: Tensor) -> Tensor:
+            output, error = branch.record(computed, sigma, stride)
+            self._errors += [] if error is None else [error]
+            return output
+
+        output = compute()
         if self._step == self._steps - 1:
             del self._branches[key]  # so that an idle pipeline holds no device memory of ours
-        return output
+        # Other ranks may still be computing it.
+        return output.then(record) if isinstance(output, Deferred) else record(output)
 
 
 class StepCache:
     """One for each call of `accelerate`. State belongs to a scheduler, so pipelines with their own share none."""
 
-    def __init__(self, settings: Cache, fall_back: Callable[[str, str], None], note: Callable[[str], None]) -> None:
-        self._settings, self._fall_back, self._note = settings, fall_back, note
+    def __init__(
+        self,
+        settings: Cache,
+        fall_back: Callable[[str, str], None],
+        note: Callable[[str], None],
+        agree: Callable[[float], float],
+    ) -> None:
+        """`agree` makes one error of those that the ranks have measured, so that all skip the same steps."""
+        self._settings, self._fall_back, self._note, self._agree = settings, fall_back, note, agree
         self._requests: weakref.WeakKeyDictionary[Any, _Request] = weakref.WeakKeyDictionary()
         self.counts = {"computed": 0, "skipped": 0}  # of the most recent request
 
@@ -116,7 +131,7 @@ class StepCache:
                     "type(pipe).from_pipe(pipe, scheduler=copy.deepcopy(pipe.scheduler))"
                 )
             return request
-        request = self._requests[scheduler] = _Request(self._settings, scheduler, index)
+        request = self._requests[scheduler] = _Request(self._settings, scheduler, index, self._agree)
         return request
 
     def call(self, model: nn.Module, given: dict[str, Any], forward: Callable[[], Any]) -> Any:

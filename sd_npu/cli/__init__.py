@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 import warnings
 from typing import Annotated, Any
 
@@ -60,6 +61,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("SD_NPU_DEBUG"):
             raise
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(5)  # if the first rank fails too, the launcher ends this one before it repeats the message
         typer.echo(f"error: {_explain(error)}", err=True)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)

@@ -5,14 +5,18 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import typer
 
 from ..errors import OptionError
+from ..parallel.cost import Workload, best_layout
+from ..parallel.settings import Parallel
 from ..sizes import to_size
 from . import flags
 from .files import local_or_hub
+from .ranks import as_ranks, is_first
 from .terminal import print_table, progress_bars, quieten_libraries
 
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "SD_NPU_CACHE")
@@ -37,9 +41,10 @@ def _print_table(result: dict[str, Any]) -> None:
         "speed-up": lambda row: shown(row["speedup"], "{:.2f}x"),
         f"first call, {result['cache']} cache": lambda row: shown(row["first_call_s"], "{:.1f} s"),
         "peak above the weights": lambda row: shown(row["peak_bytes"], "{:.0f} MB", 1e6),
-        "error against stock": lambda row: shown(row["error_vs_stock"], "{:.1e}"),
-        "error against float64": lambda row: shown(row["error_vs_float64"], "{:.1e}"),
-        "matrix products alone": lambda row: shown(row["matmul_share"], "{:.0%}"),
+        "error against stock": lambda row: shown(row.get("error_vs_stock"), "{:.1e}"),
+        "error against float64": lambda row: shown(row.get("error_vs_float64"), "{:.1e}"),
+        "error against one rank": lambda row: shown(row.get("error_vs_one_rank"), "{:.1e}"),
+        "matrix products alone": lambda row: shown(row.get("matmul_share"), "{:.0%}"),
     }
     rows = [[title, *map(cell, result["results"])] for title, cell in lines.items()]
     length = f", {result['frames']} frames" if result["frames"] else ""
@@ -81,6 +86,10 @@ def bench(
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
     quantize: flags.Quantize = None,
+    cards: flags.Cards = None,
+    ring: Annotated[
+        int | None, typer.Option(min=1, help="With --cards: the ring's degree. Ulysses has the rest.")
+    ] = None,
 ) -> None:
     """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
     options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize)
@@ -90,11 +99,16 @@ def bench(
     if vae and (backend or quantize):
         raise OptionError(f"--{'backend' if backend else 'quantize'} is for transformers, not for --vae")
     name = None if model is None else local_or_hub(model, "model")
+    ranks = as_ranks(cards, device)
+    if ranks > 1 and (vae or backend or float64):
+        raise OptionError("on several cards, bench takes no --vae, --backend or --float64")
+    if ranks % (ring or 1):
+        raise OptionError(f"--ring {ring} must divide --cards {ranks}")
 
     quieten_libraries()
     with _compile_caches(warm), progress_bars() as bars:
-        task = bars.add_task("Loading", total=rounds + 5 + backend + bool(quantize))
-        from ..diagnostics import workloads
+        task = bars.add_task("Loading", total=rounds + (2 if ranks > 1 else 5 + backend + bool(quantize)))
+        from ..diagnostics import bench_ranks, workloads
         from ..diagnostics.bench import run_benchmark
         from . import loading
 
@@ -115,17 +129,21 @@ def bench(
             inputs = workloads.decode_inputs(timed, height, width, latent_frames)
         else:
             inputs = workloads.step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
-        result = run_benchmark(
-            timed,
-            inputs,
-            options,
-            rounds,
-            float64,
-            backend,
-            lambda stage: bars.update(task, description=stage, advance=1),
-        )
+
+        def announce(stage: str) -> None:
+            bars.update(task, description=stage, advance=1)
+
+        if ranks == 1:
+            result = run_benchmark(timed, inputs, options, rounds, float64, backend, announce)
+        else:
+            tokens = latent_frames * width * height // pixels_per_token**2
+            work = Workload.of(timed.config, tokens, len(inputs["hidden_states"]))
+            layout = best_layout(work, ranks) if ring is None else Parallel(ranks // ring, ring)
+            result = bench_ranks.run_benchmark(timed, inputs, replace(options, parallel=layout), rounds, announce)
         bars.advance(task)
 
+    if not is_first():
+        return
     label = model or f"{family} at real width with random weights"
     result |= {"model": label + (": VAE decode" if vae else ""), "size": [width, height], "frames": frames}
     result |= {"cache": "warm" if warm else "cold"}

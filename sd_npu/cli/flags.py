@@ -26,6 +26,9 @@ Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting n
 Lora = Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")]
 LoraScale = Annotated[float, typer.Option(help="The LoRA's strength.")]
 Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
+Cards = Annotated[
+    int | None, typer.Option(min=1, max=64, help="Share the work among this many cards, or processes on a CPU.")
+]
 Dtype = Annotated[
     Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"],
     typer.Option(metavar="[auto|bf16|fp16|fp32]", help="auto is bf16 where the device has it natively."),

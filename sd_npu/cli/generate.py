@@ -1,6 +1,7 @@
 """`sd-npu generate`: a prompt in, a picture or a video out."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from ..sizes import to_size
 from . import flags
 from .files import check_writable, local_or_hub, save_file
 from .pictures import STILLS, VIDEOS, encode, read_picture
+from .ranks import as_ranks, is_first
 from .terminal import progress_bars, quieten_libraries, remarks, warn
 
 
@@ -47,6 +49,8 @@ def generate(
     cache: flags.CacheFlag = None,
     quantize: flags.Quantize = None,
     offload_modulation: flags.OffloadModulation = False,
+    cards: flags.Cards = None,
+    tile_vae: Annotated[bool, typer.Option("--tile-vae", help="Decode in tiles, which the cards share.")] = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
@@ -61,8 +65,12 @@ def generate(
     name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
     lora = lora and local_or_hub(lora, "LoRA")
     output = output and output.expanduser()
-    check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
+    if is_first():
+        check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
     picture = None if image is None else read_picture(image)
+    ranks = as_ranks(cards, device)
+    if exported is not None and ranks > 1:
+        raise OptionError("an export runs on one card")
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -82,7 +90,7 @@ def generate(
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
         sheet = output.with_stem(f"{output.stem}.compare")
-        for path in (output, sheet) if compare else (output,):
+        for path in ((output, sheet) if compare else (output,)) if is_first() else ():
             check_writable(path, (*VIDEOS, *(STILLS if frames == 1 else ())) if is_video else STILLS)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         area = math.prod(TINY_FLUX_SIZE) if model is None else None
@@ -91,8 +99,12 @@ def generate(
         )
         if exported is not None:
             manifest.read(exported.expanduser())
+        if ranks > 1:
+            options = replace(options, parallel=source.layout(request, ranks))
         shrinks = bool(quantize or offload_modulation) and not compare
         pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, options if shrinks else None)
+        if tile_vae:
+            pipe.vae.enable_tiling()
         bars.advance(loading_task)
         if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
             warn("this model takes no guidance, so --guidance has no effect")
@@ -105,6 +117,8 @@ def generate(
         compiles = options.compile and exported is None
         ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if compiles else "checking")
 
+    if not is_first():
+        return
     save_file(encode(ours.frames(), output.suffix, fps), output)
     if model is None:
         remarks.print(TINY_FLUX_NOTICE, style="dim")

@@ -1,6 +1,7 @@
 """Loads what the commands run on. Everything that can be refused from small files is refused before the weights."""
 
 import inspect
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -19,11 +20,18 @@ from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..families import FAMILIES
 from ..families.vae import pixels_per_latent
 from ..options import Options
+from ..parallel.cost import Workload, best_layout
+from ..parallel.settings import Parallel
 from .flags import DTYPE_NAMES
 
 
 def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torch.device, torch.dtype]:
     device = pick_device(device_name)
+    if device.type != "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        cards, needed = torch.get_device_module(device).device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if cards < needed:
+            raise UnsupportedError(f"{needed} ranks need {needed} cards on this host, which has {cards}")
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", "0")))
     dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, DTYPE_NAMES.get(dtype_name, dtype_name))
     if device.type == "npu" or options.asks_for_ascend:
         ascend.require_dtype(ascend.current_chip(), dtype)
@@ -95,6 +103,21 @@ class ModelSource:
     @property
     def default_area(self) -> int:
         return 1024 * 1024 if self.frames_per_token is None else 832 * 480
+
+    def layout(self, request: dict[str, Any], ranks: int) -> Parallel:
+        """The one that the cost model finds quickest for this request."""
+        asked = {
+            name: parameter.default for name, parameter in inspect.signature(self.pipeline.__call__).parameters.items()
+        }
+        asked |= request
+        area = request["width"] * request["height"] if "width" in request else self.default_area
+        frames = 1 + (asked["num_frames"] - 1) // self.frames_per_token if self.frames_per_token else 1
+        if "true_cfg_scale" in asked:
+            guides = asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None
+        else:
+            guides = self.family != "Flux" and asked["guidance_scale"] > 1
+        config = diffusers.FluxTransformer2DModel.load_config(self.name, subfolder="transformer")  # any class reads it
+        return best_layout(Workload.of(config, frames * area // self.pixels_per_token**2, 1 + guides), ranks)
 
     def load(self, dtype: torch.dtype) -> Any:
         diffusers.utils.logging.disable_progress_bar()

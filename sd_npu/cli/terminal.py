@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+from .ranks import is_first
+
 # Without markup, a bracket in a path or a prompt stays a bracket.
-remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_first())
 
 
 def warn(message: str) -> None:
@@ -33,7 +35,7 @@ def progress_bars() -> Progress:
         TaskProgressColumn(),
         TimeElapsedColumn(),
         console=remarks,
-        disable=not remarks.is_terminal,
+        disable=remarks.quiet or not remarks.is_terminal,
         refresh_per_second=4,  # redrawing competes with what is being timed
     )
 

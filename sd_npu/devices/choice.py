@@ -8,18 +8,18 @@ from ..errors import OptionError, UnsupportedError, one_line
 from . import ascend, cpu
 
 
-def _has_npu() -> bool:
+def has_npu() -> bool:
     return find_spec("torch_npu") is not None and ascend.load_torch_npu().npu.is_available()
 
 
 def pick_device(name: str = "auto") -> torch.device:
     """NPU, then CUDA, then CPU. A device that is named must exist."""
     if name == "auto":
-        name = "npu" if _has_npu() else "cuda" if torch.cuda.is_available() else "cpu"
+        name = "npu" if has_npu() else "cuda" if torch.cuda.is_available() else "cpu"
     kind = name.partition(":")[0]
     if kind not in ("npu", "cuda", "cpu"):
         raise OptionError(f"unknown device {name!r}; use auto, npu, cuda or cpu, or one card such as npu:1")
-    if kind == "npu" and not _has_npu():
+    if kind == "npu" and not has_npu():
         raise UnsupportedError("no NPU was found: it needs the Ascend driver, CANN and torch_npu")
     try:
         # Where a tensor lands is the truth: under transfer_to_npu, "cuda" is the NPU.

@@ -1,9 +1,9 @@
 """What a family declares: its models, and a fused twin for each kind of block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
@@ -11,6 +11,12 @@ from .binding import Binder
 from .parts import Step
 
 Arguments = dict[str, Any]
+
+
+class Cutter(Protocol):
+    def batch(self, x: Tensor) -> Tensor: ...
+
+    def tokens(self, x: Tensor, dim: int, lengths: Sequence[int] | None = None) -> Tensor: ...
 
 
 class FusedBlock(ABC):
@@ -61,6 +67,16 @@ class FusedBlock(ABC):
     def conditioning(arguments: Arguments) -> tuple[Tensor, Tensor | None]:
         """The timestep's embedding, and where tokens differ in it, the row that each takes."""
         return arguments["temb"], None
+
+    @classmethod
+    def attended(cls) -> tuple[str, ...]:
+        """The streams, in the order in which attention joins them."""
+        return cls.streams
+
+    @staticmethod
+    def cut(arguments: Arguments, split: Cutter, lengths: Sequence[int]) -> Arguments:
+        """One rank's piece of each argument that is no stream. `lengths` are those of the `attended` streams."""
+        return {"temb": split.batch(arguments["temb"])}
 
     def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:
         """The streams for `forward`. Contiguous, because a graph is compiled again for other strides."""

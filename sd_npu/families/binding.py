@@ -248,6 +248,7 @@ class Binder:
         *,
         text_first: bool,
         reads_merged: bool = False,
+        image_only: bool = False,
     ) -> parts.Attention | parts.CalledAttention:
         """`own_obstacle` is the family's test that the module and its processor are the stock ones.
 
@@ -272,6 +273,7 @@ class Binder:
             outputs=[None if out is None else self.linear(out) for _, _, out in streams],
             head_size=module.inner_dim // module.heads,
             text_first=text_first,
+            image_only=image_only,
         )
 
 

@@ -49,6 +49,11 @@ class Deferred(Tensor):
         like = rows.rows[0].expand(*rows.index.shape, *rows.rows.shape[1:])
         return cls.of(rows, like, like.device, rows.spread)
 
+    def then(self, function: Callable[[Tensor], Tensor], shape: torch.Size | None = None) -> "Deferred":
+        """`function` of it, put off too."""
+        like = torch.empty(self.shape if shape is None else shape, dtype=self.dtype, device="meta")
+        return self.of(None, like, self.device, lambda: function(self.whole))
+
     @functools.cached_property
     def whole(self) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():  # so that it counts writes

@@ -1,6 +1,6 @@
 """FLUX.1: dev, schnell, Fill, Kontext and the ControlNets."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from diffusers import FluxControlNetModel, FluxTransformer2DModel
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
-from .base import Arguments, Family, FusedBlock
+from .base import Arguments, Cutter, Family, FusedBlock
 from .binding import UNVETTED, Binder, dispatch_obstacle, obstacle, processor_obstacle
 from .parts import Step, clamp_fp16
 from .vetted import is_vetted
@@ -46,6 +46,16 @@ class _FluxBlock(FusedBlock):
     @staticmethod
     def mask(arguments: Arguments) -> Tensor | None:
         return (arguments.get("joint_attention_kwargs") or {}).get("attention_mask")
+
+    @staticmethod
+    def cut(arguments: Arguments, split: Cutter, lengths: Sequence[int]) -> Arguments:
+        cut: Arguments = {"temb": split.batch(arguments["temb"])}
+        if (tables := arguments.get("image_rotary_emb")) is not None:
+            cut["image_rotary_emb"] = tuple(split.tokens(table, 0, lengths) for table in tables)
+        if (mask := _FluxBlock.mask(arguments)) is not None:
+            mask = split.tokens(split.batch(mask) if mask.ndim in (2, 4) else mask, -1, lengths)
+            cut["joint_attention_kwargs"] = arguments["joint_attention_kwargs"] | {"attention_mask": mask}
+        return cut
 
 
 class DoubleBlock(_FluxBlock):

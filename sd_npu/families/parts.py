@@ -3,7 +3,7 @@
 Each has a fused form, which holds only tensors and numbers, and a `Called` form for a module that must itself run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,17 @@ class Step:
     rope: RopeTables | None
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
+    # Where the tokens are spread over ranks: attention over the joined streams, and over the image alone.
+    exchange: Callable[..., Tensor] | None = None
+    image_exchange: Callable[..., Tensor] | None = None
     # The inputs of the last int8 layer and their prepared form, for the next layer that reads the same.
     prepared: tuple[tuple[Tensor, ...], Any] | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, image_only: bool = False) -> Tensor:
+        exchange, scale = self.image_exchange if image_only else self.exchange, int(query.shape[-1]) ** -0.5
+        if exchange is None:
+            return self.kernels.attention(query, key, value, self.mask, scale)
+        return exchange(self.kernels, query, key, value, scale)
 
     def gelu_form(self, own: GeluForm) -> GeluForm:
         return "fast" if self.fast_gelu else own
@@ -275,6 +284,7 @@ class Attention:
     outputs: list[AnyLinear | None]
     head_size: int
     text_first: bool
+    image_only: bool  # though the block has text too
 
     def _project(self, step: Step, layers: list[AnyLinear], x: Tensor) -> list[Tensor]:
         qkv = layers[0](step, x).chunk(3, -1) if len(layers) == 1 else [layer(step, x) for layer in layers]
@@ -287,7 +297,7 @@ class Attention:
         del queries, keys, values  # a lower peak
         # Under autocast the norms may have widened their results.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        return step.kernels.attention(query, key, value, step.mask, self.head_size**-0.5).flatten(2)
+        return step.attend(query, key, value, self.image_only).flatten(2)
 
     def __call__(self, step: Step, image: Tensor, text: Tensor | None = None) -> Any:
         streams = [image] if text is None else [text, image] if self.text_first else [image, text]

@@ -1,7 +1,7 @@
 """Qwen-Image: text to image, Edit, Layered and the ControlNets."""
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from diffusers.models.attention_processor import Attention
 from diffusers.models.transformers import transformer_qwenimage as stock
 from torch import Tensor
 
-from .base import Arguments, Family, FusedBlock, Preamble
+from .base import Arguments, Cutter, Family, FusedBlock, Preamble
 from .binding import UNVETTED, Binder, dispatch_obstacle, obstacle, processor_obstacle
-from .deferred import Deferred
+from .deferred import Deferred, cheapest
 from .parts import Step, clamp_fp16
 from .vetted import is_vetted
 
@@ -96,6 +96,23 @@ class Block(FusedBlock):
     @staticmethod
     def conditioning(arguments: Arguments) -> tuple[Tensor, Tensor | None]:
         return arguments["temb"], arguments.get("modulate_index")
+
+    @staticmethod
+    def cut(arguments: Arguments, split: Cutter, lengths: Sequence[int]) -> Arguments:
+        def piece_of(table: Tensor) -> Tensor:
+            if not isinstance(table, Deferred) or (real := cheapest(table)).is_complex():
+                return split.tokens(cheapest(table), 0)
+            real = split.tokens(real, 1)
+            like = torch.empty(real.shape[1], table.shape[1], dtype=table.dtype, device="meta")
+            return Deferred.of(real, like, table.device, lambda: split.tokens(table.whole, 0))
+
+        cut: Arguments = {"temb": split.batch(arguments["temb"])}
+        if (tables := arguments.get("image_rotary_emb")) is not None:
+            cut["image_rotary_emb"] = tuple(map(piece_of, tables))
+        for name in ("encoder_hidden_states_mask", "modulate_index"):
+            if arguments.get(name) is not None:
+                cut[name] = split.tokens(split.batch(arguments[name]), 1)
+        return cut
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.edits = block.zero_cond_t

@@ -30,13 +30,19 @@ class JointBlock(FusedBlock):
     def obstacle(block: Any) -> str | None:
         return None if block._chunk_size is None else "has feed-forward chunking on"
 
+    @classmethod
+    def attended(cls) -> tuple[str, ...]:
+        return cls.streams[::-1]
+
     def __init__(self, block: Any, bind: Binder) -> None:
         last, dual = block.context_pre_only, block.use_dual_attention
         self.kind = "SD3 joint" + ", dual attention" * dual + ", no text output" * last
         self.modulate_image = bind.modulation(block.norm1)
         self.modulate_text = bind.modulation(block.norm1_context, keyword=None if last else "emb")
         self.attend = bind.attention(block.attn, _attention_obstacle, text_first=False)
-        self.attend_again = bind.attention(block.attn2, _attention_obstacle, text_first=False) if dual else None
+        self.attend_again = (
+            bind.attention(block.attn2, _attention_obstacle, text_first=False, image_only=True) if dual else None
+        )
         bind.gates(dual)
         self.update_image = bind.stream_update(block.norm2, block.ff)
         self.update_text = None if last else bind.stream_update(block.norm2_context, block.ff_context)

@@ -1,7 +1,7 @@
 """Wan 2.1 and 2.2: text to video, image to video, and TI2V."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
-from .base import Arguments, Family, FusedBlock, Preamble
+from .base import Arguments, Cutter, Family, FusedBlock, Preamble
 from .binding import UNVETTED, Binder, dispatch_obstacle, is_hooked, obstacle, processor_obstacle
 from .deferred import Deferred, Rows, cheapest
 from .parts import AnyLinear, Step
@@ -76,6 +76,7 @@ class _Attention:
             sources = [sources[0][:, -_TEXT_TOKENS:], sources[0][:, :-_TEXT_TOKENS]]
         query = None if self.query is None else self.query(step, x)
         results: list[Tensor] = []
+        scale = int(x.shape[-1] // self.heads) ** -0.5
         for (layers, key_norm), source in zip(self.contexts, sources, strict=True):
             parts = [layer(step, source) for layer in layers]
             *merged, key, value = parts if len(parts) == 2 else parts[0].chunk(3 if self.query is None else 2, -1)
@@ -83,7 +84,8 @@ class _Attention:
                 query = heads(self.query_norm(step, merged[0] if merged else query), is_self).to(value.dtype)
             key, value = heads(key_norm(step, key), is_self).to(value.dtype), heads(value)
             del parts, merged  # a lower peak
-            results.append(step.kernels.attention(query, key, value, None, key.shape[-1] ** -0.5))  # type: ignore[arg-type]
+            attend = step.attend if is_self else functools.partial(step.kernels.attention, mask=None, scale=scale)
+            results.append(attend(query, key, value))  # type: ignore[arg-type]
         return self.output(step, functools.reduce(torch.add, results).flatten(2))
 
 
@@ -132,6 +134,17 @@ class Block(FusedBlock):
         if not isinstance(temb, Rows):
             return temb, None
         return temb.rows, temb.index if len(temb.rows) > 1 else None
+
+    @staticmethod
+    def cut(arguments: Arguments, split: Cutter, lengths: Sequence[int]) -> Arguments:
+        """The context stays whole."""
+        if isinstance(temb := cheapest(arguments["temb"]), Rows):
+            temb = Deferred.of_rows(Rows(temb.rows, split.tokens(split.batch(temb.index), 1)))
+        else:
+            temb = split.batch(temb) if temb.ndim == 3 else split.tokens(split.batch(temb), 1)
+        cut = {"temb": temb, "encoder_hidden_states": split.batch(arguments["encoder_hidden_states"])}
+        tables = arguments.get("rotary_emb")
+        return cut | {"rotary_emb": tables and tuple(split.tokens(table, 1) for table in tables)}
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.table = block.scale_shift_table

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..devices.ascend import ASCEND_950, Chip, load_torch_npu, require_int8
-from .reference import GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables
+from .reference import NO_KEYS, GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables
 
 # The attention operators default to a window, which for npu_prompt_flash_attention makes any mask causal.
 _NO_WINDOW = 2**31 - 1
@@ -155,3 +155,24 @@ class AscendKernels(Kernels):
                 *qkv, num_heads=heads, scale_value=scale, pre_tokens=_NO_WINDOW, next_tokens=_NO_WINDOW, **common
             )
         return out if mask is None else out.masked_fill(mask.empty_rows, 0)
+
+    def attention_and_log_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        operator = self._attention_operator(query, key, mask)
+        if operator in (None, "npu_prompt_flash_attention"):
+            self._decline("Ring attention", "no fused kernel gives the log-sum-exp for this chip, dtype or mask")
+            return super().attention_and_log_sum(query, key, value, mask, scale)
+        qkv, heads = (query.contiguous(), key.contiguous(), value.contiguous()), query.shape[2]
+        common = {"atten_mask": None if mask is None else mask.excluded, "input_layout": "BSND", "scale": scale}
+        if operator == "npu_fused_infer_attention_score":
+            out, log_sum = self.npu.npu_fused_infer_attention_score(
+                *qkv, num_heads=heads, softmax_lse_flag=True, **common
+            )
+        else:  # its statistics come eight times over
+            out, top, total, *_ = self.npu.npu_fusion_attention(*qkv, head_num=heads, **common)
+            log_sum = top[..., :1] + total[..., :1].log()
+        log_sum = log_sum.transpose(1, 2)
+        if mask is None:
+            return out, log_sum
+        return out.masked_fill(mask.empty_rows, 0), log_sum.masked_fill(mask.empty_rows, NO_KEYS)

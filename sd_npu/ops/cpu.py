@@ -112,6 +112,14 @@ class WidenedKernels(Kernels):
             mask = Mask(mask.sdpa.float())
         return super().attention(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
 
+    def attention_and_log_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if query.dtype == self.emulated:
+            query, key, value = query.float(), key.float(), value.float()
+            mask = Mask(mask.sdpa.float()) if mask is not None and mask.sdpa.is_floating_point() else mask
+        return super().attention_and_log_sum(query, key, value, mask, scale)
+
 
 class NativeKernels(WidenedKernels):
     """Our C++ kernels, for the shapes that they take."""

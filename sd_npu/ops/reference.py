@@ -3,6 +3,7 @@
 Activations are (batch, tokens, width), and attention inputs (batch, tokens, heads, head size).
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,9 @@ from ..errors import OptionError
 GeluForm = Literal["none", "tanh", "fast"]
 RopeMode = Literal["interleaved", "half"]
 FAST_GELU_SLOPE = 1.702
+# Elsewhere torch has no int8 product, or a plain loop that float32 beats many times over.
+_MULTIPLIES_INT8 = ("cuda", "meta", *(["cpu"] if has_vnni() else []))
+NO_KEYS = -1e30  # the log-sum-exp of a query that has none; two infinities would give NaN
 
 
 class RopeTables(NamedTuple):
@@ -52,6 +56,20 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _attention_and_log_sum(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernels behind SDPA, which itself drops the second result."""
+    aten, keys = torch.ops.aten, k.shape[2]
+    if q.device.type == "cpu":
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    if q.device.type == "cuda":
+        if bias is not None:  # its rows must be aligned
+            bias = F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
+        out, log_sum, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+        return out, log_sum[..., : q.shape[2]]
+    scores = q.float() @ k.float().transpose(2, 3) * scale + (0 if bias is None else bias)
+    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
+
+
 class Kernels:
     name = "torch"
     prefers_fast_gelu = False
@@ -62,8 +80,6 @@ class Kernels:
         self.fallback = fallback
         # Why an operator ran on plain torch although the device has kernels of its own. Shown in the report.
         self.declined: set[str] = set()
-        # Elsewhere torch has no int8 product, or a plain loop that float32 beats many times over.
-        self._multiplies_int8 = ("cuda", "meta", *(["cpu"] if has_vnni() else []))
 
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         """A linear layer on the concatenation of `inputs`, with an optional GELU after it."""
@@ -89,7 +105,7 @@ class Kernels:
     ) -> Tensor:  # fmt: skip
         """`weight` is int8, with one of `scales` for each row."""
         tokens, device = len(x.values), weight.device.type
-        if device in self._multiplies_int8:
+        if device in _MULTIPLIES_INT8:
             padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
             sums = torch._int_mm(padded, weight.T)[:tokens]
         else:
@@ -174,3 +190,18 @@ class Kernels:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         sdpa_mask = None if mask is None else mask.sdpa
         return F.scaled_dot_product_attention(query, key, value, sdpa_mask, scale=scale).transpose(1, 2)
+
+    def attention_and_log_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Also the scores' log-sum-exp, (batch, tokens, heads, 1) in float32, by which a ring joins its results."""
+        bias = None if mask is None else mask.sdpa
+        if bias is not None and bias.dtype == torch.bool:
+            bias = query.new_zeros(bias.shape).masked_fill(~bias, -math.inf)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        out, log_sum = _attention_and_log_sum(query, key, value, bias, scale)
+        out, log_sum = out.transpose(1, 2), log_sum[..., None].transpose(1, 2)
+        if bias is None:
+            return out, log_sum
+        is_empty = (bias.amax(-1, keepdim=True) == -math.inf).transpose(1, 2)
+        return out.masked_fill(is_empty, 0), log_sum.masked_fill(is_empty, NO_KEYS)

@@ -91,13 +91,22 @@ class BlockCheck:
         A block that calls the user's code is not `repeatable`: its twin is checked instead. Returns the block's
         output where the check has computed it, and otherwise None.
         """
-        fused = type(block)
+        plain_block, reference = self._prepare(type(block))
+        output = self._step_down(block if repeatable else plain_block, reference)
+        return output if repeatable else None
+
+    def problem_of(self, block: FusedBlock, exchange: Any) -> str | None:
+        """With the uncompiled block. It changes no route."""
+        _, reference = self._prepare(type(block))
+        output, problem = attempt(lambda: self.route.call(block, self.arguments, self.forward, None, exchange))
+        return problem or reference.mismatch(output)
+
+    def _prepare(self, fused: type[FusedBlock]) -> tuple[FusedBlock, Reference]:
         plain_block, _ = bind(fused, _plain_twin(self.module, fused.processor), self.arguments)
         reference = self._reference(plain_block)
         if not is_finite(reference.output):
             raise InconclusiveError(f"stock itself gives {NON_FINITE}", lasting=False)
-        output = self._step_down(block if repeatable else plain_block, reference)
-        return output if repeatable else None
+        return plain_block, reference
 
     def _reference(self, plain_block: FusedBlock) -> Reference:
         """Stock's result; where stock cannot run on this device, that of the plain torch kernels."""

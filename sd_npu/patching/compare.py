@@ -104,6 +104,10 @@ class Reference:
         noise = self._distance(self._run(nudged), nudged)
         return noise if math.isfinite(sum(noise)) else _Distance(0, 0)
 
+    def measure_noise(self) -> _Distance:
+        """Otherwise the reference runs again only if need be."""
+        return self._noise
+
     def mismatch(self, output: Any) -> str | None:
         distance = self._distance(output, self._arguments)
         if math.isinf(sum(distance)):

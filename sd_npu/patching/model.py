@@ -13,6 +13,8 @@ from ..families.base import Arguments, Family, FusedBlock, Preamble
 from ..families.binding import Binder, is_hooked, shallow_copy
 from ..modulation.tables import Table
 from ..ops.reference import Kernels
+from ..parallel.mesh import Mesh
+from ..parallel.shards import Split
 from .block import BlockPatch
 from .check import NON_FINITE, attempt
 from .compare import Reference, is_finite
@@ -20,6 +22,7 @@ from .hooks import hookless_twin
 from .lora_scale import call_with_scale_outside
 from .patch import Outcome, Patch, is_our_forward, patch_of
 from .session import Route, Session, Setup
+from .split_model import forward_on_ranks
 from .step import Forward, bind, call_block, current_forward
 
 _Bound = dict[nn.Module, tuple[BlockPatch, FusedBlock, Binder]]
@@ -95,6 +98,8 @@ class ModelPatch(Patch):
     def _compute(self, module: nn.Module, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(x, Tensor):
             self.warn_of(x.dtype)
+            if (mesh := self.session.mesh) and Setup.of(x).has_values and not torch.is_grad_enabled():
+                return self._on_ranks(mesh, module, args, kwargs)
         rest = {name: value for name, value in kwargs.items() if name != "hidden_states"}
         whole = self.session.options.compile == "model" and not torch.is_grad_enabled()
         if whole and isinstance(x, Tensor) and self.session.runner(Setup.of(x)):
@@ -111,6 +116,17 @@ class ModelPatch(Patch):
                 f"{type(module).__name__} {why}, which one graph cannot hold: it ran as with compile='blocks'"
             )
         return self._block_by_block(module, args, kwargs, Forward())
+
+    def _on_ranks(self, mesh: Mesh, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        def run(split: Split | None) -> Any:
+            forward = Forward()
+            forward.split = split
+            return self._block_by_block(module, args, kwargs, forward)
+
+        if self.session.options.compile == "model":
+            self.session.note("On several ranks it runs as with compile='blocks'")
+        given = _by_name(module, args, kwargs)
+        return forward_on_ranks(mesh, self.session.branches, module, self.denoises(module), given, run)
 
     def _block_by_block(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forward: Forward) -> Any:
         lists = (child for child in module.children() if isinstance(child, nn.ModuleList))

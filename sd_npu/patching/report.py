@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..modulation.layer import HostModulation
+from ..parallel.vae import shares_tiles
 from ..quantize.layer import Int8Linear
 from .components import ComponentPatch, describe_components
 from .fused_graph import FusedGraph
@@ -139,6 +140,11 @@ def _notes(sessions: list[Session], ran: list[Route | FusedGraph]) -> list[str]:
     return notes + sorted({why for x in ran for why in x.kernels.declined})
 
 
+def _on_tiles(modules: Iterable[nn.Module]) -> list[str]:
+    untiled = any(shares_tiles(module) and not module.use_tiling for module in modules)
+    return ["Every rank decodes the whole picture: vae.enable_tiling() gives them tiles to share"] if untiled else []
+
+
 def build_report(target: Any) -> Report:
     target_name = getattr(target, "__name__", type(getattr(target, "_orig_mod", target)).__name__)
     names = {module: name or type(module).__name__ for name, module in named_modules(target)}
@@ -191,5 +197,5 @@ def build_report(target: Any) -> Report:
         compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
         left_stock=left_stock,
         fallbacks=[message for session in sessions for message in session.fallbacks],
-        notes=_notes(sessions, [*routes, *graphs]),
+        notes=_notes(sessions, [*routes, *graphs]) + _on_tiles(names),
     )

@@ -1,5 +1,6 @@
 """What one call of `accelerate` has learnt so far: the route for each set-up, and every fallback."""
 
+import functools
 import os
 import warnings
 import weakref
@@ -23,6 +24,8 @@ from ..ops.ascend import AscendKernels
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import KernelChoice, Options
+from ..parallel.branches import Branches
+from ..parallel.mesh import Mesh, largest, mesh_for, naming_lost_ranks
 from .step import Forward, call_block, run_fused
 
 CHECKED_BLOCKS = 2  # a shared graph that had frozen the first block's weights would pass on that block
@@ -78,8 +81,10 @@ class Route:
     def checked(self) -> bool:
         return any(self.passed.values())
 
-    def call(self, block: FusedBlock, arguments: Arguments, forward: Forward, graph: Graph | None) -> Any:
-        return call_block(block, arguments, self.kernels, self.fast_gelu, forward, graph or run_fused)
+    def call(
+        self, block: FusedBlock, arguments: Arguments, forward: Forward, graph: Graph | None, exchange: Any = None
+    ) -> Any:
+        return call_block(block, arguments, self.kernels, self.fast_gelu, forward, graph or run_fused, exchange)
 
 
 class Session:
@@ -99,12 +104,27 @@ class Session:
         self._warned: set[str] = set()
         self.modulation = ModulationTables(self.note) if options.offload_modulation else None
         self.use_cache(options.cache)
+        # On several ranks: for each route and each set of sizes, the modules that have passed the check.
+        self.split_checks: dict[int, dict[Hashable, set[int]]] = {}
+
+    @property
+    def mesh(self) -> Mesh | None:
+        parallel = self.options.parallel
+        return None if parallel is None or parallel.ranks == 1 else mesh_for(parallel)
+
+    @functools.cached_property
+    def branches(self) -> Branches:
+        return Branches(self.mesh, self.note)  # type: ignore[arg-type]
+
+    def _agree(self, error: float) -> float:
+        with naming_lost_ranks():
+            return error if self.mesh is None else largest([error])[0]
 
     def use_cache(self, choice: CacheChoice | Cache | None) -> None:
         """Nothing that was compiled or checked depends on it."""
         self.options = replace(self.options, cache=choice)
         settings = self.options.cache_settings
-        self.cache = None if settings is None else StepCache(settings, self.fall_back, self.note)
+        self.cache = None if settings is None else StepCache(settings, self.fall_back, self.note, self._agree)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A copied model keeps the options, and compiles and checks for itself."""

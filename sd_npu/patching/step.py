@@ -14,6 +14,7 @@ from ..families.binding import Binder
 from ..families.deferred import cheapest
 from ..families.parts import Step
 from ..ops.reference import Kernels
+from ..parallel.shards import Split
 
 _TENSORS = ("hidden_states", "encoder_hidden_states", "temb")
 
@@ -30,6 +31,7 @@ class Forward:
         self.all_blocks_fused = False
         # Finds the modulations for an embedding of the timestep, where their weights are on the host.
         self.table_for: Callable[[Tensor], Callable[..., Tensor]] | None = None
+        self.split: Split | None = None
         self._prepared: dict[str, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: str, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
@@ -81,7 +83,9 @@ def call_block(
     fast_gelu: bool,
     forward: Forward,
     run: Callable[..., Any] = run_fused,
+    exchange: tuple[Any, Any] | None = None,
 ) -> Any:
+    """`exchange` is attention across ranks: for the joined streams, and for the image alone."""
     streams = block.enter(arguments)
     if run is not run_fused:  # a graph would be compiled again for a stream that is a view
         streams = tuple(stream.detach() for stream in streams)
@@ -103,5 +107,5 @@ def call_block(
         )
     temb, rows = block.conditioning(arguments)
     activated_temb = forward.once("silu", (temb,), lambda: F.silu(temb)) if block.activates_temb else temb
-    step = Step(kernels, fast_gelu, temb, activated_temb, rows, rope, mask, attention_kwargs)
+    step = Step(kernels, fast_gelu, temb, activated_temb, rows, rope, mask, attention_kwargs, *(exchange or ()))
     return block.leave(run(block, step, streams), arguments)

@@ -95,10 +95,13 @@ def convert(plan: Plan, with_activations: bool = True, kernels: KernelChoice = "
             layer.coding.with_activations, layer.coding.kernels = with_activations, kernels
 
 
-def step_down_sensitive(block: nn.Module, run_twin: Callable[[], bool]) -> dict[nn.Module, str] | None:
+def step_down_sensitive(
+    block: nn.Module, run_twin: Callable[[], bool], agree: Callable[[list[float]], list[float]]
+) -> dict[nn.Module, str] | None:
     """Measures the block's int8 layers during `run_twin`, and gives the worst their weights back.
 
-    Returns those with the reason, or None if `run_twin` says that its input was of no use.
+    Returns those with the reason, or None if `run_twin` says that its input was of no use. `agree` gives the
+    largest of each value over the ranks.
     """
     layers = [layer for layer in block.modules() if isinstance(layer, Int8Linear)]
     for layer in layers:
@@ -108,8 +111,11 @@ def step_down_sensitive(block: nn.Module, run_twin: Callable[[], bool]) -> dict[
     finally:
         for layer in layers:
             layer.coding.is_measured = False
-    errors = {x: error for x in layers if (error := x.coding.error or 0) > ERROR_LIMIT and x.kept.original is not None}
-    if not is_conclusive and not errors:
+    is_inconclusive, *measured = agree([not is_conclusive, *(min(x.coding.error or 0, 1) for x in layers)])
+    errors = [
+        x for x, error in zip(layers, measured, strict=True) if error > ERROR_LIMIT and x.kept.original is not None
+    ]
+    if is_inconclusive and not errors:
         return None
     # An offload hook would not know a new parameter.
     cls = StandInLinear if hooks.owner_of_weights(block.modules(), True) else nn.Linear

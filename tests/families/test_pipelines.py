@@ -1,11 +1,10 @@
 """Every kind of pipeline, compared with stock at each denoising step."""
 
-import diffusers
 import pytest
 
 from tests import models
 from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_model, make_pipeline
-from tests.pipelines import CASES, PICTURE, make_case
+from tests.pipelines import CASES, CONTROLNETS, PICTURE, make_case, with_controlnet
 
 
 def assert_equal_to_stock(pipe, **request):
@@ -28,40 +27,9 @@ def test_wans_two_transformers_each_use_their_own_weights():
     assert sum(group["count"] for group in models.summary(pipe)["blocks"]) == 4
 
 
-def flux_controlnet():
-    return diffusers.FluxControlNetPipeline, diffusers.FluxControlNetModel(**models.FLUX)
-
-
-def sd3_controlnet():
-    return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**models.SD35)
-
-
-def sd35_controlnet():
-    """Image-only blocks, as in Stability's own ControlNets."""
-    config = models.SD3 | {
-        "joint_attention_dim": None,
-        "use_pos_embed": False,
-        "force_zeros_for_pooled_projection": False,
-    }
-    return diffusers.StableDiffusion3ControlNetPipeline, diffusers.SD3ControlNetModel(**config)
-
-
-def qwen_controlnet():
-    return diffusers.QwenImageControlNetPipeline, diffusers.QwenImageControlNetModel(**models.QWEN)
-
-
-@pytest.mark.parametrize(
-    ("family", "build", "blocks"),
-    [
-        ("flux", flux_controlnet, 8),
-        ("sd3.5", sd3_controlnet, 6),
-        ("sd3.5", sd35_controlnet, 6),
-        ("qwen-image", qwen_controlnet, 4),
-    ],
-)
-def test_a_controlnet_is_accelerated_too_and_still_steers(family, build, blocks):
-    cls, controlnet = build()
-    pipe = make_pipeline(family, cls, controlnet=models.randomise(controlnet, seed=5))
+@pytest.mark.parametrize(("case", "blocks"), zip(CONTROLNETS, (8, 6, 6, 4), strict=True))
+def test_a_controlnet_is_accelerated_too_and_still_steers(case, blocks):
+    pipe = with_controlnet(case)
     want = denoise(pipe, control_image=PICTURE)
     assert_differs(want, denoise(pipe, control_image=PICTURE, controlnet_conditioning_scale=0.0))
     assert_same_at_every_step(denoise(accelerate(pipe), control_image=PICTURE), want)

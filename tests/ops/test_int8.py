@@ -20,10 +20,11 @@ def encoded(weight):
     return rotation, values, scales
 
 
-@pytest.fixture(params=["auto", "torch", "auto, by torch's int8 product"])
+@pytest.fixture(params=["auto", "torch", "auto, as with VNNI", "torch, as with VNNI"])
 def choice(request, monkeypatch):
     if "," in request.param:  # without VNNI that product is slow, but the same
         monkeypatch.setattr(cpu, "has_vnni", lambda: True)
+        monkeypatch.setattr("sd_npu.ops.reference._MULTIPLIES_INT8", ("cpu", "cuda"))
         monkeypatch.setattr("sd_npu.ops.native.int8._SUMS_AT_ONCE", 4000)
     return request.param.partition(",")[0]
 

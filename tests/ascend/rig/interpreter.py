@@ -3,8 +3,11 @@
 Like the rig's kernels it is strict, computes in float64 and rounds once a node. An unknown node is an error.
 """
 
+import re
+
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests.ascend.rig import kernels
@@ -107,7 +110,7 @@ def rotary(x, cos, sin, rotate=None, mode=0):
 
 def infer_attention(query, key, value, pse_shift, mask, *rest, num_heads, scale, input_layout, **attributes):
     need(pse_shift is None and not any(x is not None for x in rest) and not attributes["sparse_mode"], "extras")
-    window = {name: attributes[name] for name in ("pre_tokens", "next_tokens")}
+    window = {name: attributes[name] for name in ("pre_tokens", "next_tokens", "softmax_lse_flag")}
     common = {"atten_mask": mask, "num_heads": num_heads, "scale": scale, "input_layout": input_layout}
     return kernels.npu_fused_infer_attention_score(query, key, value, **common, **window)
 
@@ -142,6 +145,17 @@ def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x
 def weight_quant_matmul(*operands, transpose_x, transpose_weight, antiquant_group_size, **_):
     need(not (transpose_x or transpose_weight or antiquant_group_size), "extras")
     return kernels.npu_weight_quant_batchmatmul(*operands)
+
+
+def all_to_all(x, send_counts, send_starts, receive_counts, receive_starts, group):
+    """Over gloo. For a group on the CPU, TorchAir spells its ranks out in the name. Counts are of elements."""
+    sizes = receive_counts.tolist(), send_counts.tolist()
+    for starts, counts in ((send_starts, send_counts), (receive_starts, receive_counts)):
+        need(torch.equal(starts, counts.cumsum(0) - counts), "gaps between the pieces")
+    tag, ranks = re.fullmatch("tag=(.*);rank_list=(.*)", group).groups()
+    found = dist.distributed_c10d._find_pg_by_ranks_and_tag(tag, list(map(int, ranks.split(","))))
+    dist.all_to_all_single(out := x.new_empty(sum(sizes[0])), x.flatten(), *sizes, found)
+    return out
 
 
 NODES = {
@@ -207,6 +221,7 @@ NODES = {
     "FusedInferAttentionScore": infer_attention,
     "PromptFlashAttention": prompt_attention,
     "FlashAttentionScore": training_attention,
+    "HcomAllToAllV": all_to_all,
     "DynamicQuant": dynamic_quant,
     "QuantBatchMatmulV3": quant_matmul,
     "WeightQuantBatchMatmulV2": weight_quant_matmul,

@@ -180,12 +180,14 @@ def npu_fusion_attention(
 @operator("A2", "A3")
 def npu_fused_infer_attention_score(
     query, key, value, *, atten_mask=None, num_heads=1, scale=1.0, pre_tokens=INT_MAX, next_tokens=INT_MAX,
-    input_layout="BSH",
+    input_layout="BSH", softmax_lse_flag=False,
 ):  # fmt: skip
     _inference_limits(query, key, value, num_heads, input_layout)
     window = (pre_tokens, next_tokens)
-    out, _, _ = _attention(query, key, value, num_heads, input_layout, scale, atten_mask, _shared_by_heads, *window)
-    return out, torch.zeros(1)
+    out, top, total = _attention(
+        query, key, value, num_heads, input_layout, scale, atten_mask, _shared_by_heads, *window
+    )
+    return out, rounded(top + np.log(total), torch.float32) if softmax_lse_flag else torch.zeros(1)
 
 
 @operator("A2", "A3", "310P")

@@ -1,0 +1,92 @@
+"""Times a step on several ranks beside one rank, and beside diffusers' own Ulysses. Every rank runs this."""
+
+import copy
+import statistics
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig
+
+from ..api import accelerate, report
+from ..devices.choice import device_name
+from ..errors import one_line
+from ..options import Options
+from ..parallel.mesh import largest
+from ..patching.hooks import hookless_twin
+from .meters import peak_bytes_of, seconds_of
+from .metrics import relative_error
+
+ALONE, PEER = "sd_npu, one rank", "diffusers, Ulysses"
+
+
+def _with_diffusers_ulysses(model: Any) -> Any:
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    # It picks a card by dividing by their number.
+    with mock.patch("torch.accelerator.device_count", return_value=1) if model.device.type == "cpu" else nullcontext():
+        twin.enable_parallelism(config=ContextParallelConfig(ulysses_degree=dist.get_world_size()))
+    return twin
+
+
+@torch.no_grad()
+def run_benchmark(
+    model: Any, inputs: dict[str, Any], options: Options, rounds: int, announce: Callable[[str], None]
+) -> dict[str, Any]:
+    """Rank 0's result is the whole one, ready for `json.dumps`. A step's time is that of the slowest rank."""
+    ours = accelerate(hookless_twin(model), **vars(options))
+    models = {ALONE: accelerate(hookless_twin(model), **vars(replace(options, parallel=None)))}
+    models[f"sd_npu, {options.parallel}"] = ours
+    outputs: dict[str, Any] = {}
+    skipped = {}
+
+    def step(name: str) -> None:
+        if name != ALONE or dist.get_rank() == 0:
+            outputs[name] = models[name](**inputs, return_dict=False)[0]
+
+    def timed(name: str) -> float:
+        largest([0])  # a barrier
+        return largest([seconds_of(partial(step, name), model.device)])[0]
+
+    announce("First calls")
+    first_calls = {name: timed(name) for name in models}
+    try:
+        models[PEER] = _with_diffusers_ulysses(model)
+        first_calls[PEER] = timed(PEER)
+    except Exception as error:  # no plan for this family, or sizes that it cannot divide: the same on every rank
+        models.pop(PEER, None)
+        skipped[PEER] = one_line(error)
+    times: dict[str, list[float]] = {name: [] for name in models}
+    peaks: dict[str, int | None] = {}
+    for index in range(rounds):
+        announce(f"Round {index + 1} of {rounds}")
+        for name in models:
+            peaks[name] = peak_bytes_of(lambda name=name: times[name].append(timed(name)), model.device)  # type: ignore[misc]
+    rows = [
+        {
+            "name": name,
+            "step_s": statistics.median(times[name]),
+            "step_min_s": min(times[name]),
+            "step_max_s": max(times[name]),
+            "speedup": statistics.median(times[ALONE]) / statistics.median(times[name]),
+            "first_call_s": first_calls[name],
+            "peak_bytes": peaks[name],
+            "error_vs_one_rank": relative_error(outputs[name], outputs[ALONE]),
+        }
+        for name in (models if dist.get_rank() == 0 else ())
+    ]
+    return {
+        "format_version": 1,
+        "measured_on": f"{dist.get_world_size()} ranks of {device_name(model.device)}",
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "rounds": rounds,
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "matmul_flops": None,
+        "results": rows,
+        "skipped": skipped,
+        "report": report(ours).to_dict(),
+    }

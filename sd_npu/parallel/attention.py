@@ -1,0 +1,93 @@
+"""Attention over a sequence that is spread over ranks. It is traced into the block's graph, collectives and all."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.reference import Kernels, Mask
+
+_collectives: Any = torch.ops._c10d_functional
+
+
+def _merged(so_far: tuple[Tensor, Tensor] | None, out: Tensor, log_sum: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over two sets of keys, from that over each. It stays in float32."""
+    if so_far is None:
+        return out.float(), log_sum
+    before, log_before = so_far
+    share, top = torch.sigmoid(log_sum - log_before), torch.maximum(log_sum, log_before)
+    return before + (out - before) * share, top + ((log_sum - top).exp() + (log_before - top).exp()).log()
+
+
+@dataclass
+class Keys:
+    """Of the tokens that one place in the ring holds."""
+
+    real: Tensor | None  # those that are no padding; None for all
+    mask: Mask | None
+
+
+@dataclass
+class Exchange:
+    ulysses_group: str
+    ulysses: int
+    ring_group: str
+    ring_rank: int
+    hops: list[Keys | None]  # this place's own first, then the one's before it; None where all is padding
+
+    def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self.ulysses == 1:
+            return self._round_the_ring(kernels, query, (key, value), scale)
+        ranks, heads = self.ulysses, query.shape[2]
+        # (rank, q k v, batch, tokens, its heads, head size): one collective carries all three.
+        parts = [F.pad(x, (0, 0, 0, -heads % ranks)) if heads % ranks else x for x in (query, key, value)]
+        received = self._all_to_all(torch.stack([x.unflatten(2, (ranks, -1)).movedim(2, 0) for x in parts], 1))
+        query, key, value = (received[:, index].movedim(0, 1).flatten(1, 2) for index in range(3))
+        out = self._round_the_ring(kernels, query, (key, value), scale)
+        returned = self._all_to_all(out.unflatten(1, (ranks, -1)).movedim(1, 0).contiguous())
+        return returned.movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    # Both send flat tensors: in a GE graph the result is flat whatever was sent.
+    def _all_to_all(self, x: Tensor) -> Tensor:
+        each = [x.numel() // self.ulysses] * self.ulysses
+        started = _collectives.all_to_all_single(x.flatten(), each, each, self.ulysses_group)
+        return _collectives.wait_tensor(started).view(x.shape)
+
+    def _pass_on(self, x: Tensor) -> Tensor:
+        """To the next place in the ring. It is only started."""
+        places = range(len(self.hops))
+        neighbours = [(self.ring_rank + way) % len(places) for way in (-1, 1)]
+        source, target = ([x.numel() if place == other else 0 for place in places] for other in neighbours)
+        return _collectives.all_to_all_single(x.flatten(), source, target, self.ring_group)
+
+    def _round_the_ring(self, kernels: Kernels, query: Tensor, own: tuple[Tensor, Tensor], scale: float) -> Tensor:
+        held: Any = own if len(self.hops) == 1 else torch.stack(own)
+        so_far = None
+        for hop, keys in enumerate(self.hops):
+            coming = self._pass_on(held) if hop + 1 < len(self.hops) else None
+            if keys is not None:
+                key, value = (x if keys.real is None else x.index_select(1, keys.real) for x in (held[0], held[1]))
+                if len(self.hops) == 1:
+                    return kernels.attention(query, key, value, keys.mask, scale)
+                so_far = _merged(so_far, *kernels.attention_and_log_sum(query, key, value, keys.mask, scale))
+            if coming is not None:
+                held = _collectives.wait_tensor(coming).view(held.shape)
+        return so_far[0].to(query.dtype)  # type: ignore[index]
+
+
+@dataclass
+class RingOfOne:
+    """For the check: a ring's arithmetic on this rank's tokens alone. Each key is met twice, which changes nothing."""
+
+    mask: Mask | None
+
+    def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        first = _merged(None, *kernels.attention_and_log_sum(query, key, value, self.mask, scale))
+        if self.mask is not None or key.shape[1] < 2:
+            return first[0].to(query.dtype)
+        # Halves have other sums than the whole, so a wrong log-sum-exp shows.
+        for half in zip(key.chunk(2, 1), value.chunk(2, 1), strict=True):
+            first = _merged(first, *kernels.attention_and_log_sum(query, *half, None, scale))
+        return first[0].to(query.dtype)

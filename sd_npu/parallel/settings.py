@@ -1,0 +1,33 @@
+"""`Parallel`. Free of torch, like the other options."""
+
+from dataclasses import dataclass, field
+
+from ..errors import OptionError
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """How `accelerate(pipe, parallel=...)` shares a step among ranks. The degrees multiply to the world size.
+
+    Args:
+        ulysses: Splits the tokens, and for attention the heads. It sends the least.
+        ring: Splits the tokens, and passes keys and values round while attention computes.
+        batch: Splits the batch, or the two calls of classifier-free guidance.
+        timeout: Seconds that a rank waits for another. It must cover a compile.
+    """
+
+    ulysses: int = 1
+    ring: int = 1
+    batch: int = 1
+    timeout: float = field(default=900, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("ulysses", "ring", "batch"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise OptionError(f"Parallel({name}={value!r}) must be a whole number, 1 or more")
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout < 1e7:
+            raise OptionError(f"Parallel(timeout={self.timeout!r}) must be a positive number of seconds")
+
+    @property
+    def ranks(self) -> int:
+        return self.ulysses * self.ring * self.batch
