@@ -16,6 +16,7 @@ from .parallel.mesh import join
 from .patching.backend import Backend
 
 __all__ = [
+    "HAS_NPU",
     "adapt_to_accelerator_device",
     "adapter_gelu",
     "adapter_norm",

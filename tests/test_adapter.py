@@ -41,7 +41,7 @@ def assert_alike(got, want):
 
 def test_every_public_function_is_there_with_the_same_arguments(original):
     functions = {name: x for name, x in vars(original).items() if inspect.isfunction(x) and name[0] != "_"}
-    assert set(adapter.__all__) == {*functions, "adapter_rmsnorm"}
+    assert set(adapter.__all__) == {*functions, "HAS_NPU", "adapter_rmsnorm"}
     for name, function in functions.items():
         ours, theirs = (inspect.signature(x).parameters.values() for x in (getattr(adapter, name), function))
         assert [(x.name, x.default) for x in ours] == [(x.name, x.default) for x in theirs]
