@@ -1,10 +1,13 @@
 """The int8 operators against float64, on every kernel that this host has."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from sd_npu.devices import cpu
+from sd_npu.ops.native import int8
 from sd_npu.ops.reference import Kernels
 from sd_npu.ops.selection import select_kernels
 from sd_npu.quantize import weights
@@ -20,12 +23,15 @@ def encoded(weight):
     return rotation, values, scales
 
 
-@pytest.fixture(params=["auto", "torch", "auto, as with VNNI", "torch, as with VNNI"])
+@pytest.fixture(params=["auto", "auto, as with AMX", "auto, as without VNNI", "torch, in int8", "torch, in float32"])
 def choice(request, monkeypatch):
-    if "," in request.param:  # without VNNI that product is slow, but the same
-        monkeypatch.setattr(cpu, "has_vnni", lambda: True)
-        monkeypatch.setattr("sd_npu.ops.reference._MULTIPLIES_INT8", ("cpu", "cuda"))
-        monkeypatch.setattr("sd_npu.ops.native.int8._SUMS_AT_ONCE", 4000)
+    if "AMX" in request.param:  # without it that product is slow, but the same
+        monkeypatch.setattr(int8, "cpu", SimpleNamespace(has_amx=lambda: True, has_vnni=cpu.has_vnni))
+        monkeypatch.setattr(int8, "_SUMS_AT_ONCE", 4000)
+    elif "VNNI" in request.param:
+        monkeypatch.setattr(cpu, "has_vnni", lambda: False)
+    elif "torch" in request.param:
+        monkeypatch.setattr("sd_npu.ops.reference._MULTIPLIES_INT8", ("cuda", *["cpu"] * ("int8" in request.param)))
     return request.param.partition(",")[0]
 
 

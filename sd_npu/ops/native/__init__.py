@@ -28,10 +28,10 @@ def instruction_set(dtype: torch.dtype) -> str:
     return "avx512" if cpu.has_avx512() else "avx2"
 
 
-def load_in_fp32(name: str, dtype: torch.dtype) -> ctypes.CDLL:
+def load_in_fp32(name: str, dtype: torch.dtype, *flags: str) -> ctypes.CDLL:
     """One of the files that store `dtype` and compute in fp32."""
     vectors = "-mavx512bw" if cpu.has_avx512() else "-mavx2"
-    return load_library(name, [vectors, "-mf16c", f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
+    return load_library(name, [vectors, "-mf16c", *flags, f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
 
 
 def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:

@@ -11,7 +11,11 @@ using Sums = __m512i;
 constexpr i64 INT_ROWS = 12;
 inline Sums four_bytes(int32_t a) { return _mm512_set1_epi32(a); }
 inline Sums dot_add(Sums w, Sums a, Sums sum) {
+#ifdef __AVX512VNNI__
+  return _mm512_dpbusd_epi32(sum, w, a);
+#else
   return _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(w, a), _mm512_set1_epi16(1)));
+#endif
 }
 #else
 using Sums = __m256i;
@@ -120,7 +124,8 @@ void quantize(const T* const* inputs, const i64* widths, i64 parts, const float*
 
 i64 linear_scratch(i64 M, i64 threads) { return threads * SCRATCH + M * sizeof(int32_t); }
 
-// out[M][N] = gelu(x[M][K] * weight[N][K] * scales + bias), for x within +-63. `scratch` is aligned to 64 bytes.
+// out[M][N] = gelu(x[M][K] * weight[N][K] * scales + bias), for x within +-63 unless there is VNNI.
+// `scratch` is aligned to 64 bytes.
 void linear(const int8_t* x, const int8_t* weight, const float* token_scales, const float* channel_scales, const T* bias,
             T* out, i64 M, i64 N, float gelu_a, float gelu_b, i64 K, char* scratch, i64 threads) {
   const Output output{token_scales, channel_scales, bias, out, N, gelu_a, gelu_b};
