@@ -55,7 +55,7 @@ def adapt_to_accelerator_device() -> None:
 def init_distributed_adapter() -> None:
     """Joins torchrun's process group, and selects this rank's card. Without torchrun it does nothing."""
     if os.environ.get("LOCAL_RANK"):
-        join()
+        join(with_gloo=False)  # TorchAir would take a group that has gloo too for one on the CPU
 
 
 def deterministic_on() -> None:

@@ -107,6 +107,8 @@ def test_long_context_attention(with_ring):
         for causal, scale in ((False, None), (True, 0.5)):
             want = F.scaled_dot_product_attention(*whole, is_causal=causal, scale=scale, enable_gqa=True)
             assert_same(attend(*own, softmax_scale=scale, causal=causal), want.transpose(1, 2).chunk(4, 1)[rank])
+        want = F.scaled_dot_product_attention(whole[0][:, :, ::5], *whole[1:], enable_gqa=True)
+        assert_same(attend(own[0][:, :1], *own[1:]), want.transpose(1, 2).chunk(4, 1)[rank])
         with pytest.raises(sd_npu.UnsupportedError, match="dropout"):
             attend(*own, dropout_p=0.1)
 

@@ -17,6 +17,7 @@ from .deferred import METADATA, name_of
 
 FREED = "its original weights were freed by sd_npu.free_originals: load the model again"
 _WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_OF_AUTOGRAD = {"grad", "requires_grad", "requires_grad_"}
 
 
 @dataclass(eq=False)
@@ -27,42 +28,60 @@ class Kept:
     writes: int = 0
 
 
-def version_of(x: Tensor | None) -> int:
-    return 0 if x is None or x.is_inference() else x._version
+def _parameter(x: Tensor, like: Tensor, *target: Any) -> nn.Parameter:
+    """A copy of `x`. One that is made during a request must not be an inference tensor ever after."""
+    with torch.inference_mode(like.is_inference()), torch.no_grad():
+        return nn.Parameter(x.to(*target, copy=True), like.requires_grad)
 
 
 class _Weight(Tensor):
     """What `layer.weight` is: it looks like the stock weight, reads as it, and passes writes on. PEFT fuses so."""
 
     layer: "StandInLinear"
+    held: Tensor | None = None  # by `.data`, which keeps its values when the layer is given others
+
+    def _is_current(self) -> bool:
+        return self.held is None or self.held is self.layer.kept.original
+
+    def _read(self) -> Tensor:
+        return (self.layer.whole() if self.held is None else self.held.to(self.device)).detach()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        layer = args[0].layer if args and isinstance(args[0], cls) else None
         if name in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if layer is None:
+        if not args or not isinstance(weight := args[0], cls):
             return cls.__torch_dispatch__(func, types, args, kwargs)
+        layer = weight.layer
+        if name in _OF_AUTOGRAD and weight.held is None and layer.kept.original is not None:
+            return func(layer.kept.original, *args[1:], **kwargs)
         if name == "data" and func.__name__ == "__set__":
-            return None if getattr(args[1], "layer", None) is layer else layer.assign(args[1])
-        if name in ("data", "detach", "requires_grad_"):
-            return args[0]
+            return setattr(layer, "weight", args[1])
+        if name in ("data", "detach"):
+            data: Any = layer.weight
+            data.held = layer.kept.original if weight.held is None else weight.held
+            return data
+        if name == "requires_grad_":
+            return weight
         if name in _WRITING or (name.endswith("_") and not name.endswith("__")):
-            edited = layer.whole().detach().clone()
+            edited = weight._read().clone()
             cls.__torch_dispatch__(func, types, (edited, *args[1:]), kwargs)
-            layer.assign(edited)
-            return args[0]
+            if weight._is_current():
+                layer.assign(edited)
+            else:
+                weight.held = edited
+            return weight
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda x: x.layer.whole().detach(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.layer.whole().detach().__reduce_ex__(protocol)
+        return self._read().__reduce_ex__(protocol)
 
 
 class StandInLinear(nn.Linear):
@@ -79,16 +98,21 @@ class StandInLinear(nn.Linear):
         # New containers, since shallow copies of the stock layer share the old ones.
         parameters = dict(layer._parameters)
         weight: Any = parameters.pop("weight")
-        on_host = weight if weight.is_cpu or weight.is_meta else nn.Parameter(weight.cpu(), weight.requires_grad)
+        on_host = weight if weight.is_cpu or weight.is_meta else _parameter(weight, weight, "cpu")
         buffers = {"anchor": weight.detach().new_empty(0)}
         vars(layer).update(_parameters=parameters, _buffers=buffers, _non_persistent_buffers_set={"anchor"})
         vars(layer).update(kept=Kept(on_host))
 
-    def stock_state(self) -> dict[str, Any]:
+    def drop_stand_in(self) -> None:
+        """Keeps what this class has, and nothing of a subclass's."""
+        vars(self).pop("coding", None)
+        vars(self).update(_buffers={"anchor": self.anchor}, _non_persistent_buffers_set={"anchor"})
+
+    def stock_state(self, stays_on_host: bool = False) -> dict[str, Any]:
         """The `__dict__` of the stock layer."""
         weight = self.original()
-        if weight.device != self.anchor.device and not weight.is_meta:
-            weight = nn.Parameter(weight.to(self.anchor.device), weight.requires_grad)
+        if weight.device != self.anchor.device and not weight.is_meta and not stays_on_host:
+            weight = _parameter(weight, weight, self.anchor.device)
         state = {name: value for name, value in vars(self).items() if name not in ("kept", "coding")}
         parameters = {"weight": weight} | self._parameters
         return state | {"_parameters": parameters, "_buffers": {}, "_non_persistent_buffers_set": set()}
@@ -104,15 +128,18 @@ class StandInLinear(nn.Linear):
     @property
     def revision(self) -> tuple[int, int]:
         """Changes with the weight, also when that is edited through `state_dict()`."""
-        return self.kept.writes, version_of(self.kept.original)
+        original = self.kept.original
+        return self.kept.writes, 0 if original is None or original.is_inference() else original._version
 
-    @torch.no_grad()
-    def assign(self, weight: Tensor) -> None:
+    def assign(self, weight: Tensor, in_place: bool = True) -> None:
         original = self.original()
         if weight.shape != original.shape:
             raise UnsupportedError("a layer whose weight is off the device cannot change shape: call sd_npu.restore")
-        with torch.inference_mode(original.is_inference()), torch.no_grad():
-            original.copy_(weight)
+        if in_place:
+            with torch.inference_mode(original.is_inference()), torch.no_grad():
+                original.copy_(weight)
+        else:
+            self.kept.original = _parameter(weight, original, original.device, original.dtype)
         self.kept.writes += 1
 
     @property
@@ -123,10 +150,10 @@ class StandInLinear(nn.Linear):
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            self.assign(value)
-        else:
+        if name != "weight":
             super().__setattr__(name, value)
+        elif not (isinstance(value, _Weight) and value.layer is self and value._is_current()):
+            self.assign(value, in_place=False)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.whole(), self.bias)
@@ -137,8 +164,10 @@ class StandInLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
-        if (original := self.kept.original) is not None and original.dtype != self.anchor.dtype:
-            self.kept.original = nn.Parameter(original.to(self.anchor.dtype), original.requires_grad)
+        # Layerwise casting would round it to float8 and back on every call, and it is off the device already.
+        original, dtype = self.kept.original, self.anchor.dtype
+        if original is not None and original.dtype != dtype and dtype.itemsize > 1:
+            self.kept.original = _parameter(original, original, dtype)
             self.kept.writes += 1
         return self
 

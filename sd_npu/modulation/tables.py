@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..cache.schedule import current_scheduler
-from ..families.stand_in import Kept, StandInLinear, version_of
+from ..families.stand_in import Kept, StandInLinear
 
 Table = Callable[[StandInLinear], Tensor]
 _PASSES_KEPT = 4  # each branch of guidance may need its own
@@ -39,7 +39,7 @@ class _Pass:
         self.setup, self.is_finished = setup, False
         self._embeddings = torch.stack(embeddings).cpu()
         self._activated = torch.stack([F.silu(x) for x in embeddings])
-        self._rows: weakref.WeakKeyDictionary[Kept, tuple[Hashable, Tensor]] = weakref.WeakKeyDictionary()
+        self._rows: weakref.WeakKeyDictionary[Kept, tuple[Hashable, Tensor, Any]] = weakref.WeakKeyDictionary()
 
     def find(self, setup: Hashable, on_host: Tensor) -> int | None:
         if setup != self.setup or on_host.shape != self._embeddings.shape[1:]:
@@ -50,12 +50,14 @@ class _Pass:
 
     def row(self, step: int, layer: StandInLinear) -> Tensor:
         """The weights pass through the device a layer at a time, as the first step reaches them."""
-        revision = (layer.revision, id(layer.bias), version_of(layer.bias))
         known = self._rows.get(layer.kept)
-        if known is None or known[0] != revision:
+        if known is None or known[0] != (layer.revision, layer.bias is None):
             rows = StandInLinear.forward(layer, self._activated.to(layer.anchor.dtype))
-            known = self._rows[layer.kept] = (revision, rows)
-        return known[1][step].clone()  # a graph would be compiled again for a view
+            bias = None if layer.bias is None else layer.bias.clone()
+            known = self._rows[layer.kept] = ((layer.revision, bias is None), rows, bias)
+        _, rows, bias = known
+        # No view, for which a graph would be compiled again. An edit of `bias.data` shows nowhere but in its values.
+        return rows[step].clone() if bias is None else rows[step] + (layer.bias - bias).to(rows.dtype)
 
 
 class ModulationTables:

@@ -41,13 +41,17 @@ class Exchange:
         if self.ulysses == 1:
             return self._round_the_ring(kernels, query, (key, value), scale)
         ranks, heads = self.ulysses, query.shape[2]
-        # (rank, q k v, batch, tokens, its heads, head size): one collective carries all three.
         parts = [F.pad(x, (0, 0, 0, -heads % ranks)) if heads % ranks else x for x in (query, key, value)]
-        received = self._all_to_all(torch.stack([x.unflatten(2, (ranks, -1)).movedim(2, 0) for x in parts], 1))
-        query, key, value = (received[:, index].movedim(0, 1).flatten(1, 2) for index in range(3))
+        together = [parts] if query.shape[1] == key.shape[1] else [parts[:1], parts[1:]]
+        query, key, value = (x for group in together for x in self._by_heads(group))
         out = self._round_the_ring(kernels, query, (key, value), scale)
         returned = self._all_to_all(out.unflatten(1, (ranks, -1)).movedim(1, 0).contiguous())
         return returned.movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    def _by_heads(self, parts: list[Tensor]) -> list[Tensor]:
+        """All tokens of this rank's heads, in one collective of (rank, part, batch, tokens, heads, head size)."""
+        received = self._all_to_all(torch.stack([x.unflatten(2, (self.ulysses, -1)).movedim(2, 0) for x in parts], 1))
+        return [received[:, index].movedim(0, 1).flatten(1, 2) for index in range(len(parts))]
 
     # Both send flat tensors: in a GE graph the result is flat whatever was sent.
     def _all_to_all(self, x: Tensor) -> Tensor:

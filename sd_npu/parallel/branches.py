@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..errors import Error
 from ..families.deferred import Deferred, name_of
-from .mesh import Mesh, naming_lost_ranks
+from .mesh import Mesh, largest, naming_lost_ranks
 
 
 class _Promised(Deferred):
@@ -30,6 +31,7 @@ class Branches:
         self._outputs: dict[Hashable, Tensor] = {}  # on the meta device
         self.waiting: list[Tensor] = []
         self._lone_calls = 0
+        self._failure: Exception | None = None  # of the call that was ours
 
     def call(self, kind: Hashable, device: torch.device, compute: Callable[[], Tensor]) -> Tensor:
         """Calls of one `kind` give results of one shape. All ranks compute the first, which shows that shape."""
@@ -40,7 +42,11 @@ class Branches:
         if len(self.waiting) == self._group.size():
             self._share()
         like, is_ours = self._outputs[kind], len(self.waiting) == self._group.rank()
-        output = compute().contiguous() if is_ours else torch.empty(like.shape, dtype=like.dtype, device=device)
+        output = torch.empty(like.shape, dtype=like.dtype, device=device)
+        try:
+            output = compute().contiguous() if is_ours else output
+        except Exception as error:  # raised when the others can hear of it, or the ranks would be out of step for good
+            self._failure = error
         self.waiting.append(output)
 
         def result() -> Tensor:
@@ -51,8 +57,10 @@ class Branches:
         return _Promised.of(None, like, device, result)
 
     def _share(self) -> None:
-        outputs, self.waiting = self.waiting, []
+        outputs, failure, self.waiting, self._failure = self.waiting, self._failure, [], None
         with naming_lost_ranks(), torch.inference_mode(outputs[0].is_inference()):
+            if largest([failure is not None], self._group)[0]:
+                raise failure or Error("the other branch of guidance has failed, on another rank")
             for owner, output in enumerate(outputs):
                 dist.broadcast(output, dist.get_global_rank(self._group, owner), self._group)
         self._lone_calls = self._lone_calls + 1 if len(outputs) == 1 else 0

@@ -40,6 +40,7 @@ class LongContextAttention(nn.Module):
         needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
         lacking = {"dropout": dropout_p, "windows": tuple(window_size) != (-1, -1), "softcap": softcap}
         lacking |= {"ALiBi": alibi_slopes is not None, "probabilities": return_attn_probs, "gradients": needs_gradients}
+        lacking["causal mask for unequal lengths"] = causal and query.shape[1] != key.shape[1]
         if asked := [name for name, is_asked in lacking.items() if is_asked]:
             raise UnsupportedError(f"long-context attention is for inference, and has no {asked[0]}")
         ulysses, ring = _groups()

@@ -20,7 +20,7 @@ from ..devices.choice import pick_device
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from .settings import Parallel
 
-_BACKENDS = {"npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl", "cpu": "gloo"}
+_BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 _ours: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the process group, if it is not the user's
 _meshes: "weakref.WeakKeyDictionary[Any, dict[Parallel, Mesh]]" = weakref.WeakKeyDictionary()
 
@@ -34,7 +34,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def join(timeout: float = Parallel.timeout, cards: Iterable[torch.device] = ()) -> None:
+def join(timeout: float = Parallel.timeout, cards: Iterable[torch.device] = (), with_gloo: bool = True) -> None:
     """Unless the user has. `cards` are where the weights are; a model on the host may yet move to any device."""
     if dist.is_initialized():
         return
@@ -47,7 +47,8 @@ def join(timeout: float = Parallel.timeout, cards: Iterable[torch.device] = ()) 
         if card is not None and card.index == 0 and local_rank % runtime.device_count():
             raise OptionError(f"local rank {local_rank} has its model on {card}: move it to '{kind}:{local_rank}'")
         runtime.set_device(local_rank % runtime.device_count() if card is None else card)
-    dist.init_process_group(_BACKENDS[kind], timeout=timedelta(seconds=timeout))
+    backend = f"cpu:gloo,{kind}:{_BACKENDS[kind]}" if with_gloo and kind != "cpu" else _BACKENDS[kind]
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     _ours.add(dist.group.WORLD)
     atexit.register(_leave)
 

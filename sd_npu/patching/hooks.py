@@ -52,11 +52,26 @@ def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
         owner[name] = cls.forward.__get__(module)
 
 
+def _sequential_hooks(module: nn.Module) -> list[Any]:
+    outer = module.__dict__.get("_hf_hook")
+    return [hook for hook in getattr(outer, "hooks", [outer]) if getattr(hook, "offload", None) is True]
+
+
+def is_offloaded_sequentially(module: nn.Module) -> bool:
+    return bool(_sequential_hooks(module))
+
+
+def relist_tensors(module: nn.Module) -> None:
+    """Sequential offloading knows a layer's tensors by name, to put them back when it is removed."""
+    for hook in _sequential_hooks(module):
+        tensors = {name: x for name, x in (module._parameters | module._buffers).items() if x is not None}
+        hook.original_devices = {name: hook.original_devices.get(name, x.device) for name, x in tensors.items()}
+
+
 def owner_of_weights(modules: Iterable[nn.Module], needs_values: bool) -> str | None:
     """A hook that would not follow if a layer's tensors were replaced. `needs_values`: also one that hides them."""
     for module in modules:
-        outer = module.__dict__.get("_hf_hook")
-        if needs_values and any(getattr(hook, "offload", None) is True for hook in getattr(outer, "hooks", [outer])):
+        if needs_values and is_offloaded_sequentially(module):
             return "sequential offloading"
         for hook in getattr(module.__dict__.get("_diffusers_hook"), "hooks", {}).values():
             group = getattr(hook, "group", None)

@@ -11,6 +11,7 @@ from ..families.base import Arguments
 from ..parallel.branches import Branches
 from ..parallel.mesh import Mesh, require_same
 from ..parallel.shards import Split, gathered
+from .session import Setup
 
 _COMPARED = {
     "hidden_states": "starting noise or latents",
@@ -44,5 +45,5 @@ def forward_on_ranks(
         if current_scheduler() is None:  # such a caller may use the result on one rank alone
             branches.nothing_to_split()
             return compute()
-        output = branches.call((id(model), x.shape, x.dtype), x.device, lambda: compute()[0])
+        output = branches.call((id(model), x.shape, Setup.of(x)), x.device, lambda: compute()[0])
     return Transformer2DModelOutput(sample=output) if given.get("return_dict", True) else (output,)

@@ -67,32 +67,40 @@ def plan_layers(modules: Iterable[nn.Module], blocks: Mapping[nn.Module, type[Fu
 def _become(layer: Any, cls: type[nn.Linear]) -> None:
     if type(layer) is cls:
         return
-    if isinstance(layer, StandInLinear):
-        state = layer.stock_state()
+    if cls is nn.Linear:
+        state = layer.stock_state(stays_on_host=hooks.is_offloaded_sequentially(layer))
         vars(layer).clear()
         vars(layer).update(state)
-        hooks.change_class(layer, nn.Linear)
-    if cls is not nn.Linear:
+    elif isinstance(layer, StandInLinear):
+        layer.drop_stand_in()
+    else:
         StandInLinear.take_weight(layer)
-        hooks.change_class(layer, cls)
+    hooks.change_class(layer, cls)
     if isinstance(layer, Int8Linear):
         layer.start()
+    hooks.relist_tensors(layer)
+
+
+def _configure(layer: nn.Linear, with_activations: bool, kernels: KernelChoice) -> None:
+    if isinstance(layer, Int8Linear):
+        layer.coding.with_activations, layer.coding.kernels = with_activations, kernels
 
 
 @torch.no_grad()
 def convert(plan: Plan, with_activations: bool = True, kernels: KernelChoice = "auto") -> None:
     """A layer at a time, each giving up its device memory first. If that fails, all are as they were."""
-    before = {layer: type(layer) for layer in plan}
+    before = {layer: (type(layer), vars(layer).get("coding")) for layer in plan}
     try:
         for layer, cls in plan.items():
             _become(layer, cls)
     except BaseException:
-        for layer, cls in before.items():
+        for layer, (cls, coding) in before.items():
             _become(layer, cls)
+            if coding is not None:
+                _configure(layer, coding.with_activations, coding.kernels)
         raise
     for layer in plan:
-        if isinstance(layer, Int8Linear):
-            layer.coding.with_activations, layer.coding.kernels = with_activations, kernels
+        _configure(layer, with_activations, kernels)
 
 
 def step_down_sensitive(
@@ -127,9 +135,18 @@ def _refuse(name: str, *_: Any, **__: Any) -> None:
     raise UnsupportedError(f"{name} cannot work on this int8 model, as {FREED}")
 
 
+def _refuse_freed_weights(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """A LoRA is loaded this way too."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Int8Linear) and layer.kept.original is None and f"{prefix}{name}.weight" in state_dict:
+            _refuse("load_state_dict")
+
+
 def free(owners: Iterable[Any], layers: Iterable[Int8Linear]) -> None:
     """`owners` are the pipeline and its models. They refuse at once what would otherwise fail half way."""
     for layer in layers:
         layer.free_original()
     for owner in owners:
         vars(owner).update({name: functools.partial(_refuse, name) for name in _NEED_ORIGINALS if hasattr(owner, name)})
+        if isinstance(owner, nn.Module):
+            owner.register_load_state_dict_pre_hook(_refuse_freed_weights)

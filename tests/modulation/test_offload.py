@@ -67,6 +67,7 @@ def test_nothing_is_ever_stale(family):
         (lambda x: (x.fuse_lora(lora_scale=2), x.unload_lora_weights()), {}),
         (lambda x: x.transformer.state_dict()[f"{name}.weight"].neg_(), {}),
         (lambda x: x.transformer.state_dict()[f"{name}.bias"].add_(1), {}),
+        (lambda x: x.transformer.get_submodule(name).bias.data.neg_(), {}),
         (lambda x: x.transformer.time_text_embed.timestep_embedder.linear_1.weight.data.neg_(), {}),
         (lambda x: setattr(x, "scheduler", diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)), {}),
         (lambda x: None, {"text_tokens": 5}),

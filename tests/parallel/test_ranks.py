@@ -170,6 +170,19 @@ def test_the_two_calls_of_guidance_run_side_by_side(cache):
     on_ranks(2, work)
 
 
+def test_a_branch_that_fails_on_one_rank_ends_the_request_on_all():
+    def work(rank):
+        pipe = accelerate(make_pipeline("flux"), parallel=Parallel(batch=2, timeout=60))
+        want = denoise(pipe, **GUIDED)
+        hook = pipe.transformer.x_embedder.register_forward_pre_hook(lambda *_: None if rank else 1 / 0)
+        with pytest.raises(sd_npu.Error if rank else ZeroDivisionError, match="another rank" if rank else "zero"):
+            denoise(pipe, **GUIDED)
+        hook.remove()
+        assert_same_at_every_step(denoise(pipe, **GUIDED), want)
+
+    on_ranks(2, work)
+
+
 @pytest.mark.inductor
 @pytest.mark.parametrize("layout", [Parallel(2), pytest.param(Parallel(2, 2), marks=pytest.mark.slow)], ids=str)
 def test_with_everything_else(layout):

@@ -13,6 +13,7 @@ import sd_npu
 from sd_npu.diagnostics.meters import peak_bytes_of
 from sd_npu.diagnostics.metrics import psnr
 from sd_npu.ops.reference import Kernels
+from sd_npu.patching import hooks
 from sd_npu.quantize import weights
 from tests import models
 from tests.loras import make_lora
@@ -162,7 +163,8 @@ def test_saving_writes_the_originals(tmp_path):
     model, stock = models.make_pair("flux", quantize="int8", offload_modulation=True)
     assert list(model.state_dict()) == list(stock.state_dict())
     model.save_pretrained(tmp_path)
-    assert_stock(type(stock).from_pretrained(tmp_path).to(models.DEVICE), stock)
+    saved = type(stock).from_pretrained(tmp_path).to(models.DEVICE).state_dict()
+    torch.testing.assert_close(saved, stock.state_dict(), rtol=0, atol=0)
     assert b"sd_npu.quantize" not in (pickled := pickle.dumps(model.transformer_blocks[0].ff))
     assert torch.equal(pickle.loads(pickled).net[2].weight, stock.transformer_blocks[0].ff.net[2].weight)
 
@@ -187,6 +189,24 @@ def test_an_edit_of_the_weights_takes_effect(edit):
     assert_int8_of(run(model), run(stock))
 
 
+def test_data_that_was_set_aside_can_be_put_back():
+    model = accelerate(make_model("flux"), quantize="int8")
+    before, weight = run(model), model.single_transformer_blocks[1].proj_out.weight
+    aside = weight.data
+    weight.data = -3 * aside
+    assert error(run(model), before) > 3 * NEAR
+    assert torch.equal(weight, -3 * aside)
+    weight.data = aside
+    assert torch.equal(run(model), before)
+
+
+def test_layerwise_casting_quantises_nothing_again(monkeypatch):
+    model = accelerate(make_model("flux"), quantize="int8", verify=False)
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    monkeypatch.setattr(weights, "encode", None)
+    assert 0 < error(run(model), run(make_model("flux"))) < 3 * NEAR
+
+
 def test_a_copy_has_weights_of_its_own_and_a_cast_keeps_the_scales():
     model, stock = models.make_pair("flux", quantize="int8")
     want, twin = run(model), copy.deepcopy(model)
@@ -209,6 +229,7 @@ def test_gradients_are_stocks():
     with pytest.warns(sd_npu.FallbackWarning, match="gradients"):
         [x(**models.make_inputs(x)).sample.square().sum().backward() for x in (model, stock)]
     models.assert_same(model.x_embedder.weight.grad, stock.x_embedder.weight.grad)
+    models.assert_same(*(x.transformer_blocks[0].attn.to_q.weight.grad for x in (model, stock)))
 
 
 def test_freed_originals_refuse_what_needs_them_before_anything_changes(tmp_path):
@@ -224,6 +245,7 @@ def test_freed_originals_refuse_what_needs_them_before_anything_changes(tmp_path
     attempts = [sd_npu.restore, accelerate, lambda x: x.fuse_lora(), lambda x: x.transformer.fuse_lora()]
     for attempt in (
         *attempts,
+        lambda x: x.transformer.load_state_dict({name: -y for name, y in stock.transformer.state_dict().items()}),
         lambda x: x.save_pretrained(tmp_path),
         lambda x: x.transformer.save_pretrained(tmp_path),
     ):
@@ -234,20 +256,22 @@ def test_freed_originals_refuse_what_needs_them_before_anything_changes(tmp_path
     assert_int8_of(denoise(accelerate(pipe, quantize="int8-weights")), denoise(stock))
 
 
-def test_a_failure_half_way_leaves_the_model_stock(monkeypatch):
-    model, encode, calls = make_model("flux"), weights.encode, []
+@pytest.mark.parametrize("before", [None, "int8-weights"])
+def test_a_failure_half_way_leaves_the_model_as_it_was(monkeypatch, before):
+    model, change_class, calls = accelerate(make_model("flux"), quantize=before, verify=False), hooks.change_class, []
+    want, was = run(model), summary(model)
 
     def failing(*arguments):
+        change_class(*arguments)
         calls.append(None)
         if len(calls) == 9:
             raise torch.OutOfMemoryError
-        encode(*arguments)
 
-    monkeypatch.setattr(weights, "encode", failing)
+    monkeypatch.setattr(hooks, "change_class", failing)
     with pytest.raises(torch.OutOfMemoryError):
-        accelerate(model, quantize="int8")
-    assert not sd_npu.report(model).accelerated
-    assert_stock(model, make_model("flux"))
+        accelerate(model, quantize=None if before else "int8")
+    assert summary(model) == was
+    assert torch.equal(run(model), want)
 
 
 OFFLOADS = {
@@ -271,6 +295,8 @@ def test_with_offloading(offload, offload_first):
     else:
         assert_int8_of(denoise(accelerate(pipe, **options) if offload_first else pipe), want)
     assert torch.equal(denoise(sd_npu.restore(pipe)), want)
+    pipe.remove_all_hooks()  # as loading a LoRA does
+    assert not any(x.is_meta for x in pipe.transformer.parameters())
 
 
 def test_what_has_no_such_layers_is_refused(tmp_path):
