@@ -20,8 +20,8 @@ from torch import Tensor
 
 import sd_npu
 from pipelines.tiny_flux import shapes
-from sd_npu.cache.settings import PRESETS
 from sd_npu.diagnostics.metrics import psnr
+from sd_npu.options.cache import PRESETS
 
 Change = Callable[[Any], Any]
 

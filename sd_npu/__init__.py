@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from .api import accelerate, free_originals, report, restore
     from .assets import tiny_flux_path
     from .cache.schedule import cached_steps
-    from .cache.settings import Cache
     from .compiler.ge.converters import register_converter
     from .exporting.loading import load_export
     from .exporting.saving import export
-    from .parallel.settings import Parallel
+    from .options.cache import Cache
+    from .options.parallel import Parallel
     from .patching.backend import Backend
     from .patching.report import Report
     from .patching.traced import compile
@@ -56,9 +56,9 @@ _HOMES = {
     "free_originals": ".api",
     "report": ".api",
     "restore": ".api",
-    "Cache": ".cache.settings",
+    "Cache": ".options.cache",
     "cached_steps": ".cache.schedule",
-    "Parallel": ".parallel.settings",
+    "Parallel": ".options.parallel",
     "Backend": ".patching.backend",
     "compile": ".patching.traced",
     "register_converter": ".compiler.ge.converters",
@@ -71,11 +71,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "adapter"):
-        return import_module(f".{name}", __name__)
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name], __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module(".devices.stack", __name__).require_torch()
+    module = import_module(_HOMES.get(name, f".{name}"), __name__)
+    found = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return found
 
 
 def __dir__() -> list[str]:

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .cache.settings import Cache, CacheChoice
 from .compiler.runners import Runner
 from .devices import ascend
 from .errors import UnsupportedError
 from .families import FAMILIES
 from .families.vae import VAES
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
+from .options.cache import Cache, CacheChoice
+from .options.parallel import Parallel
 from .parallel.mesh import mesh_for, world_size
-from .parallel.settings import Parallel
 from .parallel.vae import share_tiles
 from .patching import weights
 from .patching.block import BlockPatch

@@ -29,3 +29,21 @@ def to_sizes(sizes: Iterable[Size] | Size) -> list[tuple[int, int]]:
     if not wanted:
         raise OptionError("give at least one size")
     return list(dict.fromkeys(wanted))
+
+
+def require_multiple(size: tuple[int, int], multiple: int) -> None:
+    """Pipelines would quietly round the size, or fail after loading."""
+    if any(side % multiple for side in size):
+        width, height = (max(multiple, round(side / multiple) * multiple) for side in size)
+        raise OptionError(
+            f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}"
+        )
+
+
+def require_frames(frames: int, multiple: int | None) -> None:
+    """`multiple` is how many frames a video VAE packs into one, after the first. Pipelines would quietly round."""
+    if multiple is None:
+        raise OptionError("--frames is for video models")
+    if frames % multiple != 1 % multiple:
+        nearest = round((frames - 1) / multiple) * multiple + 1
+        raise OptionError(f"bad --frames {frames}: this model needs a multiple of {multiple}, plus 1; try {nearest}")

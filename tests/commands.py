@@ -1,9 +1,15 @@
 """Runs sd-npu as a user does."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+
+import pytest
+
+from sd_npu.cli import main
+from tests.ranks import forked
 
 QUICK = ("--compile", "false", "--steps", "2")
 
@@ -13,6 +19,18 @@ def command(*arguments, cwd=None, **environment):
     settings = {name: str(x) for name, x in (os.environ | environment).items() if x is not None}
     line = [sys.executable, "-m", "sd_npu", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, check=False, cwd=cwd, env=settings)
+
+
+def forked_command(*arguments):
+    """The same in a copy of this process, which has imported torch already."""
+
+    def run():
+        sys.argv, sys.stdout, sys.stderr = ["sd-npu", *map(str, arguments)], io.StringIO(), io.StringIO()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return subprocess.CompletedProcess(arguments, stopped.value.code, sys.stdout.getvalue(), sys.stderr.getvalue())
+
+    return forked(run)
 
 
 def json_of(result):

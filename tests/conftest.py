@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -5,6 +6,8 @@ os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # torch turns this on wherever CI is set. Tests must meet the same torch on a desk.
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")
+os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+gc.set_threshold(100_000)  # tracing makes millions of small objects
 
 import pytest
 import torch
@@ -35,6 +38,10 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "ascend" and not IN_RIG and models.DEVICE.type != "npu":
         return True
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that was imported
 
 
 def pytest_terminal_summary(terminalreporter):

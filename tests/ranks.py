@@ -50,3 +50,14 @@ def on_ranks(count, function, may_die=()):
     failures = [result for succeeded, result in outcomes if not succeeded]
     assert not failures, min(failures, key=lambda text: "gloo" in text)
     return [result for _, result in outcomes]
+
+
+def forked(function):
+    """What `function()` returns in a copy of this process."""
+
+    def alone(_):
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        return function()
+
+    return on_ranks(1, alone)[0]

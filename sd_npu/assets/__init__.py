@@ -3,6 +3,7 @@
 from pathlib import Path
 
 TINY_FLUX_SIZE = (64, 64)
+TINY_FLUX_PROMPTS = ("a red circle", "a blue square left of a yellow triangle", "a green circle above a purple square")
 TINY_FLUX_NOTICE = (
     "The bundled model is a toy for trying and testing. At 64 px it draws a red, green, blue, yellow, purple or white "
     "circle, square or triangle, alone or left of, right of, above or below another. --model loads a real one."

@@ -2,7 +2,7 @@
 
 import math
 
-from .settings import Cache
+from ..options.cache import Cache
 
 # A model that is run in fewer steps is distilled: each of them is a leap, which no forecast can follow.
 FEWEST_STEPS = 10

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedError
 from ..families.deferred import Deferred
+from ..options.cache import Cache
 from . import schedule
 from .forecast import Branch
 from .plan import Plan
-from .settings import Cache
 
 _PROMPTS = ("encoder_hidden_states", "pooled_projections", "encoder_hidden_states_image")
 

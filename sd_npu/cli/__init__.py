@@ -10,9 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
+from ..devices.stack import require_torch
 from ..errors import Error, FallbackWarning, one_line
 from .audit import audit
 from .bench import bench
+from .demo import demo
 from .doctor import doctor
 from .export import export
 from .generate import generate
@@ -20,7 +22,7 @@ from .terminal import warn
 from .tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, bench, tune, export, doctor, audit):
+for command in (generate, demo, bench, tune, export, doctor, audit):
     app.command()(command)
 
 
@@ -32,6 +34,8 @@ def _root(context: typer.Context, version: Annotated[bool, typer.Option("--versi
         raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
+    elif context.invoked_subcommand != "doctor":
+        require_torch()
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
+from ..generation.hubs import fetch_configs, local_or_hub
 from ..sizes import to_size
 from . import flags
-from .files import local_or_hub
 from .terminal import print_table, progress_bars, quieten_libraries
 
 
@@ -61,6 +61,7 @@ def _print(result: dict[str, Any], markdown: bool) -> None:
 def audit(
     model: Annotated[str | None, typer.Argument(help="A hub id, a folder or module:callable.")] = None,
     op: Annotated[str | None, typer.Option(help="One operator, such as torch.polar, in place of a model.")] = None,
+    hub: flags.Hub = "huggingface",
     size: Annotated[str, typer.Option(help="The picture that a pipeline is asked for.")] = "512",
     format: Annotated[Literal["table", "markdown", "json"], typer.Option(help="How to print it.")] = "table",
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
@@ -86,7 +87,8 @@ def audit(
             from ..diagnostics.audit import models
 
             place = functools.partial(models.from_callable, source)
-            result = results.audit(support, place if is_callable else models.from_configs(source, pixels))
+            run = place if is_callable else models.from_configs(str(fetch_configs(source, hub)), pixels)
+            result = results.audit(support, run)
         bars.advance(task)
     result = {"subject": model or op} | result
     if as_json or format == "json":

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
+from ..generation.hubs import local_or_hub
+from ..options.parallel import Parallel
 from ..parallel.cost import Workload, best_layout
-from ..parallel.settings import Parallel
-from ..sizes import to_size
+from ..sizes import require_frames, require_multiple, to_size
 from . import flags
-from .files import local_or_hub
 from .ranks import as_ranks, is_first
 from .terminal import print_table, progress_bars, quieten_libraries
 
@@ -78,6 +78,7 @@ def bench(
     float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
     backend: Annotated[bool, typer.Option("--backend", help="Also time stock through sd_npu.Backend.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     compile: flags.Compile = "blocks",
@@ -110,16 +111,16 @@ def bench(
         task = bars.add_task("Loading", total=rounds + (2 if ranks > 1 else 5 + backend + bool(quantize)))
         from ..diagnostics import bench_ranks, workloads
         from ..diagnostics.bench import run_benchmark
-        from . import loading
+        from ..generation import loading
 
         where, precision = loading.placement(device, dtype, options)
-        source = None if name is None else loading.ModelSource.inspect(name)
+        source = None if name is None else loading.ModelSource.inspect(name, hub)
         family = family or "flux"
         pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
         frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None
-        flags.require_multiple((width, height), pixels_per_token)
+        require_multiple((width, height), pixels_per_token)
         if frames := frames or (frames_per_token and frames_per_token + 1):
-            flags.require_frames(frames, frames_per_token)
+            require_frames(frames, frames_per_token)
         latent_frames = 1 + ((frames or 1) - 1) // (frames_per_token or 1)
         if source is None:
             timed = (workloads.real_vae if vae else workloads.real_width_model)(family, where, precision)

@@ -10,10 +10,11 @@ import typer
 
 from ..devices.stack import installed_stack
 from ..diagnostics.doctor.child import results_of
-from ..diagnostics.doctor.findings import examine, found, probe
+from ..diagnostics.doctor.findings import found, probe
 from ..diagnostics.doctor.privacy import scrubbed
-from ..diagnostics.doctor.settings import examine_settings
+from ..diagnostics.doctor.settings import examine_all
 from ..errors import OptionError
+from ..options import DTYPE_NAMES
 from . import flags
 from .files import check_writable, save_file
 from .terminal import print_table, progress_bars
@@ -92,8 +93,7 @@ def doctor(
         task = bars.add_task("Importing the stack", total=1)
         stages = probe()
         bars.advance(task)
-    has_npu, has_cuda = (bool(found(stages, name).get("cards")) for name in ("npu", "cuda"))
-    findings = [*examine(stages), *examine_settings(has_npu, has_npu or has_cuda)]
+    has_npu, findings = bool(found(stages, "npu").get("cards")), examine_all(stages)
     report: dict[str, Any] = {"format_version": 1, "stack": installed_stack()}
     report["findings"] = [scrubbed(asdict(finding), "detail", "fix") for finding in findings]
     if not as_json:
@@ -104,7 +104,7 @@ def doctor(
     if self_test:
         on_ascend = kernels == "ascend" or device.startswith("npu") or (device == "auto" and has_npu)
         graphs = [graph] if graph != "all" else ["none", "ge", "aclgraph"] if on_ascend else ["none", "inductor"]
-        results = _self_test(device, flags.DTYPE_NAMES.get(dtype, dtype), kernels, graphs)
+        results = _self_test(device, DTYPE_NAMES.get(dtype, dtype), kernels, graphs)
         report["self_test"] = [scrubbed(result, "problem") for result in results]
         save_file(json.dumps(report, indent=2).encode(), output)
     if as_json:

@@ -8,10 +8,10 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
 from ..errors import OptionError
+from ..generation.hubs import local_or_hub
 from ..options import Options
-from ..sizes import to_sizes
+from ..sizes import require_frames, require_multiple, to_sizes
 from . import flags
-from .files import local_or_hub
 from .terminal import progress_bars, quieten_libraries, remarks
 
 
@@ -38,6 +38,7 @@ def export(
         Literal["aoti", "air"], typer.Option(help="aoti is for `generate --exported`; air is for CANN's atc.")
     ] = "aoti",
     check: Annotated[bool, typer.Option("--check", help="Verify and describe an existing export.")] = False,
+    hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kernels: flags.KernelsFlag = "auto",
@@ -60,7 +61,7 @@ def export(
         task = bars.add_task("Loading", total=2)
         from ..diagnostics.examples import load_example
         from ..exporting.saving import export as save
-        from . import loading
+        from ..generation import loading
 
         example: dict[str, Any] = {"sizes": sizes}
         if is_callable:
@@ -71,11 +72,11 @@ def export(
         else:
             options = Options(graph="ge" if format == "air" else "auto", kernels=kernels)
             where, precision = loading.placement(device, dtype, options)
-            source = loading.ModelSource.inspect(name)
+            source = loading.ModelSource.inspect(name, hub)
             for pixels in sizes:
-                flags.require_multiple(pixels, source.pixels_per_token)
+                require_multiple(pixels, source.pixels_per_token)
             if frames is not None:
-                flags.require_frames(frames, source.frames_per_token)
+                require_frames(frames, source.frames_per_token)
                 example["kwargs"] = {"num_frames": frames}
             target = source.load(precision).to(where)
         bars.update(task, description="Compiling and checking", advance=1)

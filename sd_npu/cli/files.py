@@ -1,7 +1,6 @@
 """Checks the paths that a command is given, and writes files whole or not at all."""
 
 import os
-import re
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,16 +11,6 @@ import charset_normalizer
 from ..errors import Error, OptionError
 
 _PROBE_BYTES = 64 << 10
-
-
-def local_or_hub(name: str, what: str) -> str:
-    """A path that exists, or something shaped like a hub id."""
-    path = os.path.expanduser(name)
-    if os.path.exists(path):
-        return path
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".safetensors"):
-        raise OptionError(f"{what} {name!r} was not found: no such path, and a hub id looks like owner/name")
-    return name
 
 
 def read_lines(path: Path) -> list[str]:

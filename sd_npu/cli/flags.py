@@ -7,14 +7,16 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..cache.settings import CacheChoice
-from ..errors import OptionError
+from ..generation.hubs import HubChoice
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
+from ..options.cache import CacheChoice
 
-DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 
 Model = Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")]
+Hub = Annotated[
+    HubChoice, typer.Option(envvar="SD_NPU_HUB", help="Where hub ids are fetched. HF_ENDPOINT names a mirror.")
+]
 Size = Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")]
 Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
@@ -66,21 +68,3 @@ def to_options(
 
 def names_a_callable(model: str) -> bool:
     return re.fullmatch(r"\w[\w.]*:\w+", model) is not None and not os.path.exists(model)
-
-
-def require_multiple(size: tuple[int, int], multiple: int) -> None:
-    """Pipelines would quietly round the size, or fail after loading."""
-    if any(side % multiple for side in size):
-        width, height = (max(multiple, round(side / multiple) * multiple) for side in size)
-        raise OptionError(
-            f"bad size {size[0]}x{size[1]}: this model needs multiples of {multiple}; try {width}x{height}"
-        )
-
-
-def require_frames(frames: int, multiple: int | None) -> None:
-    """`multiple` is how many frames a video VAE packs into one, after the first. Pipelines would quietly round."""
-    if multiple is None:
-        raise OptionError("--frames is for video models")
-    if frames % multiple != 1 % multiple:
-        nearest = round((frames - 1) / multiple) * multiple + 1
-        raise OptionError(f"bad --frames {frames}: this model needs a multiple of {multiple}, plus 1; try {nearest}")

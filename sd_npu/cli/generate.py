@@ -9,13 +9,14 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
 from ..errors import OptionError
+from ..generation.hubs import local_or_hub
+from ..generation.pictures import STILLS, VIDEOS, encode, read_picture
 from ..options import Options
 from ..sizes import to_size
 from . import flags
-from .files import check_writable, local_or_hub, save_file
-from .pictures import STILLS, VIDEOS, encode, read_picture
+from .files import check_writable, save_file
 from .ranks import as_ranks, is_first
-from .terminal import progress_bars, quieten_libraries, remarks, warn
+from .terminal import progress_bars, quieten_libraries, remarks, step_bars, warn
 
 
 def generate(
@@ -39,6 +40,7 @@ def generate(
     lora_scale: flags.LoraScale = 1.0,
     compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
     exported: Annotated[Path | None, typer.Option(help="Run this folder from `sd-npu export`.")] = None,
+    hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     compile: flags.Compile = "blocks",
@@ -80,13 +82,13 @@ def generate(
         from ..diagnostics.metrics import psnr
         from ..exporting import manifest
         from ..exporting.loading import load_export
-        from . import loading
-        from .drawing import draw, side_by_side
-        from .request import build_request
+        from ..generation import loading
+        from ..generation.drawing import draw, side_by_side
+        from ..generation.request import build_request
 
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
-        source = loading.ModelSource.inspect(name, with_picture=picture is not None)
+        source = loading.ModelSource.inspect(name, hub, with_picture=picture is not None)
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
         sheet = output.with_stem(f"{output.stem}.compare")
@@ -109,13 +111,13 @@ def generate(
         if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
             warn("this model takes no guidance, so --guidance has no effect")
 
-        stock = draw(pipe, request, seed, bars, "stock", "first step") if compare else None
+        stock = draw(pipe, request, seed, "stock", step_bars(bars, "stock", "first step")) if compare else None
         if exported is not None:
             load_export(pipe, exported, verify=verify)
         elif not shrinks:
             accelerate(pipe, **vars(options))
-        compiles = options.compile and exported is None
-        ours = draw(pipe, request, seed, bars, "sd_npu", "compiling and checking" if compiles else "checking")
+        first_step = "compiling and checking" if options.compile and exported is None else "checking"
+        ours = draw(pipe, request, seed, "sd_npu", step_bars(bars, "sd_npu", first_step))
 
     if not is_first():
         return

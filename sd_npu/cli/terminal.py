@@ -1,7 +1,7 @@
 """Progress and remarks go to stderr, so that stdout holds only results."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -38,6 +38,19 @@ def progress_bars() -> Progress:
         disable=remarks.quiet or not remarks.is_terminal,
         refresh_per_second=4,  # redrawing competes with what is being timed
     )
+
+
+def step_bars(bars: Progress, label: str, first_step: str) -> Callable[[int, int], None]:
+    """One bar until the first step has ended, and one for the steps."""
+    starting = bars.add_task(f"{label}: {first_step}", total=None)
+    stepping = bars.add_task(f"{label}: steps", total=None, start=False)
+
+    def on_step(done: int, steps: int) -> None:
+        bars.update(starting, total=1, completed=1)
+        bars.start_task(stepping)
+        bars.update(stepping, total=steps, completed=done)
+
+    return on_step
 
 
 def quieten_libraries() -> None:

@@ -8,10 +8,11 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
 from ..errors import Error, OptionError
+from ..generation.hubs import local_or_hub
+from ..generation.pictures import read_picture
 from ..sizes import to_size
 from . import flags
-from .files import check_writable, local_or_hub, read_lines, save_file
-from .pictures import read_picture
+from .files import check_writable, read_lines, save_file
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
 
@@ -32,6 +33,7 @@ def tune(
     seed: flags.Seed = 0,
     lora: flags.Lora = None,
     lora_scale: flags.LoraScale = 1.0,
+    hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     compile: flags.Compile = "blocks",
@@ -56,12 +58,13 @@ def tune(
     with progress_bars() as bars:
         task = bars.add_task("Loading", total=None)
         from ..devices.choice import device_name
-        from ..diagnostics.tune import SETTINGS, as_call, fastest_above, run_trials
-        from . import charts, loading
-        from .request import build_request
+        from ..diagnostics.tune import SETTINGS, fastest_above, run_trials
+        from ..generation import loading
+        from ..generation.request import build_request
+        from . import charts
 
         where, precision = loading.placement(device, dtype, options)
-        source = loading.ModelSource.inspect(name, with_picture=picture is not None)
+        source = loading.ModelSource.inspect(name, hub, with_picture=picture is not None)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(source, pixels, picture, None, num_frames=frames, **settings)
         pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
@@ -89,4 +92,4 @@ def tune(
     best = fastest_above(trials, min_psnr)
     if best is None or best.options is None:
         raise Error(f"no setting reaches {min_psnr:g} dB on every prompt. Lower --min-psnr, or try --gelu exact")
-    typer.echo(f"The fastest with every picture at {min_psnr:g} dB or more:\n{as_call(best.options)}")
+    typer.echo(f"The fastest with every picture at {min_psnr:g} dB or more:\n{best.options.as_call()}")

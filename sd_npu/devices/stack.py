@@ -6,9 +6,14 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 from .. import __version__
+from ..errors import UnsupportedError
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
+# Not in the package's requirements, or pip would replace a torch that matches the user's torch_npu.
+OLDEST_TORCH, UNTESTED_TORCH = "2.9", "2.15"
 
 
 def package_version(name: str) -> str | None:
@@ -16,6 +21,14 @@ def package_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def require_torch() -> None:
+    if (version := package_version("torch")) and Version(version).release < Version(OLDEST_TORCH).release:
+        raise UnsupportedError(
+            f"sd_npu needs torch {OLDEST_TORCH} or later, and this is {version}. "
+            "On Ascend, upgrade torch_npu and CANN with it"
+        )
 
 
 def _version_in(*files: Path) -> str | None:

@@ -1,20 +1,18 @@
 """What each lossy setting gains and costs on a user's own model and prompts."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..api import accelerate, report, restore
-from ..cache.settings import PRESETS
-from ..errors import Error, UnsupportedError
+from ..errors import UnsupportedError
+from ..generation.drawing import draw
 from ..options import Options
-from ..patching.patch import patch_of
-from ..patching.targets import denoisers_of
+from ..options.cache import PRESETS
+from ..patching.switches import switch_cache
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
@@ -39,19 +37,12 @@ class Trial:
     stills: list[Tensor]  # for each prompt, its picture or its middle frame
 
 
-def _draw(pipe: Any, request: dict[str, Any], seed: int) -> tuple[Tensor, float]:
-    """(frames, 3, height, width) in [0, 1], and the seconds that it took."""
-    start = time.perf_counter()
-    output = pipe(**request, generator=torch.Generator("cpu").manual_seed(seed), output_type="pt")[0][0].cpu()
-    return output.float().reshape(-1, *output.shape[-3:]), time.perf_counter() - start
-
-
 def _warm_up(pipe: Any, options: Options | None, prompts: Sequence[str], request: dict[str, Any], seed: int) -> None:
     if options is not None:
         accelerate(pipe, **vars(options))
     # Prompts of another length may compile once more.
     for prompt in {min(prompts, key=len), max(prompts, key=len)}:
-        _draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed)
+        draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed, "the warm-up")
 
 
 def run_trials(
@@ -70,7 +61,7 @@ def run_trials(
         options = None if name == STOCK else replace(base, quantize=quantize, cache=cache)
         announce(f"{name}: warming up")
         if cache is not None:  # calling accelerate again would compile again
-            patch_of(denoisers_of(pipe)[0]).session.use_cache(cache)  # type: ignore[union-attr]
+            switch_cache(pipe, cache)
         else:
             try:
                 _warm_up(pipe, options, prompts, request, seed)
@@ -82,11 +73,10 @@ def run_trials(
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")
-            pixels, seconds = _draw(pipe, request | {"prompt": prompt}, seed + index)
-            if not pixels.isfinite().all():
-                raise Error(f"{name} gave a non-finite picture; if this is fp16 overflow, use --dtype bf16 or fp32")
+            drawing = draw(pipe, request | {"prompt": prompt}, seed + index, name)
+            pixels = drawing.pixels
             stock += [pixels] if options is None else []
-            times.append(seconds)
+            times.append(drawing.total_s)
             psnrs.append(psnr(pixels, stock[index]))
             ssims.append(ssim(pixels, stock[index]))
             stills.append(pixels[len(pixels) // 2].clone())
@@ -106,8 +96,3 @@ def fastest_above(trials: Sequence[Trial], min_psnr: float) -> Trial | None:
         x for x in trials if x.options is not None and (x.options.cache is None or (x.steps or {}).get("skipped"))
     ]
     return min((x for x in useful if x.worst_psnr >= min_psnr), key=lambda x: x.seconds, default=None)
-
-
-def as_call(options: Options) -> str:
-    changed = [f", {name}={x!r}" for name, x in vars(options).items() if x != getattr(Options(), name)]
-    return f"sd_npu.accelerate(pipe{''.join(changed)})".replace("'", '"')

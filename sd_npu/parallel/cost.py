@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .settings import Parallel
+from ..options.parallel import Parallel
 
 FLOPS = 195e12  # Wan 14B's counted FLOPs over its published 860.2 s on one card
 LINK = 20e9  # bytes a second, one way: 70% of the 28 GB/s between any two cards of a server

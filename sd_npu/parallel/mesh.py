@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ..devices.choice import pick_device
 from ..errors import Error, OptionError, UnsupportedError, one_line
-from .settings import Parallel
+from ..options.parallel import Parallel
 
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 _ours: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the process group, if it is not the user's

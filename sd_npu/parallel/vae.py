@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..families.binding import shallow_copy
+from ..options.parallel import Parallel
 from .mesh import largest, mesh_for, require_same
-from .settings import Parallel
 
 
 def _tiled_decode_with(vae: Any, stand_ins: dict[str, Callable[..., Tensor]], *args: Any, **kwargs: Any) -> Any:

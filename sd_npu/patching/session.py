@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..cache.requests import StepCache
-from ..cache.settings import Cache, CacheChoice
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.runners import GraphError, Runner
@@ -24,6 +23,7 @@ from ..ops.ascend import AscendKernels
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import KernelChoice, Options
+from ..options.cache import Cache, CacheChoice
 from ..parallel.branches import Branches
 from ..parallel.mesh import Mesh, largest, mesh_for, naming_lost_ranks
 from .step import Forward, call_block, run_fused

@@ -9,7 +9,7 @@ import torch
 import sd_npu
 from sd_npu.cache.forecast import Branch
 from sd_npu.cache.plan import Plan
-from sd_npu.cache.settings import PRESETS
+from sd_npu.options.cache import PRESETS
 
 
 def computed(settings, steps, error_at=lambda step: 0.0):

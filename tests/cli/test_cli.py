@@ -115,7 +115,7 @@ def test_bad_models_end_in_one_line(command, toy):
     assert (status, os.listdir()) == (1, [])
     assert "non-finite" in err
     weights.write_bytes(weights.read_bytes()[:999])
-    assert_refused(generate(), "cannot load model")
+    assert_refused(generate(), "cut short or damaged")
     weights.unlink()
     torch.save(tensors, weights.with_suffix(".bin"))  # a pickle must never be opened
     assert_refused(generate(), "safetensors")

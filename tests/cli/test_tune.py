@@ -3,8 +3,8 @@ import re
 import pytest
 from PIL import Image
 
-from sd_npu.cache.settings import PRESETS
 from sd_npu.cli.files import read_lines
+from sd_npu.options.cache import PRESETS
 from tests import saved_pipelines
 from tests.commands import assert_refused
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import sd_npu
-from tests.commands import command, json_of
+from tests.commands import forked_command as command
+from tests.commands import json_of
 from tests.diagnostics import audited
 
 pytestmark = pytest.mark.skipif(find_spec("torch_npu") is not None, reason="torch_npu is installed")

@@ -66,6 +66,7 @@ def _packages(stages: Probe) -> Iterator[Finding]:
     ranges = {}
     with suppress(metadata.PackageNotFoundError):
         ranges = {x.name: x for x in map(Requirement, metadata.requires("sd-npu") or ()) if x.marker is None}
+    ranges["torch"] = Requirement(f"torch>={stack.OLDEST_TORCH},<{stack.UNTESTED_TORCH}")
     for name in ("torch", "diffusers", "transformers"):
         version, wanted = stack.package_version(name), ranges.get(name, Requirement(name))
         install = f"pip install {shlex.quote(str(wanted))}"
@@ -148,7 +149,7 @@ def _ascend(stages: Probe) -> Iterator[Finding]:
         yield Finding("driver", "advice" if npu.get("cards") else "problem", "its version.info was not found", fix)
     yield _chip(npu, nodes)
     if npu and "error" in stages.get("torchair", {}):
-        fix = "pip install 'sd-npu[npu]'"
+        fix = "pip install protobuf"
         yield Finding("TorchAir", "problem", f"graph='ge' cannot run: {stages['torchair']['error']}", fix)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from .findings import Finding
+from .findings import Finding, Probe, examine, found
 
 _UNCOMPILED = "switches torch.compile off, so nothing is compiled"
 # For each: the values that do harm, and what they do.
@@ -35,3 +35,8 @@ def examine_settings(has_npu: bool, has_card: bool) -> Iterator[Finding]:
     for name, value, gain in _HELPFUL_ON_ASCEND if has_npu else ():
         if name not in os.environ:
             yield Finding(name, "advice", f"not set; it {gain}", f"export {name}={value}")
+
+
+def examine_all(stages: Probe) -> list[Finding]:
+    has_npu, has_cuda = (bool(found(stages, name).get("cards")) for name in ("npu", "cuda"))
+    return [*examine(stages), *examine_settings(has_npu, has_npu or has_cuda)]

@@ -4,15 +4,16 @@ import os
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args
 
-from .cache.settings import PRESETS, Cache, CacheChoice
-from .errors import OptionError
-from .parallel.settings import Parallel
+from ..errors import OptionError
+from .cache import PRESETS, Cache, CacheChoice
+from .parallel import Parallel
 
 CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
 QuantizeChoice = Literal["int8", "int8-weights"]
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel")
 
 
@@ -82,6 +83,10 @@ class Options:
     @property
     def asks_for_ascend(self) -> bool:
         return self.kernels == "ascend" or self.graph in ("ge", "aclgraph")
+
+    def as_call(self) -> str:
+        changed = [f", {name}={x!r}" for name, x in vars(self).items() if x != getattr(Options(), name)]
+        return f"sd_npu.accelerate(pipe{''.join(changed)})".replace("'", '"')
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. Features that are off are left out."""

@@ -41,17 +41,17 @@ def _in_srgb(picture: Image.Image) -> Image.Image:
     return picture if alpha is None else Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
 
 
-def read_picture(path: Path) -> Image.Image:
+def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
     """Upright and in 8-bit sRGB, on white where it is transparent."""
-    path = path.expanduser()
+    path, name = path.expanduser(), name or str(path)
     if not path.is_file():
-        raise OptionError(f"cannot read the picture {path}: there is no such file")
-    too_large = OptionError(f"the picture {path} is too large: the limit is {_MAX_PIXELS // 10**6} megapixels")
+        raise OptionError(f"cannot read the picture {name}: there is no such file")
+    too_large = OptionError(f"the picture {name} is too large: the limit is {max_pixels // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with Image.open(path, formats=_READABLE) as picture:
-                if picture.width * picture.height > _MAX_PIXELS:
+                if picture.width * picture.height > max_pixels:
                     raise too_large
                 return _in_srgb(_in_8_bits(ImageOps.exif_transpose(picture)))
     except OptionError:
@@ -59,9 +59,9 @@ def read_picture(path: Path) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except UnidentifiedImageError as error:
-        raise OptionError(f"the picture {path} is damaged, or is none of {', '.join(_READABLE)}") from error
+        raise OptionError(f"the picture {name} is damaged, or is none of {', '.join(_READABLE)}") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise OptionError(f"the picture {path} is damaged or unreadable: {one_line(error)}") from error
+        raise OptionError(f"the picture {name} is damaged or unreadable: {one_line(error)}") from error
 
 
 def _as_mp4(frames: Sequence[Image.Image], fps: int) -> bytes:

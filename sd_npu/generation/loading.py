@@ -1,8 +1,8 @@
-"""Loads what the commands run on. Everything that can be refused from small files is refused before the weights."""
+"""Loads a pipeline. Everything that can be refused from small files is refused before the weights."""
 
 import inspect
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,10 +19,10 @@ from ..devices.choice import pick_device, pick_dtype
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..families import FAMILIES
 from ..families.vae import pixels_per_latent
-from ..options import Options
+from ..options import DTYPE_NAMES, Options
+from ..options.parallel import Parallel
 from ..parallel.cost import Workload, best_layout
-from ..parallel.settings import Parallel
-from .flags import DTYPE_NAMES
+from .hubs import HubChoice, fetch_configs, fetch_lora, fetch_weights
 
 
 def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torch.device, torch.dtype]:
@@ -56,37 +56,46 @@ class ModelSource:
     """A pipeline of a supported family, in a folder or on the hub."""
 
     name: str
+    hub: HubChoice
+    configs: Path
     family: str
     pipeline: Any
     pixels_per_token: int
     frames_per_token: int | None  # None for a model of still pictures
 
     @classmethod
-    def inspect(cls, name: str, with_picture: bool = False) -> "ModelSource":
-        if Path(name).exists() and not Path(name, "model_index.json").is_file():
-            raise OptionError(f"model {name!r} is not a diffusers folder: it has no model_index.json")
+    def inspect(cls, name: str, hub: HubChoice, with_picture: bool = False) -> "ModelSource":
+        configs = fetch_configs(name, hub)
+        if not (configs / "model_index.json").is_file():
+            raise OptionError(f"model {name!r} is not a whole pipeline: it has no model_index.json")
         try:
-            index = diffusers.DiffusionPipeline.load_config(name)
+            index = diffusers.DiffusionPipeline.load_config(configs)
             families = {model.__name__: family.name for family in FAMILIES for model in family.models}
             family, pipeline = families.get(index.get("transformer", [None])[-1]), str(index.get("_class_name"))
             if family is None or not hasattr(diffusers, pipeline):
                 known = ", ".join(family.name for family in FAMILIES)
                 raise UnsupportedError(f"model {name!r} is a {pipeline}; the families are {known}")
-            vae = diffusers.AutoencoderKL.load_config(name, subfolder="vae")
+            vae = diffusers.AutoencoderKL.load_config(configs / "vae")
         except (OSError, ValueError) as error:
-            advice = "" if Path(name).exists() else " Check the name, the network and, if it is gated, `hf auth login`."
-            raise Error(f"cannot read model {name!r}: {one_line(error)}{advice}") from error
+            raise Error(f"cannot read model {name!r}: {one_line(error)}") from error
         if index.get("processor", [None])[-1] and not find_spec("torchvision"):
             raise UnsupportedError(f"{pipeline} needs torchvision: install the release that matches your torch")
         chosen = (
             _taking_a_picture(getattr(diffusers, pipeline), index) if with_picture else getattr(diffusers, pipeline)
         )
         frames = (vae.get("scale_factor_temporal") or 4) if family == "Wan" else None
-        return cls(name, family, chosen, 2 * pixels_per_latent(vae), frames)  # a token is 2 x 2 latent pixels
+        return cls(
+            name, hub, configs, family, chosen, 2 * pixels_per_latent(vae), frames
+        )  # a token is 2 x 2 latent pixels
 
     @property
-    def arguments(self) -> Collection[str]:
-        return inspect.signature(self.pipeline.__call__).parameters
+    def arguments(self) -> Mapping[str, Any]:
+        """Of a call, with their defaults."""
+        return {name: x.default for name, x in inspect.signature(self.pipeline.__call__).parameters.items()}
+
+    @property
+    def transformer_config(self) -> dict[str, Any]:
+        return diffusers.FluxTransformer2DModel.load_config(self.configs / "transformer")  # any class reads it
 
     @property
     def picture_argument(self) -> str:
@@ -106,25 +115,25 @@ class ModelSource:
 
     def layout(self, request: dict[str, Any], ranks: int) -> Parallel:
         """The one that the cost model finds quickest for this request."""
-        asked = {
-            name: parameter.default for name, parameter in inspect.signature(self.pipeline.__call__).parameters.items()
-        }
-        asked |= request
+        asked = {**self.arguments, **request}
         area = request["width"] * request["height"] if "width" in request else self.default_area
         frames = 1 + (asked["num_frames"] - 1) // self.frames_per_token if self.frames_per_token else 1
         if "true_cfg_scale" in asked:
             guides = asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None
         else:
             guides = self.family != "Flux" and asked["guidance_scale"] > 1
-        config = diffusers.FluxTransformer2DModel.load_config(self.name, subfolder="transformer")  # any class reads it
-        return best_layout(Workload.of(config, frames * area // self.pixels_per_token**2, 1 + guides), ranks)
+        tokens = frames * area // self.pixels_per_token**2
+        return best_layout(Workload.of(self.transformer_config, tokens, 1 + guides), ranks)
+
+    def dtypes(self, dtype: torch.dtype) -> Any:
+        return {"default": dtype, "vae": torch.float32} if self.family == "Wan" else dtype  # as its authors advise
 
     def load(self, dtype: torch.dtype) -> Any:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
-        dtypes = {"default": dtype, "vae": torch.float32} if self.family == "Wan" else dtype  # as its authors advise
+        folder = fetch_weights(self.name, self.hub, self.configs)
         try:
-            pipe = self.pipeline.from_pretrained(self.name, torch_dtype=dtypes, use_safetensors=True)
+            pipe = self.pipeline.from_pretrained(folder, torch_dtype=self.dtypes(dtype), use_safetensors=True)
         except (OSError, ValueError, SafetensorError) as error:
             raise Error(f"cannot load model {self.name!r}: {one_line(error)}") from error
         pipe.set_progress_bar_config(disable=True)
@@ -166,7 +175,7 @@ def ready_pipeline(
 ) -> Any:
     """It is accelerated with `before_moving`, if given: a model may fit the device only in that form."""
     if lora:
-        _check_lora(lora)
+        _check_lora(lora := fetch_lora(lora, source.hub))
     pipe = source.load(dtype)
     if lora:
         _load_lora(pipe, lora, lora_scale)

@@ -1,4 +1,4 @@
-"""Turns the flags of `generate` into a call of whichever pipeline the model has."""
+"""Turns what a user has asked for into a call of whichever pipeline the model has."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from ..errors import OptionError
-from . import flags
+from ..sizes import require_frames, require_multiple
 from .loading import ModelSource
 
 
@@ -29,10 +29,10 @@ def build_request(
         # An editing pipeline sizes its reference itself; the others would stretch the picture.
         request[source.picture_argument] = picture if source.edits else ImageOps.fit(picture, size)
     if size is not None:
-        flags.require_multiple(size, source.pixels_per_token)
+        require_multiple(size, source.pixels_per_token)
         request["width"], request["height"] = size
     if (frames := request.get("num_frames")) is not None:
-        flags.require_frames(frames, source.frames_per_token)
+        require_frames(frames, source.frames_per_token)
     if source.family == "Qwen-Image":  # its guidance is two-pass, and off unless there is a negative prompt
         request.setdefault("negative_prompt", " ")
     if "guidance_scale" in request and "negative_prompt" in request and "true_cfg_scale" in source.arguments:

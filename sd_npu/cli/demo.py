@@ -1,0 +1,84 @@
+"""`sd-npu demo`: stock and accelerated, side by side in a browser."""
+
+import ipaddress
+import math
+import os
+import signal
+import socket
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from ..assets import tiny_flux_path
+from ..errors import OptionError, UnsupportedError
+from ..generation.hubs import fetch_lora, local_or_hub
+from ..options import Options
+from ..sizes import MAX_SIDE
+from . import flags
+from .terminal import progress_bars, quieten_libraries, warn
+
+
+def _listens_on_loopback(host: str, port: int | None) -> bool:
+    """It also finds a port that is taken, before a model is loaded."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host.strip("[]"), port or 0), family=family) as probe:
+            return ipaddress.ip_address(probe.getsockname()[0]).is_loopback
+    except (OSError, TypeError, ValueError) as error:
+        raise OptionError(f"cannot listen on {host}, port {port or 'any'}: {error}") from error
+
+
+def demo(
+    model: flags.Model = None,
+    hub: flags.Hub = "huggingface",
+    image: Annotated[bool, typer.Option("--image", help="Load the model's pipeline that takes a picture.")] = False,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
+    auth: Annotated[str | None, typer.Option(envvar="SD_NPU_AUTH", help="USER:PASSWORD that visitors give.")] = None,
+    max_size: Annotated[int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side, in pixels.")] = None,
+    max_queue: Annotated[int, typer.Option(min=1, max=1000, help="Requests that may run or wait.")] = 16,
+    offload: flags.Offload = False,
+    lora: flags.Lora = None,
+    lora_scale: flags.LoraScale = 1.0,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+) -> None:
+    """Serve a page that draws with stock and with sd_npu, and compares them."""
+    user, _, password = (auth or "").partition(":")
+    if auth is not None and not (user and password):
+        raise OptionError("--auth takes USER:PASSWORD")
+    if not math.isfinite(lora_scale):
+        raise OptionError("--lora-scale must be a finite number")
+    if not find_spec("gradio"):
+        raise UnsupportedError("the demo needs Gradio: pip install 'gradio>=6'")
+    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+    lora = lora and local_or_hub(lora, "LoRA")
+    if not _listens_on_loopback(host, port) and auth is None:
+        warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
+
+    quieten_libraries()
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    with progress_bars() as bars:
+        task = bars.add_task("Loading", total=1)
+        from ..demo.form import Form
+        from ..demo.server import serving
+        from ..demo.snippet import Loaded
+        from ..demo.studio import Studio
+        from ..generation import loading
+
+        where, precision = loading.placement(device, dtype, Options())
+        source = loading.ModelSource.inspect(name, hub, with_picture=image)
+        lora = lora and fetch_lora(lora, hub)
+        studio = Studio(loading.ready_pipeline(source, where, precision, lora, lora_scale, offload), where, max_queue)
+        bars.advance(task)
+    form, loaded = Form(source, where, precision, max_size), Loaded(where, precision, lora, lora_scale, offload)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        serving(form, loaded, studio, host, port, (user, password) if auth else None) as address,
+        suppress(KeyboardInterrupt),
+    ):
+        typer.echo(f"The demo is at {address} (Ctrl-C ends it)")
+        threading.Event().wait()

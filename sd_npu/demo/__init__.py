@@ -1,0 +1,1 @@
+"""The Gradio app: stock and accelerated, side by side. `sd-npu demo` starts it."""

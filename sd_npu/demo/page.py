@@ -1,0 +1,126 @@
+"""The page's layout."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from ..assets import TINY_FLUX_PROMPTS
+from . import views
+from .form import CHOICES, MAX_PROMPT, MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS, Form
+
+_EXAMPLES = ("a lighthouse at dusk, oil painting", "a red panda drinking tea in a bamboo forest")
+_VIDEO_EXAMPLES = ("a cat jumps onto a sunlit windowsill", "waves roll onto a black sand beach, seen from above")
+_EDIT_EXAMPLES = ("make it snow", "turn it into a watercolour")
+_MEANINGS = {
+    "cache": "Skips steps that can be forecast. Lossy.",
+    "quantize": "Int8 products, or int8 weights alone. Lossy.",
+    "compile": "Each kind of block once, or the whole transformer.",
+    "graph": "What runs the fused graph.",
+    "kernels": "Whose operators run.",
+    "gelu": "fast is an approximation.",
+    "offload_modulation": "Keeps the AdaLN weights on the host. Exact.",
+    "verify": "Checks the first call against stock.",
+}
+
+
+@dataclass
+class Page:
+    fields: dict[str, Any]
+    go: gr.Button
+    stop: gr.Button
+    pictures: Any
+    difference: gr.Image
+    tiles: gr.HTML
+    plot: gr.HTML
+    code: gr.Code
+    report: gr.Code
+    figures: gr.JSON
+    doctor_tab: gr.Tab
+    doctor: gr.HTML
+
+
+def _option(form: Form, name: str) -> Any:
+    barred: dict[str, list[Any]] = {}
+    for (option, value), why in form.obstacles.items():
+        barred.setdefault(why, []).extend([value] if option == name else [])
+    reasons = [
+        f"No {' or '.join(values)}: {why}." if name in CHOICES else f"{why}."
+        for why, values in barred.items()
+        if values
+    ]
+    shown: Any = {"label": name, "info": " ".join([_MEANINGS[name], *reasons]), "elem_id": name}
+    if name in CHOICES:
+        return gr.Radio(CHOICES[name], value=form.defaults[name], **shown)
+    return gr.Checkbox(form.defaults[name], interactive=not reasons, **shown)
+
+
+def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
+    fields: dict[str, Any] = {}
+    fields["prompt"] = gr.Textbox(form.defaults["prompt"], label="Prompt", max_lines=6, max_length=MAX_PROMPT)
+    own = _VIDEO_EXAMPLES if form.is_video else _EDIT_EXAMPLES if form.source.edits else _EXAMPLES
+    gr.Examples([[x] for x in (TINY_FLUX_PROMPTS if form.is_toy else own)], fields["prompt"], api_visibility="private")
+    if "picture" in form.defaults:
+        fields["picture"] = gr.Image(label="Input picture", type="filepath", sources=["upload"], height=220)
+    with gr.Row():
+        go = gr.Button("Compare", variant="primary", scale=3, min_width=120)
+        stop = gr.Button("Stop", scale=1, min_width=80)
+    return fields, go, stop
+
+
+def _settings(form: Form, max_queue: int) -> dict[str, Any]:
+    def slider(name: str) -> gr.Slider:
+        least, most, step = form.ranges[name]
+        return gr.Slider(least, most, form.defaults[name], step=step, label=name.title(), buttons=[], min_width=185)
+
+    with gr.Group():
+        fields = {name: _option(form, name) for name in ("cache", "quantize")}
+    with gr.Group():
+        for pair in (("width", "height"), ("steps", "guidance"), ("frames", "strength")):
+            with gr.Row():
+                fields |= {name: slider(name) for name in pair if name in form.defaults}
+        fields["seed"] = gr.Number(form.defaults["seed"], label="Seed", precision=0)
+    with gr.Accordion("More options of accelerate", open=False):
+        fields |= {name: _option(form, name) for name in _MEANINGS if name not in fields}
+        gr.Checkbox(label="parallel", info="The demo is one process. Use sd-npu generate --cards.", interactive=False)
+    limits = ["the sliders' ranges", f"{MAX_PROMPT} characters", f"{max_queue} requests in the queue"]
+    if "picture" in form.defaults:
+        limits.append(f"uploads of {MAX_UPLOAD_MB} MB and {MAX_UPLOAD_PIXELS // 10**6} megapixels")
+    gr.HTML(f"<p class='caption'>Limits: {'; '.join(limits)}.</p>")
+    return fields
+
+
+def lay_out(form: Form, device_name: str, max_queue: int) -> Page:
+    """Inside a `gr.Blocks`."""
+    model = "Bundled toy Flux: it draws coloured shapes, at 64 px" if form.is_toy else form.source.name
+    gr.HTML(
+        "<header><h1>sd_npu</h1><p>The same weights and the same seed, stock and accelerated.</p>"
+        f"<ul><li>{escape(model)}</li><li>{escape(device_name)}</li></ul></header>",
+    )
+    with gr.Row(elem_id="body"):
+        with gr.Column(min_width=0):
+            fields, go, stop = _request(form)
+        with gr.Column(min_width=0, elem_id="results"):
+            tiles = gr.HTML(views.tiles())
+            with gr.Row(elem_classes="pictures toy" if form.is_toy else "pictures"):
+                shown: Any = {"label": "Stock | sd_npu", "interactive": False, "min_width": 280}
+                if form.is_video:
+                    pictures: Any = gr.Video(autoplay=True, loop=True, scale=2, buttons=["download"], **shown)
+                else:
+                    pictures = gr.ImageSlider(format="png", buttons=["download", "fullscreen"], **shown)
+                difference = gr.Image(label="Difference", format="png", interactive=False, buttons=[], min_width=280)
+            plot = gr.HTML(views.step_plot(), elem_id="steps")
+            with gr.Tabs():
+                with gr.Tab("Python"):
+                    code = gr.Code(language="python", show_label=False, interactive=False, elem_id="code")
+                with gr.Tab("Report"):
+                    report = gr.Code(show_label=False, interactive=False, wrap_lines=True, elem_id="report")
+                with gr.Tab("Figures"):
+                    figures = gr.JSON(show_label=False)
+                with gr.Tab("Doctor") as doctor_tab:
+                    doctor = gr.HTML("<p class='caption'>Examining the installation\u2026</p>")
+        with gr.Column(min_width=0):
+            fields |= _settings(form, max_queue)
+    fields = {name: fields[name] for name in form.defaults}
+    return Page(fields, go, stop, pictures, difference, tiles, plot, code, report, figures, doctor_tab, doctor)

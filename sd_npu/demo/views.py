@@ -1,0 +1,100 @@
+"""A comparison as figures, as HTML and as a difference map."""
+
+import math
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from matplotlib import colormaps
+from PIL import Image
+
+from ..diagnostics.metrics import psnr
+from .studio import Comparison, Run
+
+
+def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
+    """Ready for JSON. `psnr_db` is None where the pictures are equal."""
+
+    def of(run: Run) -> dict[str, Any]:
+        times = {"total_s": run.drawing.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.drawing.steps_s}
+        return times | {"skipped": run.drawing.skipped, "peak_bytes": run.peak_bytes, "weight_bytes": run.weight_bytes}
+
+    stock, ours = comparison.stock.drawing, comparison.ours.drawing
+    quality = psnr(ours.pixels, stock.pixels)
+    return {
+        "format_version": 1,
+        "measured_on": measured_on,
+        "speedup": stock.total_s / ours.total_s,
+        "psnr_db": None if math.isinf(quality) else quality,
+        "stock": of(comparison.stock),
+        "sd_npu": of(comparison.ours),
+        "report": comparison.report.to_dict(),
+    }
+
+
+def _seconds(value: float) -> str:
+    return f"{1000 * value:.0f} ms" if value < 1 else f"{value:.2f} s" if value < 10 else f"{value:.1f} s"
+
+
+def _size(value: int | None) -> str:
+    return "unknown" if value is None else f"{value / 1e9:.1f} GB" if value >= 1e9 else f"{value / 1e6:.1f} MB"
+
+
+def tiles(figures: dict[str, Any] | None = None) -> str:
+    cells = dict.fromkeys(("Speed-up", "Time", "Compile", "PSNR", "Peak memory", "Weights"), ("\u2013", ""))
+    warnings = []
+    if figures is not None:
+        stock, ours, quality = figures["stock"], figures["sd_npu"], figures["psnr_db"]
+        warm_up, skipped = ours["warm_up_s"], sum(ours["skipped"])
+        cells = {
+            "Speed-up": (f"{figures['speedup']:.2f}\u00d7", f"{skipped} of {len(ours['skipped'])} skipped"),
+            "Time": (_seconds(ours["total_s"]), f"stock: {_seconds(stock['total_s'])}"),
+            "Compile": (_seconds(warm_up), "counted apart") if warm_up else ("none", "paid earlier"),
+            "PSNR": ("equal" if quality is None else f"{quality:.1f} dB", "against stock"),
+            "Peak memory": (_size(ours["peak_bytes"]), f"stock: {_size(stock['peak_bytes'])}"),
+            "Weights": (_size(ours["weight_bytes"]), f"stock: {_size(stock['weight_bytes'])}"),
+        }
+        warnings = [f"<p class='fallback'>{escape(line)}</p>" for line in figures["report"]["fallbacks"]]
+    shown = (
+        f"<div><dt>{name}</dt><dd>{value}</dd><small>{more}</small></div>" for name, (value, more) in cells.items()
+    )
+    return f"<dl class='tiles'>{''.join(shown)}</dl>{''.join(warnings)}"
+
+
+def step_plot(figures: dict[str, Any] | None = None) -> str:
+    if figures is None:
+        return "<p class='caption'>Each step's time will be drawn here.</p>"
+    stock, ours = figures["stock"]["steps_s"], figures["sd_npu"]["steps_s"]
+    top, bars = max(*stock, *ours), []
+    for index, (before, after, skipped) in enumerate(zip(stock, ours, figures["sd_npu"]["skipped"], strict=True)):
+        title = f"Step {index + 1}: stock {_seconds(before)}, sd_npu {_seconds(after)}{' (skipped)' * skipped}"
+        heights = {"stock": before / top, "ours": after / top}
+        pair = "".join(f"<i class='{style}' style='height:{height:.1%}'></i>" for style, height in heights.items())
+        bars.append(f"<div title='{title}' class='step{' skipped' * skipped}'>{pair}</div>")
+    keys = {"stock": "stock", "ours": "sd_npu", "dot": "skipped"}
+    legend = "".join(f"<span><i class='{style}'></i>{name}</span>" for style, name in keys.items())
+    return (
+        f"<div class='legend'><b>Time of each step</b>{legend}</div><small class='top'>{_seconds(top)}</small>"
+        f"<div class='plot' role='img' aria-label='Step times'>{''.join(bars)}</div>"
+        f"<p class='caption'>Steps 1 to {len(bars)}; the first also encodes the prompt. "
+        f"Measured once, on {escape(figures['measured_on'])}. Peak memory is above the weights.</p>"
+    )
+
+
+def difference_map(comparison: Comparison) -> tuple[Image.Image, str]:
+    """And its label. Of a video, the frame that differs most."""
+    distance = (comparison.ours.drawing.pixels - comparison.stock.drawing.pixels).abs().amax(1)
+    frame = distance[distance.mean((1, 2)).argmax()]
+    top = max(frame.max().item(), 1 / 255)
+    colours = colormaps["magma"]((frame / top).numpy(), bytes=True)[..., :3]
+    return Image.fromarray(colours), f"Difference: white is {255 * top:.0f} of 255"
+
+
+def findings_table(findings: Iterable[dict[str, Any]]) -> str:
+    rows = (
+        f"<tr><td class='{x['status']}'>{x['status']}</td><th>{escape(x['topic'])}</th><td>{escape(x['detail'])}"
+        + (f"<br><em>Fix: {escape(x['fix'])}</em>" if x["fix"] else "")
+        + "</td></tr>"
+        for x in findings
+    )
+    return f"<table class='findings'>{''.join(rows)}</table>"

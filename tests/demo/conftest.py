@@ -1,0 +1,35 @@
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import sd_npu
+from sd_npu.demo.form import Form
+from sd_npu.demo.server import serving
+from sd_npu.demo.snippet import Loaded
+from sd_npu.demo.studio import Studio
+from sd_npu.generation import loading
+from tests import models
+from tests.ranks import free_port
+
+
+@contextmanager
+def _served(model=None, with_picture=False, max_queue=8):
+    source = loading.ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
+    place = models.DEVICE, torch.float32
+    studio = Studio(loading.ready_pipeline(source, *place, None, 1.0, False), models.DEVICE, max_queue)
+    form = Form(source, *place, None)
+    with serving(form, Loaded(*place), studio, "127.0.0.1", free_port()) as address:
+        yield SimpleNamespace(address=address, studio=studio, form=form, pipe=studio.pipe)
+
+
+@pytest.fixture
+def served():
+    return _served
+
+
+@pytest.fixture(scope="module")
+def toy():
+    with _served() as server:
+        yield server

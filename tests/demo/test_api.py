@@ -1,0 +1,174 @@
+"""The demo through gradio_client."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from gradio_client import Client, handle_file
+from gradio_client.exceptions import AppError
+from PIL import Image
+
+from sd_npu.errors import Error
+from tests import saved_pipelines
+
+QUICK = {"compile": "off", "steps": 2, "width": 32, "height": 32}
+HOSTILE = "');import os#\"\\\n<img src=x onerror=alert(1)> 红色 {0}"
+
+
+@pytest.fixture
+def connect(tmp_path):
+    clients = []
+    yield lambda server: clients.append(Client(server.address, verbose=False, download_files=tmp_path)) or clients[-1]
+    for client in clients:
+        client.close()
+
+
+def compare(client, **fields):
+    """Stock's picture, ours, and the figures."""
+    pictures, figures, *_ = client.predict(api_name="/compare", **QUICK | fields)
+    return *(np.asarray(Image.open(x)) for x in pictures), figures
+
+
+def run_snippet(client, folder, monkeypatch, **fields):
+    monkeypatch.chdir(folder)
+    exec(client.predict(api_name="/python", **QUICK | fields), {})
+
+
+@contextmanager
+def held(server):
+    """The next request waits inside its first step until this ends."""
+    entered, released = threading.Event(), threading.Event()
+
+    def wait(*_):
+        entered.set()
+        released.wait(120)
+
+    hook = server.pipe.transformer.register_forward_pre_hook(wait)
+    try:
+        yield entered
+    finally:
+        released.set()
+        hook.remove()
+
+
+def test_eight_visitors_get_their_own_options_and_pictures(toy, connect):
+    choices = [{}, {"quantize": "int8"}, {"gelu": "fast"}, {"offload_modulation": True}]
+    orders = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]
+    clients = [connect(toy) for _ in orders]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda client, order: compare(client, **order), clients, orders))
+    for order, (stock, ours, figures) in zip(orders, results, strict=True):
+        request = {"width": order["width"], "height": 32, "num_inference_steps": 2}
+        assert figures["report"]["options"].items() >= {x: order[x] for x in order.keys() - {"seed", "width"}}.items()
+        assert len(figures["report"]["options"]) == 5 + ("quantize" in order or "offload_modulation" in order)
+        assert ours.shape == stock.shape == (32, request["width"], 3)
+        assert ((figures["psnr_db"] or 200) < 80) == ("quantize" in order or "gelu" in order)
+    assert np.array_equal(compare(clients[0], **orders[1])[1], results[1][1])
+    assert np.array_equal(compare(clients[0], **orders[1] | {"quantize": "off"})[0], results[1][0])
+
+
+def test_the_python_draws_the_same_and_a_prompt_stays_text(toy, connect, tmp_path, monkeypatch):
+    client, fields = connect(toy), {"prompt": HOSTILE, "steps": 10, "cache": "fast", "guidance": 2, "seed": 5}
+    _, ours, figures = compare(client, **fields)
+    assert sum(figures["sd_npu"]["skipped"]) == figures["report"]["cache"]["skipped"] > 0
+    assert not any(figures["stock"]["skipped"])
+    run_snippet(client, tmp_path, monkeypatch, **fields)
+    assert np.abs(np.asarray(Image.open("out.png")).astype(int) - ours).max() <= 1
+
+
+@pytest.mark.inductor
+def test_stock_and_another_cache_preset_cost_no_second_compile(toy, connect):
+    client, fields = connect(toy), {"compile": "blocks", "quantize": "int8"}
+    first, second = (compare(client, **fields, cache=cache)[2] for cache in ("off", "fast"))
+    assert first["sd_npu"]["warm_up_s"] > 0
+    assert second["sd_npu"]["warm_up_s"] is None
+    assert first["report"]["compiles"] == second["report"]["compiles"] == 2
+    assert second["sd_npu"]["weight_bytes"] < second["stock"]["weight_bytes"]
+
+
+@pytest.mark.cpu_only
+def test_what_is_past_a_limit_is_refused(toy, connect):
+    client = connect(toy)
+    for fields, cause in [
+        ({"width": 264}, "width must be a whole number from 8 to 256"),
+        ({"height": 33}, "multiples of 8"),
+        ({"steps": 101}, "from 1 to 100"),
+        ({"steps": 1.5}, "whole number"),
+        ({"seed": None}, "seed must be"),
+        ({"guidance": "3"}, "guidance must be"),
+        ({"prompt": "x" * 2001}, "at most 2000 characters"),
+        ({"prompt": ["a", "b"]}, "must be text"),
+        ({"graph": "ge"}, "no Ascend NPU"),
+        ({"graph": "inductor"}, "needs compile"),
+        ({"cache": "<b>"}, "&lt;b&gt;"),
+    ]:
+        with pytest.raises(AppError, match=cause):
+            compare(client, **fields)
+
+
+def test_stop_ends_ones_own_request_and_the_next_is_right(toy, connect):
+    mine, theirs = connect(toy), connect(toy)
+    fields = QUICK | {"steps": 10, "cache": "fast"}
+    want = compare(mine, **fields)[1]
+    with held(toy) as entered:
+        stopped = mine.submit(api_name="/compare", **fields)
+        assert entered.wait(120)
+        waiting = theirs.submit(api_name="/compare", **fields)
+        while not any("1 ahead" in x.desc for x in waiting.status().progress_data or ()):
+            assert not waiting.done()
+            time.sleep(0.05)
+        mine.predict(api_name="/stop")
+    with pytest.raises(AppError, match="stopped"):
+        stopped.result()
+    assert np.array_equal(np.asarray(Image.open(waiting.result()[0][1])), want)
+
+
+def test_a_full_queue_refuses_until_there_is_room(toy, connect):
+    order = toy.form.read(toy.form.defaults | QUICK, None)
+    with held(toy):
+        jobs = [toy.studio.submit(order, "someone") for _ in range(8)]
+        with pytest.raises(AppError, match="the queue is full, at 8"):
+            compare(connect(toy))
+        toy.studio.stop(lambda job: job is not jobs[0])
+        last = toy.studio.submit(order, "someone")
+    assert torch.equal(*(job.result.result().ours.drawing.pixels for job in (jobs[0], last)))
+
+
+def test_running_out_of_memory_is_a_message(toy, connect, device):
+    client = connect(toy)
+    want = compare(client, quantize="int8")[1]
+    hook = toy.pipe.transformer.register_forward_hook(lambda *_: torch.empty(1 << 55, device=device))
+    with pytest.raises(AppError, match="ran out of memory"):
+        compare(client, quantize="int8")
+    hook.remove()
+    assert np.array_equal(compare(client, quantize="int8")[1], want)
+
+
+def test_a_video_from_an_uploaded_picture(served, connect, tmp_path, monkeypatch):
+    Image.effect_noise((50, 40), 60).convert("RGB").save(upload := tmp_path / "input.png")
+    (tmp_path / "fake.png").write_text("no picture")
+    (tmp_path / "large.png").write_bytes(bytes(21_000_000))
+    with served(saved_pipelines.save("wan image to video", tmp_path / "<b>wan")) as server:
+        client, fields = connect(server), QUICK | {"frames": 5, "prompt": "a red circle"}
+        video, figures, *_ = client.predict(api_name="/compare", picture=handle_file(upload), **fields)
+        assert next(imageio_ffmpeg.read_frames(video))["size"] == (66, 32)
+        assert figures["psnr_db"] > 60
+        assert "<b>wan" not in client.config["components"][0]["props"]["value"]
+        run_snippet(client, tmp_path, monkeypatch, **fields)
+        assert imageio_ffmpeg.count_frames_and_secs("out.mp4")[0] == 5
+        for picture, cause in [
+            (None, "upload one"),
+            (handle_file(tmp_path / "fake.png"), "you uploaded is damaged"),
+            (handle_file(tmp_path / "large.png"), "exceeds the maximum file size"),
+            ({"path": str(upload)}, "paths and URLs are not read|was not uploaded"),
+            (handle_file(f"{server.address}favicon.ico"), "paths and URLs are not read"),
+        ]:
+            with pytest.raises((AppError, ValueError), match=cause):
+                client.predict(api_name="/compare", picture=picture, **fields)
+        with pytest.raises(Error, match="Wan has no such"):
+            server.form.read(server.form.defaults | {"offload_modulation": True}, upload)
