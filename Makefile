@@ -1,35 +1,54 @@
 PYTHON ?= python3
 PROMPT ?= a blue square left of a yellow triangle
 export PROMPT
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 # The release that the Ascend rig's torch_npu is built for.
-TORCH := torch==2.13.0
+PINS := torch==2.13.0
+OLDEST := torch==2.9.1 diffusers==0.40.0
 
-.PHONY: run test test-main test-ascend lint bench
+# Without bytecode, each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := -m pytest -q -n 2 --dist worksteal $(TESTFLAGS)
 
-run: .venv/ready
+.PHONY: run demo test test-main test-ascend test-full test-oldest lint bench dist
+
+run: $(VENV)/ready
 	$(BIN)/sd-npu generate "$$PROMPT" --compare -o out.png
+
+demo: $(VENV)/ready
+	$(BIN)/sd-npu demo
 
 test: test-main test-ascend
 
-test-main: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+test-main: $(VENV)/ready
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
-test-ascend: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.ascend.rig -m pytest -q -n 2 --dist worksteal tests/ascend
+test-ascend: $(VENV)/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.ascend.rig $(PYTEST) tests/ascend
 
-lint: .venv/ready
+test-full:
+	$(MAKE) test TESTFLAGS=--full
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"
+
+lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-bench: .venv/ready
+bench: $(VENV)/ready
 	$(BIN)/sd-npu bench
 
-.venv/ready: pyproject.toml Makefile
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
+dist: $(VENV)/ready
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/twine check --strict dist/*
+
+$(VENV)/ready: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/peers npu-adapter==0.2.0
-	@# pip would do this on one core. It fails only on files that are meant for another Python.
-	@$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -7,7 +7,6 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # torch turns this on wherever CI is set. Tests must meet the same torch on a desk.
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")
 os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
-gc.set_threshold(100_000)  # tracing makes millions of small objects
 
 import pytest
 import torch
@@ -26,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # tracing makes millions of small objects
     models.DEVICE = pick_device(config.getoption("--device"))
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
     config.addinivalue_line("markers", "codegen: is about the kernels that Inductor generates")
@@ -38,6 +38,11 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "ascend" and not IN_RIG and models.DEVICE.type != "npu":
         return True
     return None
+
+
+def pytest_collection_modifyitems(items):
+    """First, so that no other worker takes over some of them, and then waits for their fixture."""
+    items.sort(key=lambda item: item.path.name != "test_export.py")
 
 
 def pytest_collection_finish():
@@ -70,6 +75,13 @@ def _quick_inductor(request):
     has_setting = hasattr(inductor_config, "fallback_by_default")
     with inductor_config.patch({"fallback_by_default": True} if has_setting and not generates else {}):
         yield
+
+
+@pytest.fixture
+def no_inductor(request, monkeypatch):
+    """For a test that is not about Inductor: Dynamo's graphs run as they are, unless --full is given."""
+    if not request.config.getoption("--full"):
+        monkeypatch.setattr("sd_npu.compiler.inductor.lower", lambda graph, _: graph.forward)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Tiny Wan and Qwen-Image pipelines with their real tokenizers and text encoders, as `from_pretrained` finds them."""
+"""Tiny pipelines with their real tokenizers and text encoders, as `from_pretrained` finds them."""
 
 import contextlib
 import io
@@ -34,6 +34,16 @@ def qwen_vl():
     return models.randomise(transformers.Qwen2_5_VLForConditionalGeneration(config))
 
 
+def sd3():
+    tokenizer = parts.clip_tokenizer()
+    config = parts.clip(tokenizer).config
+    config.hidden_size = config.projection_dim = models.TEXT // 2
+    first, second = (models.randomise(transformers.CLIPTextModelWithProjection(config), seed) for seed in (1, 2))
+    encoders = {"text_encoder": first, "text_encoder_2": second, "tokenizer": tokenizer, "tokenizer_2": tokenizer}
+    t5 = models.randomise(parts.t5(parts.t5_tokenizer()))
+    return models.make_pipeline("sd3.5", text_encoder_3=t5, tokenizer_3=parts.t5_tokenizer(), **encoders)
+
+
 def wan(cls=None, transformer=None, **components):
     return models.make_pipeline(
         "wan", cls, transformer, text_encoder=umt5(), tokenizer=parts.t5_tokenizer(), **components
@@ -41,6 +51,7 @@ def wan(cls=None, transformer=None, **components):
 
 
 PIPELINES = {
+    "sd3": sd3,
     "wan": lambda: wan(transformer_2=models.randomise(models.make_model("wan"), seed=5), boundary_ratio=0.7),
     "wan image to video": lambda: wan(diffusers.WanImageToVideoPipeline, models.make_model("wan", in_channels=12)),
     "wan ti2v": lambda: wan(vae=models.make_vae("wan 2.2"), expand_timesteps=True),

@@ -13,6 +13,7 @@ import sd_npu
 from pipelines.tiny_flux import shapes
 from sd_npu.diagnostics.metrics import psnr
 from tests import models
+from tests.marks import slow
 
 PALETTE = np.array([shapes.GROUND, *shapes.COLOURS.values()])
 
@@ -73,7 +74,7 @@ def test_it_follows_prompts(pipe):
     assert sum(map(shows, pictures, captions)) >= 30
 
 
-@pytest.mark.parametrize("prompt", ["a red circle", "a blue square left of a yellow triangle"])
+@pytest.mark.parametrize("prompt", [*slow("a red circle"), "a blue square left of a yellow triangle"])
 def test_with_the_pipelines_defaults_seeds_differ_and_acceleration_changes_nothing_visible(pipe, prompt):
     first, second = (torch.from_numpy(draw(pipe, prompt, seed, output_type="np")[0]) for seed in (0, 1))
     assert shows(255 * first.numpy(), prompt)

@@ -57,3 +57,4 @@ def quieten_libraries() -> None:
     """Their own bars and advice would bury ours. Call it before importing them; the user's settings win."""
     for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "error")
+    os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "CRITICAL")  # it logs three lines for each file that fails

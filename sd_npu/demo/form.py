@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from PIL import Image
 
 from ..assets import TINY_FLUX_SIZE, tiny_flux_path
 from ..compiler.runners import Runner
@@ -107,9 +108,10 @@ class Form:
             if given[name] == value:
                 raise OptionError(f"{name}={value!r} cannot run here: {why}")
         chosen = {name: given[name] for name in (*CHOICES, "offload_modulation", "verify")}
-        return Options(**chosen | {x: False if x == "compile" else None for x in CHOICES if chosen[x] == OFF})
+        chosen.update({x: False if x == "compile" else None for x in CHOICES if chosen[x] == OFF})
+        return Options(**chosen)
 
-    def read(self, given: dict[str, Any], picture: Path | None, needs_picture: bool = True) -> Order:
+    def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Order:
         """`given` is as it came over the network: of any type."""
         prompt = given["prompt"]
         if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT:
@@ -117,12 +119,15 @@ class Form:
         numbers = {name: self._number(name, given[name]) for name in self.ranges if name in self.defaults}
         if numbers["steps"] * numbers.get("strength", 1) < 1:
             raise OptionError("at this strength no step is left: raise the strength or the steps")
-        if picture is None and self.source.needs_picture and needs_picture:
-            raise OptionError("this model starts from a picture: upload one")
+        picture = read_picture(upload, "that you uploaded", MAX_UPLOAD_PIXELS) if upload else None
+        if picture is None and self.source.needs_picture:
+            if not is_for_code:
+                raise OptionError("this model starts from a picture: upload one")
+            picture = Image.new("RGB", (1, 1))
         request = build_request(
             self.source,
             (numbers["width"], numbers["height"]),
-            picture and read_picture(picture, "that you uploaded", MAX_UPLOAD_PIXELS),
+            picture,
             None,
             prompt=prompt.encode(errors="replace").decode(),  # half a surrogate pair would stop a tokenizer
             negative_prompt=" " if self._guides_in_two_passes and numbers["guidance"] > 1 else None,

@@ -14,6 +14,7 @@ from typing import Any
 
 import gradio as gr
 from gradio.utils import get_upload_folder
+from gradio_client.utils import is_file_obj, traverse
 
 from ..devices.choice import device_name
 from ..diagnostics.doctor.findings import probe
@@ -45,7 +46,6 @@ def _as_messages() -> Iterator[None]:
 
 
 def _uploaded(payload: Any) -> Path | None:
-    """Gradio's own preprocessing is off: it would fetch any public URL that a visitor names."""
     if payload is None:
         return None
     name = payload.get("path") if isinstance(payload, dict) else None
@@ -55,10 +55,22 @@ def _uploaded(payload: Any) -> Path | None:
     return path
 
 
+def _refuse_all_but_uploads(app: gr.Blocks) -> None:
+    """Gradio would fetch any public URL that is given as a file, in any field and before any code of ours runs."""
+    preprocess = app.preprocess_data
+
+    async def guarded(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
+        with _as_messages():
+            traverse(inputs, _uploaded, is_file_obj)
+        return await preprocess(handler, inputs, *rest, **options)
+
+    app.preprocess_data = guarded
+
+
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
     """Gradio names an endpoint's parameters after its function's. `handler` takes its own first, then these."""
     own = [x for x in inspect.signature(handler).parameters.values() if x.kind is not x.VAR_POSITIONAL]
-    fields = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    fields = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in names]
     handler.__signature__ = inspect.Signature([*own, *fields])  # type: ignore[attr-defined]
     return handler
 
@@ -109,7 +121,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
     def python(*values: Any) -> str:
         given = dict(zip(names, values, strict=True))
         try:
-            return snippet(form, loaded, form.read(given, None, needs_picture=False), bool(given.get("picture")))
+            return snippet(form, loaded, form.read(given, None, is_for_code=True), bool(given.get("picture")))
         except Error as error:
             return f"# {one_line(error)}"
 
@@ -136,6 +148,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         page.stop.click(stop, **quietly)
         app.unload(stop)
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
+    _refuse_all_but_uploads(app)
     return app.queue(max_size=4 * studio.max_queue + 16)
 
 

@@ -28,10 +28,10 @@ class Kept:
     writes: int = 0
 
 
-def _parameter(x: Tensor, like: Tensor, *target: Any) -> nn.Parameter:
+def _parameter(x: Tensor, like: Tensor, device: Any = None, dtype: torch.dtype | None = None) -> nn.Parameter:
     """A copy of `x`. One that is made during a request must not be an inference tensor ever after."""
     with torch.inference_mode(like.is_inference()), torch.no_grad():
-        return nn.Parameter(x.to(*target, copy=True), like.requires_grad)
+        return nn.Parameter(x.to(device, dtype, copy=True), like.requires_grad)
 
 
 class _Weight(Tensor):
@@ -167,7 +167,7 @@ class StandInLinear(nn.Linear):
         # Layerwise casting would round it to float8 and back on every call, and it is off the device already.
         original, dtype = self.kept.original, self.anchor.dtype
         if original is not None and original.dtype != dtype and dtype.itemsize > 1:
-            self.kept.original = _parameter(original, original, dtype)
+            self.kept.original = _parameter(original, original, dtype=dtype)
             self.kept.writes += 1
         return self
 

@@ -16,7 +16,7 @@ from ..errors import Error, OptionError, UnsupportedError, one_line
 HubChoice = Literal["huggingface", "modelscope"]
 _INDEX = "model_index.json"
 _SMALL_FILES = [_INDEX, "config.json", *(f"*/*.{suffix}" for suffix in ("json", "txt", "model", "jinja"))]
-_VARIANTS = ["*/*.*.safetensors"]  # such as model.fp16.safetensors
+_VARIANTS = ["*/*[.]*.safetensors"]  # such as model.fp16.safetensors. ModelScope would read ".*" as a regex
 
 
 def local_or_hub(name: str, what: str) -> str:

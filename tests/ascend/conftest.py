@@ -13,10 +13,11 @@ from tests.ascend.rig import kernels as rig
 def pytest_generate_tests(metafunc):
     """The rig is each chip in turn; a card is the one that it is."""
     chips = [current_chip().name] if models.DEVICE.type == "npu" else list(rig.SOC_NAMES)
+    names_its_chips = any(mark.args[0] == "chip" for mark in metafunc.definition.iter_markers("parametrize"))
     if "dtype" in metafunc.fixturenames:
         pairs = [(chip, dtype) for chip in chips for dtype in rig.FLOATS if (chip, dtype) != ("310P", torch.bfloat16)]
         metafunc.parametrize(("chip", "dtype"), pairs, indirect=["chip"], ids=str)
-    elif "chip" in metafunc.fixturenames:
+    elif "chip" in metafunc.fixturenames and not names_its_chips:
         metafunc.parametrize("chip", chips, indirect=True)
 
 

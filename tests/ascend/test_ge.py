@@ -21,7 +21,9 @@ from sd_npu.patching.session import Session, Setup
 from tests import models, operators
 from tests.ascend.rig import engine
 from tests.blocks import HomeMadeBlock, inputs_for
+from tests.docs import examples
 from tests.loras import make_lora
+from tests.marks import slow
 from tests.models import accelerate, make_inputs, make_model, run, summary
 from tests.operators import noise
 
@@ -144,7 +146,7 @@ class TestInTheRig:
             assert len(caught) == 1
 
     def test_an_operator_with_no_converter_is_named_with_its_line_and_can_be_given_one(self):
-        @torch.library.custom_op("test_ge::twice", mutates_args=())
+        @torch.library.custom_op("mine::twice", mutates_args=())
         def twice(x: torch.Tensor) -> torch.Tensor:
             return 2 * x
 
@@ -160,12 +162,10 @@ class TestInTheRig:
         here = re.escape(__file__)
         with pytest.raises(sd_npu.UnsupportedError, match=rf"aten.kthvalue.default \(from {here}:\d+: return torch.k"):
             sd_npu.compile(with_a_stub, graph="ge")(x)
-        with pytest.raises(sd_npu.UnsupportedError, match=r"no converter for test_ge.twice.*return twice\(x\) \+ 1"):
+        with pytest.raises(sd_npu.UnsupportedError, match=r"no converter for mine.twice.*return twice\(x\) \+ 1"):
             sd_npu.compile(function, graph="ge")(x)
         assert engine.loaded == []
-        sd_npu.register_converter(torch.ops.test_ge.twice)(
-            lambda x: torchair.ge.custom_op("Add", inputs={"x1": x, "x2": x}, outputs=["y"])
-        )
+        exec(*examples("docs/ascend.md"), {"sd_npu": sd_npu, "torch": torch, "torchair": torchair})
         models.assert_same(sd_npu.compile(function, graph="ge")(x), function(x))
 
     def test_a_users_converter_wins_over_the_vendors_and_gets_its_own_cache_entry(self, monkeypatch):
@@ -275,6 +275,7 @@ def at_real_width(kind, dtype):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("kind", REAL_WIDTH)
+@pytest.mark.parametrize("chip", ["A2", *slow("A3", "950"), "310P"], indirect=True)
 @torch.no_grad()
 def test_every_block_lowers_at_real_width_as_one_graph(chip, kind):
     block, inputs = at_real_width(kind, torch.half if chip == "310P" else torch.bfloat16)

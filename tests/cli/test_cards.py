@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests import commands
 from tests.commands import QUICK, assert_refused
+from tests.marks import slow
 from tests.ranks import free_port
 
 pytestmark = pytest.mark.cpu_only
@@ -26,7 +27,7 @@ def test_two_ranks_draw_what_one_does_and_one_of_them_speaks(tmp_path):
     assert Image.open(tmp_path / "out.png").size == (64, 64)
 
 
-@pytest.mark.parametrize("victim", ["the launcher", pytest.param("a rank", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["the launcher", *slow("a rank")])
 def test_no_process_is_left_behind(tmp_path, victim):
     line = [sys.executable, "-m", "sd_npu", *DRAW, "--cards", "2", "--steps", "1000"]
     launcher = psutil.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True)

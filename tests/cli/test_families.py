@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from tests import commands, saved_pipelines
-from tests.cli.test_pictures import CLEAN, VARIANTS
 from tests.commands import QUICK, assert_refused, json_of
+from tests.generation.test_pictures import CLEAN, VARIANTS
 
 SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
 
@@ -111,7 +111,7 @@ def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command
     index = json.loads((edit / "model_index.json").read_text())
     index |= {"_class_name": "QwenImageEditPipeline", "processor": ["transformers", "Qwen2VLProcessor"]}
     (edit / "model_index.json").write_text(json.dumps(index))
-    monkeypatch.setattr("sd_npu.cli.loading.find_spec", lambda name: None)
+    monkeypatch.setattr("sd_npu.generation.loading.find_spec", lambda name: None)
     assert_refused(command("generate", "make it snow", "--model", edit, "--image", photo), "needs torchvision")
 
 
@@ -120,7 +120,7 @@ def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command
     [pytest.param("wan", {"host sync"}, marks=pytest.mark.slow), ("qwen-image", {"host sync", "complex"})],
 )
 def test_audit(folder, name, kinds):
-    result = json_of(commands.command("audit", folder(name), "--size", 32, "--json"))
+    result = json_of(commands.forked_command("audit", folder(name), "--size", 32, "--json"))
     assert result["complete"], result["not_checked"]
     assert {problem["kind"] for problem in result["problems"]} == kinds
     assert "aten.conv3d.default" in {operator["name"] for operator in result["operators"]}

@@ -11,6 +11,7 @@ import sd_npu
 from sd_npu.devices.choice import pick_dtype
 from sd_npu.ops import cpu
 from tests import models
+from tests.marks import slow
 from tests.models import accelerate, assert_differs, assert_same, make_inputs, make_model, make_pair, run, summary
 
 pytestmark = pytest.mark.inductor
@@ -45,7 +46,7 @@ def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device
 
 
 @pytest.mark.codegen
-@pytest.mark.parametrize("family", ["flux", pytest.param("sd3.5", marks=pytest.mark.slow), "qwen-image", "wan"])
+@pytest.mark.parametrize("family", [*slow("flux", "sd3.5"), "qwen-image", "wan"])
 def test_compiled_blocks_in_a_half_type(family):
     fewer = {"num_layers": 2} if family == "sd3.5" else {}  # its first and its last block hold all that the rest do
     stock = models.make_harsh(make_model(family, **fewer)).bfloat16()
@@ -95,7 +96,7 @@ def test_outputs_are_not_overwritten_by_later_calls():
     assert [torch.equal(*pair) for pair in kept] == [True] * 3
 
 
-@pytest.mark.parametrize("family", ["flux", pytest.param("sd3.5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["flux", *slow("sd3.5")])
 def test_the_whole_model_is_one_graph(family):
     pipe = models.make_pipeline(family)
     want = models.denoise(pipe)

@@ -15,6 +15,7 @@ from PIL import Image
 
 from sd_npu.errors import Error
 from tests import saved_pipelines
+from tests.docs import examples
 
 QUICK = {"compile": "off", "steps": 2, "width": 32, "height": 32}
 HOSTILE = "');import os#\"\\\n<img src=x onerror=alert(1)> 红色 {0}"
@@ -24,8 +25,8 @@ HOSTILE = "');import os#\"\\\n<img src=x onerror=alert(1)> 红色 {0}"
 def connect(tmp_path):
     clients = []
     yield lambda server: clients.append(Client(server.address, verbose=False, download_files=tmp_path)) or clients[-1]
-    for client in clients:
-        client.close()
+    with ThreadPoolExecutor(8) as pool:  # each waits for a second
+        list(pool.map(Client.close, clients))
 
 
 def compare(client, **fields):
@@ -82,7 +83,18 @@ def test_the_python_draws_the_same_and_a_prompt_stays_text(toy, connect, tmp_pat
 
 
 @pytest.mark.inductor
-def test_stock_and_another_cache_preset_cost_no_second_compile(toy, connect):
+def test_the_manuals_example(toy, no_inductor, capsys):
+    (code,) = examples("docs/demo.md")
+    exec(
+        code.replace("http://127.0.0.1:7860/", toy.address).replace("steps=", "width=32, height=32, steps="),
+        names := {},
+    )
+    names["client"].close()
+    assert float(capsys.readouterr().out.split()[-1]) > 15
+
+
+@pytest.mark.inductor
+def test_stock_and_another_cache_preset_cost_no_second_compile(toy, connect, no_inductor):
     client, fields = connect(toy), {"compile": "blocks", "quantize": "int8"}
     first, second = (compare(client, **fields, cache=cache)[2] for cache in ("off", "fast"))
     assert first["sd_npu"]["warm_up_s"] > 0
@@ -103,6 +115,7 @@ def test_what_is_past_a_limit_is_refused(toy, connect):
         ({"guidance": "3"}, "guidance must be"),
         ({"prompt": "x" * 2001}, "at most 2000 characters"),
         ({"prompt": ["a", "b"]}, "must be text"),
+        ({"prompt": handle_file(f"{toy.address}favicon.ico")}, "URLs are not read"),
         ({"graph": "ge"}, "no Ascend NPU"),
         ({"graph": "inductor"}, "needs compile"),
         ({"cache": "<b>"}, "&lt;b&gt;"),

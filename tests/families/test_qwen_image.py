@@ -5,6 +5,7 @@ import torch
 
 import sd_npu
 from tests import models
+from tests.marks import slow
 from tests.models import accelerate, assert_differs, assert_same, make_inputs, make_model, make_pair, run, summary
 
 
@@ -37,7 +38,7 @@ def test_sizes_with_as_many_tokens_do_not_share_tables():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("compile", ["blocks", pytest.param("model", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compile", ["blocks", *slow("model")])
 def test_prompts_of_any_length_cost_two_compiles(compile):
     stock = make_model("qwen-image", num_layers=1 if compile == "model" else 2)
     model = accelerate(copy.deepcopy(stock), compile=compile)

@@ -8,9 +8,9 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
-from sd_npu.cli.pictures import encode, read_picture
 
 import sd_npu
+from sd_npu.generation.pictures import encode, read_picture
 
 # Blocks of flat colour, which JPEG keeps, and no symmetry, so that a wrong turn shows.
 PIXELS = np.kron(np.random.default_rng(0).integers(0, 256, (3, 4, 3)), np.ones((16, 16, 1))).astype(np.uint8)

@@ -17,6 +17,7 @@ from sd_npu.parallel import cost
 from sd_npu.parallel.shards import Split
 from tests import models, pipelines
 from tests.loras import make_lora
+from tests.marks import slow
 from tests.models import (
     STEADY,
     accelerate,
@@ -44,7 +45,9 @@ def assert_split(target):
 
 
 @pytest.mark.parametrize(
-    "layout", [Parallel(3), Parallel(ring=3), Parallel(2, 2), Parallel(ring=2, batch=2), Parallel(batch=3)], ids=str
+    "layout",
+    [Parallel(3), Parallel(ring=3), Parallel(2, 2), *slow(Parallel(ring=2, batch=2)), Parallel(batch=3)],
+    ids=str,
 )
 def test_any_tokens_text_length_heads_and_batch(layout):
     """Two heads; and sizes that divide, that do not, and that leave a rank nothing but padding."""
@@ -184,7 +187,7 @@ def test_a_branch_that_fails_on_one_rank_ends_the_request_on_all():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("layout", [Parallel(2), pytest.param(Parallel(2, 2), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("layout", [Parallel(2), *slow(Parallel(2, 2))], ids=str)
 def test_with_everything_else(layout):
     def draw(**options):
         pipe = make_pipeline("flux", transformer=make_model("flux", num_layers=0))

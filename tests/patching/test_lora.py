@@ -59,7 +59,7 @@ def load(seed, name, **options):
         pytest.param("flux", "blocks", marks=pytest.mark.inductor),
     ],
 )
-def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after):
+def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after, no_inductor):
     stages = [
         (load(1, "a"), {}, True),
         (lambda pipe: pipe.set_adapters("a", 0.5), {}, True),
