@@ -27,10 +27,9 @@ def main(
     request = {"width": width, "height": height, "num_frames": frames, "num_inference_steps": steps}
     # Every rank makes the same call, with the same seed.
     video = pipe(prompt, **request, generator=torch.Generator().manual_seed(0)).frames[0]
-    if torch.distributed.get_rank() == 0:
+    if os.environ["RANK"] == "0":
         export_to_video(video, "out.mp4", fps=16)
         print(sd_npu.report(pipe))
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -46,4 +46,6 @@ def require_frames(frames: int, multiple: int | None) -> None:
         raise OptionError("--frames is for video models")
     if frames % multiple != 1 % multiple:
         nearest = round((frames - 1) / multiple) * multiple + 1
-        raise OptionError(f"bad --frames {frames}: this model needs a multiple of {multiple}, plus 1; try {nearest}")
+        raise OptionError(
+            f"cannot draw {frames} frames: this model needs a multiple of {multiple}, plus 1; try {nearest}"
+        )

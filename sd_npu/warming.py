@@ -10,14 +10,18 @@ from .errors import OptionError
 from .patching.report import Report, build_report
 from .sizes import Size, to_sizes
 
-_STEPS = 2  # a scheduler may hand the second step another dtype or layout than the first
+WARM_UP_STEPS = 2  # a scheduler may hand the second step another dtype or layout than the first
 
 
 def request_for(pipe: Any, size: tuple[int, int], request: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a short run that decodes nothing and leaves the global random state alone."""
     if not hasattr(pipe, "components") or not callable(pipe):
         raise OptionError(f"expected a diffusers pipeline, not a {type(pipe).__name__}")
-    defaults = {"num_inference_steps": _STEPS, "output_type": "latent", "generator": torch.Generator().manual_seed(0)}
+    defaults = {
+        "num_inference_steps": WARM_UP_STEPS,
+        "output_type": "latent",
+        "generator": torch.Generator().manual_seed(0),
+    }
     defaults |= {} if "prompt_embeds" in request else {"prompt": ""}
     accepted = inspect.signature(pipe.__call__).parameters
     defaults = {name: value for name, value in defaults.items() if name in accepted}

@@ -45,10 +45,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_export.py")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would walk through all that was imported
-
-
 def pytest_terminal_summary(terminalreporter):
     if not IN_RIG and models.DEVICE.type != "npu":
         terminalreporter.write_line("tests/ascend runs in a process of its own: make test-ascend")
@@ -61,6 +57,13 @@ def pytest_runtest_setup(item):
         pytest.skip("Inductor is not used on an NPU")
     if item.get_closest_marker("cpu_only") and models.DEVICE.type != "cpu":
         pytest.skip("runs with --device cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Or each would walk through all that was imported and compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

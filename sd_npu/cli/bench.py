@@ -112,9 +112,10 @@ def bench(
         from ..diagnostics import bench_ranks, workloads
         from ..diagnostics.bench import run_benchmark
         from ..generation import loading
+        from ..generation.source import ModelSource
 
         where, precision = loading.placement(device, dtype, options)
-        source = None if name is None else loading.ModelSource.inspect(name, hub)
+        source = None if name is None else ModelSource.inspect(name, hub)
         family = family or "flux"
         pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
         frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None

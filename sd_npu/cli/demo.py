@@ -12,9 +12,8 @@ from typing import Annotated
 
 import typer
 
-from ..assets import tiny_flux_path
 from ..errors import OptionError, UnsupportedError
-from ..generation.hubs import fetch_lora, local_or_hub
+from ..generation.hubs import fetch_lora, local_or_hub, model_or_toy
 from ..options import Options
 from ..sizes import MAX_SIDE
 from . import flags
@@ -41,6 +40,7 @@ def demo(
     max_size: Annotated[int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side, in pixels.")] = None,
     max_queue: Annotated[int, typer.Option(min=1, max=1000, help="Requests that may run or wait.")] = 16,
     offload: flags.Offload = False,
+    tile_vae: flags.TileVae = False,
     lora: flags.Lora = None,
     lora_scale: flags.LoraScale = 1.0,
     device: flags.Device = "auto",
@@ -53,8 +53,8 @@ def demo(
     if not math.isfinite(lora_scale):
         raise OptionError("--lora-scale must be a finite number")
     if not find_spec("gradio"):
-        raise UnsupportedError("the demo needs Gradio: pip install 'gradio>=6'")
-    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+        raise UnsupportedError("the demo needs the extra of that name, or: pip install 'gradio>=6.34,<7'")
+    name = model_or_toy(model)
     lora = lora and local_or_hub(lora, "LoRA")
     if not _listens_on_loopback(host, port) and auth is None:
         warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
@@ -68,13 +68,17 @@ def demo(
         from ..demo.snippet import Loaded
         from ..demo.studio import Studio
         from ..generation import loading
+        from ..generation.source import ModelSource
 
         where, precision = loading.placement(device, dtype, Options())
-        source = loading.ModelSource.inspect(name, hub, with_picture=image)
-        lora = lora and fetch_lora(lora, hub)
-        studio = Studio(loading.ready_pipeline(source, where, precision, lora, lora_scale, offload), where, max_queue)
+        source = ModelSource.inspect(name, hub, with_picture=image)
+        form = Form(source, where, precision, max_size)
+        lora = lora and fetch_lora(lora, hub)  # the code that visitors are shown names the folder
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
+        if tile_vae:
+            pipe.vae.enable_tiling()
         bars.advance(task)
-    form, loaded = Form(source, where, precision, max_size), Loaded(where, precision, lora, lora_scale, offload)
+    studio, loaded = Studio(pipe, where, max_queue), Loaded(where, precision, lora, lora_scale, offload, tile_vae)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         serving(form, loaded, studio, host, port, (user, password) if auth else None) as address,

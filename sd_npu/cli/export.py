@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE
 from ..errors import OptionError
-from ..generation.hubs import local_or_hub
+from ..generation.hubs import model_or_toy
 from ..options import Options
 from ..sizes import require_frames, require_multiple, to_sizes
 from . import flags
@@ -54,7 +54,7 @@ def export(
     if model is not None and is_callable == bool(size):
         raise OptionError("a pipeline needs --size, and module:callable brings its own example in place of it")
     sizes = to_sizes(size or [TINY_FLUX_SIZE])
-    name = str(tiny_flux_path()) if model is None else model if is_callable else local_or_hub(model, "model")
+    name = str(model) if is_callable else model_or_toy(model)
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -62,6 +62,7 @@ def export(
         from ..diagnostics.examples import load_example
         from ..exporting.saving import export as save
         from ..generation import loading
+        from ..generation.source import ModelSource
 
         example: dict[str, Any] = {"sizes": sizes}
         if is_callable:
@@ -72,7 +73,7 @@ def export(
         else:
             options = Options(graph="ge" if format == "air" else "auto", kernels=kernels)
             where, precision = loading.placement(device, dtype, options)
-            source = loading.ModelSource.inspect(name, hub)
+            source = ModelSource.inspect(name, hub)
             for pixels in sizes:
                 require_multiple(pixels, source.pixels_per_token)
             if frames is not None:

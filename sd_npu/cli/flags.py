@@ -25,6 +25,8 @@ Picture = Annotated[Path | None, typer.Option(help="A picture to edit, to redraw
 Frames = Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")]
 Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")]
+Strength = Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")]
+TileVae = Annotated[bool, typer.Option("--tile-vae", help="Decode in tiles, which take less memory.")]
 Lora = Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")]
 LoraScale = Annotated[float, typer.Option(help="The LoRA's strength.")]
 Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]

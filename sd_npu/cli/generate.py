@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
-from ..generation.hubs import local_or_hub
-from ..generation.pictures import STILLS, VIDEOS, encode, read_picture
+from ..generation.hubs import local_or_hub, model_or_toy
+from ..generation.pictures import FPS, STILLS, VIDEOS, encode, read_picture
 from ..options import Options
 from ..sizes import to_size
 from . import flags
@@ -31,9 +31,9 @@ def generate(
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
-    strength: Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")] = None,
+    strength: flags.Strength = None,
     frames: flags.Frames = None,
-    fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = 16,
+    fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = FPS,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
     lora: flags.Lora = None,
@@ -52,19 +52,19 @@ def generate(
     quantize: flags.Quantize = None,
     offload_modulation: flags.OffloadModulation = False,
     cards: flags.Cards = None,
-    tile_vae: Annotated[bool, typer.Option("--tile-vae", help="Decode in tiles, which the cards share.")] = False,
+    tile_vae: flags.TileVae = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     options = flags.to_options(compile, graph, kernels, gelu, verify, **features)
-    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None and image is None else None
+    pixels = None if size is None else to_size(size)
     if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
         raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
     if exported is not None and (lora or options != Options(verify=verify)):
         raise OptionError(
             "an export is compiled already: it takes no --lora, and no option of acceleration but --verify"
         )
-    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+    name = model_or_toy(model)
     lora = lora and local_or_hub(lora, "LoRA")
     output = output and output.expanduser()
     if is_first():
@@ -85,19 +85,19 @@ def generate(
         from ..generation import loading
         from ..generation.drawing import draw, side_by_side
         from ..generation.request import build_request
+        from ..generation.source import ModelSource
 
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
-        source = loading.ModelSource.inspect(name, hub, with_picture=picture is not None)
+        source = ModelSource.inspect(name, hub, with_picture=picture is not None)
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
         sheet = output.with_stem(f"{output.stem}.compare")
         for path in ((output, sheet) if compare else (output,)) if is_first() else ():
             check_writable(path, (*VIDEOS, *(STILLS if frames == 1 else ())) if is_video else STILLS)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
-        area = math.prod(TINY_FLUX_SIZE) if model is None else None
         request = build_request(
-            source, pixels, picture, area, prompt=prompt, strength=strength, num_frames=frames, **settings
+            source, pixels, picture, prompt=prompt, strength=strength, num_frames=frames, **settings
         )
         if exported is not None:
             manifest.read(exported.expanduser())

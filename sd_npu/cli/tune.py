@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE, tiny_flux_path
+from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
-from ..generation.hubs import local_or_hub
+from ..generation.hubs import local_or_hub, model_or_toy
 from ..generation.pictures import read_picture
 from ..sizes import to_size
 from . import flags
@@ -28,6 +28,7 @@ def tune(
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
+    strength: flags.Strength = None,
     frames: flags.Frames = None,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
@@ -44,11 +45,11 @@ def tune(
 ) -> None:
     """Measure the speed and the quality of each cache preset, with and without int8, on your own model and prompts."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
-    pixels = to_size(size) if size is not None else TINY_FLUX_SIZE if model is None else None
-    if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0))):
-        raise OptionError("--min-psnr, --guidance and --lora-scale must be finite numbers")
+    pixels = None if size is None else to_size(size)
+    if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0, strength or 0))):
+        raise OptionError("--min-psnr, --guidance, --strength and --lora-scale must be finite numbers")
     lines = read_lines(prompts)
-    name = str(tiny_flux_path()) if model is None else local_or_hub(model, "model")
+    name = model_or_toy(model)
     lora = lora and local_or_hub(lora, "LoRA")
     check_writable(output := output.expanduser(), (".png",))
     check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
@@ -61,12 +62,13 @@ def tune(
         from ..diagnostics.tune import SETTINGS, fastest_above, run_trials
         from ..generation import loading
         from ..generation.request import build_request
+        from ..generation.source import ModelSource
         from . import charts
 
         where, precision = loading.placement(device, dtype, options)
-        source = loading.ModelSource.inspect(name, hub, with_picture=picture is not None)
+        source = ModelSource.inspect(name, hub, with_picture=picture is not None)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
-        request = build_request(source, pixels, picture, None, num_frames=frames, **settings)
+        request = build_request(source, pixels, picture, strength=strength, num_frames=frames, **settings)
         pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
         bars.update(task, total=(len(SETTINGS) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(

@@ -8,13 +8,12 @@ from typing import Any, get_args
 import torch
 from PIL import Image
 
-from ..assets import TINY_FLUX_SIZE, tiny_flux_path
 from ..compiler.runners import Runner
 from ..devices import ascend
 from ..errors import OptionError, UnsupportedError
-from ..generation.loading import ModelSource
 from ..generation.pictures import read_picture
 from ..generation.request import build_request
+from ..generation.source import ModelSource
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
 
@@ -61,12 +60,12 @@ class Form:
 
     def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype, max_side: int | None) -> None:
         self.source, self.obstacles = source, _obstacles(source, device, dtype)
-        self.is_toy, self.is_video = source.configs == tiny_flux_path(), source.frames_per_token is not None
+        self.is_toy, self.is_video = source.is_toy, source.frames_per_token is not None
         step = source.pixels_per_token
         self.max_side = max(
             step, (max_side or (256 if self.is_toy else 1280 if self.is_video else 2048)) // step * step
         )
-        size = TINY_FLUX_SIZE if self.is_toy else (832, 480) if self.is_video else (1024, 1024)
+        size = source.default_size
         own = source.arguments
         # Without guidance built in, as in schnell and the toy, the scale can only mean a second pass.
         self._guides_in_two_passes = "true_cfg_scale" in own and not source.transformer_config.get("guidance_embeds")
@@ -93,6 +92,7 @@ class Form:
             "frames": (1, MAX_FRAMES, source.frames_per_token or 1),
             "strength": (0.05, 1, 0.05),
         }
+        self.read(self.defaults, None, is_for_code=True)  # refuses a pipeline that the page cannot drive
 
     def _number(self, name: str, value: Any) -> Any:
         least, most, step = self.ranges[name]
@@ -128,7 +128,6 @@ class Form:
             self.source,
             (numbers["width"], numbers["height"]),
             picture,
-            None,
             prompt=prompt.encode(errors="replace").decode(),  # half a surrogate pair would stop a tokenizer
             negative_prompt=" " if self._guides_in_two_passes and numbers["guidance"] > 1 else None,
             num_inference_steps=numbers["steps"],

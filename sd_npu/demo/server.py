@@ -8,25 +8,23 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder
-from gradio_client.utils import is_file_obj, traverse
 
-from ..devices.choice import device_name
+from ..devices.choice import device_name, dtype_name
 from ..diagnostics.doctor.findings import probe
 from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
-from ..errors import Error, OptionError, one_line
+from ..errors import Error, one_line
 from ..generation.drawing import side_by_side
-from ..generation.pictures import encode
+from ..generation.pictures import FPS, encode
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
+from .guards import NO_RELAY, as_messages, refuse_all_but_uploads, uploaded
 from .page import lay_out
-from .snippet import FPS, Loaded, snippet
+from .snippet import Loaded, snippet
 from .studio import Comparison, Job, StoppedError, Studio
 
 _FILES_KEPT_S = 3600
@@ -35,36 +33,6 @@ _FONTS: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace"
 _DISABLE = """<script>new MutationObserver(() => %s.forEach((selector) =>
   document.querySelector(selector)?.toggleAttribute("disabled", true)
 )).observe(document, {childList: true, subtree: true})</script>"""
-
-
-@contextmanager
-def _as_messages() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:  # Gradio shows a message as HTML
-        raise gr.Error(escape(str(error), quote=False), title="Refused", print_exception=False) from None
-
-
-def _uploaded(payload: Any) -> Path | None:
-    if payload is None:
-        return None
-    name = payload.get("path") if isinstance(payload, dict) else None
-    path = Path(name).resolve() if isinstance(name, str) and "\0" not in name else None
-    if path is None or not path.is_relative_to(Path(get_upload_folder()).resolve()):
-        raise OptionError("the picture must be uploaded: paths and URLs are not read")
-    return path
-
-
-def _refuse_all_but_uploads(app: gr.Blocks) -> None:
-    """Gradio would fetch any public URL that is given as a file, in any field and before any code of ours runs."""
-    preprocess = app.preprocess_data
-
-    async def guarded(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
-        with _as_messages():
-            traverse(inputs, _uploaded, is_file_obj)
-        return await preprocess(handler, inputs, *rest, **options)
-
-    app.preprocess_data = guarded
 
 
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +51,7 @@ def _video_file(comparison: Comparison, player: gr.Video) -> str:
         return str(player.move_resource_to_block_cache(file.name))
 
 
-async def _outcome(studio: Studio, job: Job) -> Comparison | None:
+async def _outcome(studio: Studio, job: Job) -> Any:
     """None if it was stopped."""
     progress = gr.Progress()
     try:
@@ -97,7 +65,7 @@ async def _outcome(studio: Studio, job: Job) -> Comparison | None:
 
 
 def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
-    measured_on = f"{device_name(loaded.device)} in {str(loaded.dtype).removeprefix('torch.')}"
+    measured_on = f"{device_name(loaded.device)} in {dtype_name(loaded.dtype)}"
     names = list(form.defaults)
 
     def present(comparison: Comparison) -> tuple[Any, ...]:
@@ -111,12 +79,12 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
 
     async def compare(request: gr.Request, *values: Any) -> Any:
         given = dict(zip(names, values, strict=True))
-        with _as_messages():
-            order = await asyncio.to_thread(form.read, given, _uploaded(given.get("picture")))
-            comparison = await _outcome(studio, studio.submit(order, request.session_hash))
-        if comparison is None:
+        with as_messages():
+            order = await asyncio.to_thread(form.read, given, uploaded(given.get("picture")))
+            shown = await _outcome(studio, studio.submit(order, request.session_hash, present))
+        if shown is None:
             raise gr.Error("The request was stopped.", title="Stopped", duration=4, print_exception=False)
-        return await asyncio.to_thread(present, comparison)
+        return shown
 
     def python(*values: Any) -> str:
         given = dict(zip(names, values, strict=True))
@@ -148,7 +116,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         page.stop.click(stop, **quietly)
         app.unload(stop)
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
-    _refuse_all_but_uploads(app)
+    refuse_all_but_uploads(app)
     return app.queue(max_size=4 * studio.max_queue + 16)
 
 
@@ -173,6 +141,8 @@ def serving(
             ssr_mode=False,
             mcp_server=False,
             enable_monitoring=False,
+            run_history=False,
+            app_kwargs={"middleware": [NO_RELAY]},
             max_file_size=MAX_UPLOAD_MB * 10**6,
             max_threads=studio.max_queue + 24,
             prevent_thread_lock=True,

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..generation.pictures import FPS
 from .form import Form, Order
-
-FPS = 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class Loaded:
     lora: str | None = None
     lora_scale: float = 1.0
     offload: bool = False
+    tile_vae: bool = False
 
 
 def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str:
@@ -42,6 +42,7 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
         lines.append(f"pipe.load_lora_weights({loaded.lora!r}, adapter_name='lora')")
         lines.append(f"pipe.set_adapters('lora', {loaded.lora_scale!r})")
     lines.append(f"pipe.{'enable_model_cpu_offload(device=' if loaded.offload else 'to('}{str(loaded.device)!r})")
+    lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
     lines += [order.options.as_call().replace('"', "'"), "result = pipe("]
     lines += [f"    {name}={value}," for name, value in request.items()]
     lines += [f"    generator=torch.Generator().manual_seed({order.seed}),", ")"]

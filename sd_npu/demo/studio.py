@@ -20,9 +20,9 @@ from ..options import Options
 from ..patching.report import Report
 from ..patching.switches import stock_meanwhile, switch_cache
 from ..patching.targets import named_modules
+from ..warming import WARM_UP_STEPS
 from .form import Order
 
-_WARM_UP_STEPS = 2
 _NO_MEMORY = ("out of memory", "allocate memory")
 
 
@@ -49,10 +49,11 @@ class Comparison:
 class Job:
     order: Order
     visitor: str | None
+    present: Callable[[Comparison], Any]
     stage: str | None = None  # None while it waits
     done: float = 0.0  # of the stage
     is_stopped: bool = False
-    result: "Future[Comparison]" = field(default_factory=Future)
+    result: "Future[Any]" = field(default_factory=Future)
 
     def advance(self, stage: str, steps: int = 0, of: int = 1) -> None:
         if self.is_stopped:
@@ -75,11 +76,12 @@ class Studio:
         self._options: Options | None = None  # of the pipeline now, but for the cache
         self._warm: dict[str, set[tuple[Any, ...]]] = {"Stock": set(), "sd_npu": set()}
 
-    def submit(self, order: Order, visitor: str | None) -> Job:
+    def submit(self, order: Order, visitor: str | None, present: Callable[[Comparison], Any]) -> Job:
+        """The result is what `present` returns. That is part of the turn, or it would disturb the next one's timing."""
         with self._lock:
             if len(self._jobs) >= self.max_queue:
                 raise Error(f"the queue is full, at {self.max_queue} requests: try again in a moment")
-            self._jobs.append(job := Job(order, visitor))
+            self._jobs.append(job := Job(order, visitor, present))
             job.result = self._worker.submit(self._serve, job)
         job.result.add_done_callback(lambda _: self._jobs.remove(job))
         return job
@@ -101,9 +103,11 @@ class Studio:
         self.stop(lambda _: True)
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _serve(self, job: Job) -> Comparison:
+    def _serve(self, job: Job) -> Any:
         try:
-            return self._compare(job)
+            comparison = self._compare(job)
+            job.advance("Comparing")
+            return job.present(comparison)
         except StoppedError as error:
             failure: Error = StoppedError(str(error))
         except Exception as error:
@@ -117,6 +121,8 @@ class Studio:
                 failure = Error(f"{type(error).__name__}: {one_line(error)}")
         # Out here the traceback, which held the request's tensors, is gone.
         self.pipe.maybe_free_model_hooks()
+        if hasattr(self.pipe.vae, "clear_cache"):  # a video VAE keeps the frames that it had got to
+            self.pipe.vae.clear_cache()
         gc.collect()
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
@@ -128,8 +134,12 @@ class Studio:
             self._options = None
             self._warm["sd_npu"].clear()
             restore(self.pipe)
+        job.advance("Stock: getting ready")
         with stock_meanwhile(self.pipe):
             stock = self._run(job, "Stock", "warming up")
+            job.advance("sd_npu: getting ready")
+        if options.graph == "aclgraph" and options.quantize:  # the weights have moved, so it captures again
+            self._warm["sd_npu"].clear()
         if self._options is None:
             accelerate(self.pipe, **vars(options))
             self._options = options
@@ -146,7 +156,7 @@ class Studio:
 
         if _shapes(request) not in self._warm[label]:
             start, whole = time.perf_counter(), {"strength": 1.0} if "strength" in request else {}
-            run(f"{label}: {warming}", num_inference_steps=_WARM_UP_STEPS, **whole)
+            run(f"{label}: {warming}", num_inference_steps=WARM_UP_STEPS, **whole)
             warm_up_s = time.perf_counter() - start
             self._warm[label].add(_shapes(request))
         drawings: list[Drawing] = []

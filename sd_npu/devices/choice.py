@@ -43,3 +43,7 @@ def device_name(device: torch.device) -> str:
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,1 +1,1 @@
-"""Measurements: the benchmark and image metrics."""
+"""The benchmark, the tuner, the doctor and the audit."""

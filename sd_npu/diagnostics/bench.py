@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import __version__
 from ..api import accelerate, report
-from ..devices.choice import device_name
+from ..devices.choice import device_name, dtype_name
 from ..errors import one_line
 from ..families.vae import VAES
 from ..ops.reference import Kernels
@@ -165,7 +165,7 @@ def run_benchmark(
         "format_version": 1,
         "measured_on": device_name(device),
         "versions": {"sd_npu": __version__, "torch": torch.__version__, "diffusers": version("diffusers")},
-        "dtype": str(weight.dtype).removeprefix("torch."),
+        "dtype": dtype_name(weight.dtype),
         "rounds": rounds,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
         "matmul_flops": None if is_vae else counter.flops,

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 
 from ..api import accelerate, report
-from ..devices.choice import device_name
+from ..devices.choice import device_name, dtype_name
 from ..errors import one_line
 from ..options import Options
 from ..parallel.mesh import largest
@@ -82,7 +82,7 @@ def run_benchmark(
     return {
         "format_version": 1,
         "measured_on": f"{dist.get_world_size()} ranks of {device_name(model.device)}",
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(model.dtype),
         "rounds": rounds,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
         "matmul_flops": None,

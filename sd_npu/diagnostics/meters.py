@@ -41,6 +41,7 @@ def peak_bytes_of(run: Callable[[], Any], device: torch.device) -> int | None:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _resident_peak()
     except (AttributeError, IndexError, OSError, TypeError):
+        run()
         return None
     run()
     return _resident_peak() - before

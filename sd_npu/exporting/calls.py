@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from ..compiler import aten
+from ..devices.choice import dtype_name
 from ..errors import ExportError
 from ..families.deferred import resolved
 from ..patching.hooks import hookless_twin
@@ -20,7 +21,7 @@ _ARGUMENT = "argument "
 
 
 def _described(x: Tensor) -> str:
-    return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)} on {x.device.type}"
+    return f"{dtype_name(x.dtype)} {list(x.shape)} on {x.device.type}"
 
 
 def _is_plain(value: Any) -> bool:

@@ -15,6 +15,7 @@ from ..compiler import aten
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..compiler.runners import Runner
 from ..devices.ascend import current_chip
+from ..devices.choice import dtype_name
 from ..errors import Error, ExportError, OptionError, UnsupportedError, one_line
 from ..ops.reference import Kernels
 from ..options import GeluChoice, KernelChoice, Options, check_choice
@@ -84,7 +85,7 @@ class _FusedCall:
         self.graph = aten.retrace(fused.graph, FusedInterpreter(fused, choose))
         self.entry: dict[str, Any] = {
             "module": name,
-            "dtype": str(setup.dtype).removeprefix("torch."),
+            "dtype": dtype_name(setup.dtype),
             "kernels": self.kernels.name,
             "fast_gelu": fast_gelu,
             "fusions": dict(fused.counts),

@@ -54,7 +54,7 @@ def draw(
     pixels = output.cpu().float().reshape(-1, *output.shape[-3:])
     total = time.perf_counter() - start
     if not pixels.isfinite().all():
-        raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, use --dtype bf16 or fp32")
+        raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
     return Drawing(pixels, total, steps, skipped)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
 
+from ..assets import tiny_flux_path
 from ..errors import Error, OptionError, UnsupportedError, one_line
 
 HubChoice = Literal["huggingface", "modelscope"]
@@ -27,6 +28,10 @@ def local_or_hub(name: str, what: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".safetensors"):
         raise OptionError(f"{what} {name!r} was not found: no such path, and a hub id looks like owner/name")
     return name
+
+
+def model_or_toy(name: str | None) -> str:
+    return str(tiny_flux_path()) if name is None else local_or_hub(name, "model")
 
 
 def _from_hugging_face(name: str, **options: Any) -> Path:
@@ -153,7 +158,10 @@ def fetch_weights(name: str, hub: HubChoice, configs: Path) -> Path:
 
 def fetch_lora(name: str, hub: HubChoice) -> str:
     """What `load_lora_weights` takes. It picks its one file from Hugging Face itself."""
-    if hub == "huggingface" or os.path.exists(name):
+    if os.path.exists(name):
+        return name
+    if hub == "huggingface":
+        _fetch(name, hub, ["README.md"], lambda _: None)  # a wrong name is then found before the model loads
         return name
     lacking = "it has no safetensors file"
     return str(_fetch(name, hub, ["*.safetensors"], lambda x: None if any(x.glob("*.safetensors")) else lacking))

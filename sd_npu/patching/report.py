@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..devices.choice import dtype_name
 from ..modulation.layer import HostModulation
 from ..parallel.vae import shares_tiles
 from ..quantize.layer import Int8Linear
@@ -123,7 +124,7 @@ def _description(ran: Route | FusedGraph | None) -> tuple[Any, ...]:
     """The fields of a BlockGroup after its kind and count."""
     if ran is None:
         return ()
-    dtype, gelu = str(ran.setup.dtype).removeprefix("torch."), "fast" if ran.fast_gelu else "exact"
+    dtype, gelu = dtype_name(ran.setup.dtype), "fast" if ran.fast_gelu else "exact"
     return str(ran.setup.device), dtype, ran.kernels.name, ran.runner or "none", gelu, ran.checked
 
 

@@ -102,6 +102,7 @@ class Session:
         self.routes: dict[Hashable, Route] = {}
         self._kernels: dict[Setup, Kernels] = {}
         self._warned: set[str] = set()
+        self._said_by_cache: set[str] = set()
         self.modulation = ModulationTables(self.note) if options.offload_modulation else None
         self.use_cache(options.cache)
         # On several ranks: for each route and each set of sizes, the modules that have passed the check.
@@ -121,10 +122,21 @@ class Session:
             return error if self.mesh is None else largest([error])[0]
 
     def use_cache(self, choice: CacheChoice | Cache | None) -> None:
-        """Nothing that was compiled or checked depends on it."""
+        """Nothing that was compiled or checked depends on it. What an earlier cache has reported goes with it."""
         self.options = replace(self.options, cache=choice)
         settings = self.options.cache_settings
-        self.cache = None if settings is None else StepCache(settings, self.fall_back, self.note, self._agree)
+        for messages in (self.fallbacks, self.notes):
+            messages[:] = [message for message in messages if message not in self._said_by_cache]
+
+        def fall_back(cause: str, message: str) -> None:
+            self._said_by_cache.add(message)
+            self.fall_back(cause, message)
+
+        def note(message: str) -> None:
+            self._said_by_cache.add(message)
+            self.note(message)
+
+        self.cache = None if settings is None else StepCache(settings, fall_back, note, self._agree)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A copied model keeps the options, and compiles and checks for itself."""

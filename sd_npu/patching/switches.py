@@ -1,4 +1,4 @@
-"""Changes to an accelerated pipeline that keep what it has compiled and checked. The tuner and the demo compare so."""
+"""For comparing settings on one pipeline, while it keeps what it has compiled and checked."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,16 +31,18 @@ def skipped_so_far(pipe: Any) -> int:
 
 @contextmanager
 def stock_meanwhile(pipe: Any) -> Iterator[None]:
+    """The weights must not be changed meanwhile."""
     modules = [module for _, module in named_modules(pipe)]
     patches = {module: patch for module in modules if (patch := patch_of(module))}
     layers: weights.Plan = {layer: type(layer) for layer in modules if isinstance(layer, StandInLinear)}
     coding = next((layer.coding for layer in layers if isinstance(layer, Int8Linear)), Coding())
+    parked = {layer: layer.parked() for layer in layers if isinstance(layer, Int8Linear)}  # sooner than encoding again
     weights.convert(dict.fromkeys(layers, nn.Linear))
     for module in patches:
         detach(module)
     try:
         yield
     finally:
-        weights.convert(layers, coding.with_activations, coding.kernels)
+        weights.convert(layers, coding.with_activations, coding.kernels, parked)
         for module, patch in patches.items():
             attach(module, patch)

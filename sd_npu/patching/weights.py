@@ -64,7 +64,7 @@ def plan_layers(modules: Iterable[nn.Module], blocks: Mapping[nn.Module, type[Fu
     return plan
 
 
-def _become(layer: Any, cls: type[nn.Linear]) -> None:
+def _become(layer: Any, cls: type[nn.Linear], encoded: Any = None) -> None:
     if type(layer) is cls:
         return
     if cls is nn.Linear:
@@ -77,7 +77,7 @@ def _become(layer: Any, cls: type[nn.Linear]) -> None:
         StandInLinear.take_weight(layer)
     hooks.change_class(layer, cls)
     if isinstance(layer, Int8Linear):
-        layer.start()
+        layer.start(encoded)
     hooks.relist_tensors(layer)
 
 
@@ -87,12 +87,14 @@ def _configure(layer: nn.Linear, with_activations: bool, kernels: KernelChoice) 
 
 
 @torch.no_grad()
-def convert(plan: Plan, with_activations: bool = True, kernels: KernelChoice = "auto") -> None:
+def convert(
+    plan: Plan, with_activations: bool = True, kernels: KernelChoice = "auto", parked: Mapping[Any, Any] | None = None
+) -> None:
     """A layer at a time, each giving up its device memory first. If that fails, all are as they were."""
     before = {layer: (type(layer), vars(layer).get("coding")) for layer in plan}
     try:
         for layer, cls in plan.items():
-            _become(layer, cls)
+            _become(layer, cls, (parked or {}).get(layer))
     except BaseException:
         for layer, (cls, coding) in before.items():
             _become(layer, cls)

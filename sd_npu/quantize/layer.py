@@ -44,14 +44,23 @@ class Int8Linear(StandInLinear):
     def fits(layer: nn.Linear) -> bool:
         return all(x % weights.MULTIPLE == 0 and x <= weights.MAX_WIDTH for x in layer.weight.shape)
 
-    def start(self) -> None:
+    def start(self, encoded: list[Tensor] | None = None) -> None:
+        """`encoded` is what `parked` gave for this very weight."""
         self.coding = Coding()
+        if encoded is not None:
+            self._keep(*(x.to(self.anchor.device) for x in encoded))
+            self.coding.revision = self.revision
+            return
         self._keep(
             self.anchor.new_empty(self.out_features, self.in_features, dtype=torch.int8),
             self.anchor.new_empty(self.out_features, dtype=torch.float32),
             weights.rotation_for(self.in_features).to(self.anchor),
         )
         self.refresh()
+
+    def parked(self) -> list[Tensor]:
+        self.refresh()
+        return [self._buffers[name].cpu() for name in _BUFFERS]  # type: ignore[union-attr]
 
     def _keep(self, *buffers: Tensor) -> None:
         # As Parameters: a captured graph copies every other input on each call.

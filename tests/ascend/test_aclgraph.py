@@ -13,6 +13,7 @@ import sd_npu
 from sd_npu.compiler.vendor import load_vendor
 from tests import models
 from tests.blocks import HomeMadeBlock, inputs_for
+from tests.marks import slow
 from tests.models import accelerate, make_inputs, make_model, run, summary
 from tests.operators import noise
 
@@ -28,7 +29,7 @@ def options(monkeypatch):
     return {"graph": "aclgraph", "graph_config": config}
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
+@pytest.mark.parametrize("family", ["flux", *slow("sd3.5", "qwen-image"), "wan"])
 def test_as_accurate_as_stock_at_several_sizes(family, options):
     stock = models.make_harsh(make_model(family, num_layers=2)).to(
         torch.bfloat16 if family == "qwen-image" else torch.half

@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import diffusers
 import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import sd_npu
+from sd_npu.generation.request import build_request
+from sd_npu.generation.source import ModelSource
 from tests import commands, saved_pipelines
 from tests.commands import QUICK, assert_refused, json_of
 from tests.generation.test_pictures import CLEAN, VARIANTS
@@ -111,7 +116,8 @@ def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command
     index = json.loads((edit / "model_index.json").read_text())
     index |= {"_class_name": "QwenImageEditPipeline", "processor": ["transformers", "Qwen2VLProcessor"]}
     (edit / "model_index.json").write_text(json.dumps(index))
-    monkeypatch.setattr("sd_npu.generation.loading.find_spec", lambda name: None)
+    shutil.copytree(edit / "tokenizer", edit / "processor")
+    monkeypatch.setattr("sd_npu.generation.source.find_spec", lambda name: None)
     assert_refused(command("generate", "make it snow", "--model", edit, "--image", photo), "needs torchvision")
 
 
@@ -124,3 +130,27 @@ def test_audit(folder, name, kinds):
     assert result["complete"], result["not_checked"]
     assert {problem["kind"] for problem in result["problems"]} == kinds
     assert "aten.conv3d.default" in {operator["name"] for operator in result["operators"]}
+
+
+def source_of(pipeline, family="Flux"):
+    toy = ModelSource.inspect(str(sd_npu.tiny_flux_path()), "huggingface")
+    return replace(toy, pipeline=pipeline, family=family)
+
+
+def test_kontext_draws_the_size_that_was_asked_for():
+    pipe = diffusers.FluxKontextPipeline.from_pretrained(sd_npu.tiny_flux_path())
+    request = build_request(source_of(type(pipe)), (48, 32), None, prompt="a red circle", num_inference_steps=1)
+    assert pipe(**request, max_sequence_length=8).images[0].size == (48, 32)
+
+
+@pytest.mark.parametrize("pipeline", ["FluxFillPipeline", "QwenImageLayeredPipeline"])
+def test_a_pipeline_that_no_flag_can_drive_is_refused(pipeline):
+    with pytest.raises(sd_npu.UnsupportedError, match=f"{pipeline} .* from Python"):
+        build_request(source_of(getattr(diffusers, pipeline)), None, CLEAN)
+
+
+def test_what_would_be_ignored_or_guessed_is_refused(command, tmp_path):
+    assert_refused(command("generate", "x", "--negative-prompt", "y", "--guidance", 1), "--guidance above 1")
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.safetensors").touch()
+    assert_refused(command("generate", "x", "--lora", tmp_path), "one of a.safetensors, b.safetensors")

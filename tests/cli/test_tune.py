@@ -34,7 +34,7 @@ def test_a_bad_prompt_file_ends_in_one_line(command, tmp_path, content, cause):
 def test_it_draws_both_pictures_and_prints_a_line_that_meets_the_floor(command, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
     flags = ("--steps", 8, "--size", 32, "--compile", "false", "--dtype", "fp32")
-    status, out, _ = command("tune", prompts, *flags, "--min-psnr", 90, "-o", "曲线.png")
+    status, out, _ = command("tune", prompts, *flags, "--min-psnr", 120, "-o", "曲线.png")
     assert (status, out.splitlines()[-1]) == (0, "sd_npu.accelerate(pipe, compile=False)")
     rows = [re.split(r"\s{2,}", line.strip())[0] for line in out.splitlines() if " dB  " in line]
     assert rows == ["no cache", *PRESETS, "int8", *(f"int8 + {name}" for name in PRESETS)]

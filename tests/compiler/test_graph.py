@@ -46,7 +46,7 @@ def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device
 
 
 @pytest.mark.codegen
-@pytest.mark.parametrize("family", [*slow("flux", "sd3.5"), "qwen-image", "wan"])
+@pytest.mark.parametrize("family", [*slow("flux", "sd3.5", "qwen-image"), "wan"])
 def test_compiled_blocks_in_a_half_type(family):
     fewer = {"num_layers": 2} if family == "sd3.5" else {}  # its first and its last block hold all that the rest do
     stock = models.make_harsh(make_model(family, **fewer)).bfloat16()
@@ -97,7 +97,7 @@ def test_outputs_are_not_overwritten_by_later_calls():
 
 
 @pytest.mark.parametrize("family", ["flux", *slow("sd3.5")])
-def test_the_whole_model_is_one_graph(family):
+def test_the_whole_model_is_one_graph(family, no_inductor):
     pipe = models.make_pipeline(family)
     want = models.denoise(pipe)
     models.assert_same_at_every_step(models.denoise(accelerate(pipe, compile="model")), want)

@@ -1,3 +1,4 @@
+import gc
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -10,13 +11,14 @@ from sd_npu.demo.server import serving
 from sd_npu.demo.snippet import Loaded
 from sd_npu.demo.studio import Studio
 from sd_npu.generation import loading
+from sd_npu.generation.source import ModelSource
 from tests import models
 from tests.ranks import free_port
 
 
 @contextmanager
 def _served(model=None, with_picture=False, max_queue=8):
-    source = loading.ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
+    source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
     place = models.DEVICE, torch.float32
     studio = Studio(loading.ready_pipeline(source, *place, None, 1.0, False), models.DEVICE, max_queue)
     form = Form(source, *place, None)
@@ -32,4 +34,5 @@ def served():
 @pytest.fixture(scope="module")
 def toy():
     with _served() as server:
+        gc.freeze()  # the studio collects before it measures memory
         yield server

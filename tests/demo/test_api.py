@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -124,6 +125,20 @@ def test_what_is_past_a_limit_is_refused(toy, connect):
             compare(client, **fields)
 
 
+def test_it_relays_no_url_and_keeps_no_history(toy):
+    relayed = httpx.get(f"{toy.address}gradio_api/file={toy.address}favicon.ico")
+    assert (relayed.status_code, relayed.text) == (403, "URLs are not read")
+    assert httpx.get(f"{toy.address}config").json()["run_history"] is False
+
+
+@pytest.mark.filterwarnings("ignore:.*No step is skipped")
+def test_a_visitor_is_not_told_of_anothers_cache(toy, connect, monkeypatch):
+    monkeypatch.setattr("sd_npu.cache.schedule.obstacle", lambda _: "of a reason")
+    client = connect(toy)
+    assert "of a reason" in compare(client, cache="fast", steps=10)[2]["report"]["fallbacks"][0]
+    assert compare(client)[2]["report"]["fallbacks"] == []
+
+
 def test_stop_ends_ones_own_request_and_the_next_is_right(toy, connect):
     mine, theirs = connect(toy), connect(toy)
     fields = QUICK | {"steps": 10, "cache": "fast"}
@@ -144,11 +159,11 @@ def test_stop_ends_ones_own_request_and_the_next_is_right(toy, connect):
 def test_a_full_queue_refuses_until_there_is_room(toy, connect):
     order = toy.form.read(toy.form.defaults | QUICK, None)
     with held(toy):
-        jobs = [toy.studio.submit(order, "someone") for _ in range(8)]
+        jobs = [toy.studio.submit(order, "someone", lambda comparison: comparison) for _ in range(8)]
         with pytest.raises(AppError, match="the queue is full, at 8"):
             compare(connect(toy))
         toy.studio.stop(lambda job: job is not jobs[0])
-        last = toy.studio.submit(order, "someone")
+        last = toy.studio.submit(order, "someone", lambda comparison: comparison)
     assert torch.equal(*(job.result.result().ours.drawing.pixels for job in (jobs[0], last)))
 
 

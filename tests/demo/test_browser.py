@@ -23,7 +23,7 @@ def page():
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        yield browser.new_page(viewport={"width": 1400, "height": 1000})
+        yield browser.new_page(viewport={"width": 1400, "height": 1000}, reduced_motion="reduce")
         browser.close()
 
 
@@ -44,6 +44,7 @@ def test_a_visit(server, page):
     assert page.request.get(f"{address}gradio_api/info").status == 401
     assert page.request.post(f"{address}login", form={"username": "me", "password": "a:b"}).ok
     page.goto(address)
+    page.add_style_tag(content="* { animation: none !important }")  # drawn without a GPU, they take a core
 
     page.get_by_role("button", name="a red circle").click()
     expect(page.locator("#code")).to_contain_text("prompt='a red circle'")
@@ -78,7 +79,7 @@ def test_a_visit(server, page):
     assert page.locator(".pictures").bounding_box()["y"] < page.locator("#cache").bounding_box()["y"]
     assert not dialogs
     assert [url for url in fetched if url.startswith("http") and not url.startswith(address)] == []
-    server.send_signal(signal.SIGINT)
+    server.send_signal(signal.SIGTERM)
     assert server.wait(60) == 0
 
 

@@ -29,6 +29,7 @@ def test_the_peak_is_that_of_the_call_alone(device):
     assert 45 < hold(50) < 80
 
 
+@pytest.mark.slow
 def test_a_real_width_model_runs_on_its_inputs(device):
     model = workloads.real_width_model("sd3", device, torch.float32)
     inputs = workloads.step_inputs(model, 2, 3)
@@ -37,3 +38,9 @@ def test_a_real_width_model_runs_on_its_inputs(device):
     want = models.run(model, inputs)
     assert want.shape == (2, 16, 4, 6)
     models.assert_same(models.run(models.accelerate(model), inputs), want)
+
+
+def test_a_call_is_made_even_where_its_memory_cannot_be_read(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda _: object())  # a libc that is not glibc
+    calls = []
+    assert (meters.peak_bytes_of(lambda: calls.append(1), torch.device("cpu")), calls) == (None, [1])

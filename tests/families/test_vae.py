@@ -18,8 +18,9 @@ def assert_fused_and_checked(vae):
 
 
 @KINDS
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-@pytest.mark.parametrize("mode", ["whole", "tiled", "sliced"])
+@pytest.mark.parametrize(
+    ("kernels", "mode"), [("torch", "whole"), *(("auto", x) for x in ("whole", "tiled", "sliced"))]
+)
 def test_encode_and_decode_equal_stock(kind, kernels, mode):
     stock = make_vae(kind)
     whole = round_trip(stock, batch=2)

@@ -5,6 +5,7 @@ import torch
 
 from tests import models
 from tests.ascend.rig.trace import Trace
+from tests.marks import slow
 from tests.models import accelerate, assert_differs, assert_same, denoise, make_inputs, make_model, run, summary
 
 
@@ -66,7 +67,7 @@ def test_a_hook_sees_the_whole_table_and_may_edit_it(in_place):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("compile", ["blocks", "model"])
+@pytest.mark.parametrize("compile", ["blocks", *slow("model")])
 def test_ti2v_compiled(compile):
     stock = make_model("wan", num_layers=1)
     model = accelerate(copy.deepcopy(stock), compile=compile)

@@ -65,6 +65,8 @@ def test_a_broken_download_goes_on_takes_only_the_layout_and_then_needs_no_netwo
         assert not set(server.sent) & set(DUPLICATES)
         with pytest.raises(sd_npu.Error, match="has no us/nothing"):
             download(process, "us/nothing", hub)
+        with pytest.raises(sd_npu.Error, match="has no us/nothing"):
+            process.submit(hubs.fetch_lora, "us/nothing", hub).result()
         with pytest.raises(sd_npu.Error, match="not a diffusers folder"):
             download(process, "us/lora", hub)
 

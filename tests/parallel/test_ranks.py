@@ -67,9 +67,7 @@ def test_any_tokens_text_length_heads_and_batch(layout):
     on_ranks(layout.ranks, work)
 
 
-@pytest.mark.parametrize(
-    "layout", [Parallel(2), pytest.param(Parallel(ring=2, batch=2), marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("layout", [Parallel(2), *slow(Parallel(ring=2, batch=2))], ids=str)
 def test_every_pipeline_and_controlnet(layout):
     cases = {case: pipelines.make_case(case) for case in pipelines.CASES}
     cases |= {x: (pipelines.with_controlnet(x), {"control_image": pipelines.PICTURE}) for x in pipelines.CONTROLNETS}

@@ -116,7 +116,16 @@ def test_the_backend_finds_all_that_accelerate_fuses_in_one_graph(family, dtype)
 
 
 @pytest.mark.inductor
-def test_by_name_with_no_import_in_a_pipeline():
+def test_by_name(no_inductor):
+    stock = make_model("flux", num_layers=0, num_single_layers=1)
+    compiled = torch.compile(copy.deepcopy(stock), backend="sd_npu")
+    models.assert_as_accurate_as_stock(compiled, stock)
+    assert summary(compiled)["fusions"]["attention"] == 1
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_by_name_with_no_import():
     script = """
 import sys, torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock

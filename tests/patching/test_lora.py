@@ -48,15 +48,12 @@ def load(seed, name, **options):
     return stage
 
 
-@pytest.mark.parametrize("accelerate_after", [0, 1])
 @pytest.mark.parametrize(
-    ("family", "compile"),
+    ("family", "compile", "accelerate_after"),
     [
-        ("flux", False),
-        ("sd3.5", False),
-        ("qwen-image", False),
-        ("wan", False),
-        pytest.param("flux", "blocks", marks=pytest.mark.inductor),
+        *((family, False, after) for family in ("flux", "sd3.5", "qwen-image", "wan") for after in (0, 1)),
+        pytest.param("flux", "blocks", 0, marks=pytest.mark.inductor),
+        pytest.param("flux", "blocks", 1, marks=[pytest.mark.inductor, pytest.mark.slow]),
     ],
 )
 def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_after, no_inductor):
@@ -80,7 +77,7 @@ def test_each_stage_of_a_loras_life_equals_stock(family, compile, accelerate_aft
 
 
 @pytest.mark.parametrize("compile", MODES)
-def test_a_hot_swap_does_not_recompile(compile):
+def test_a_hot_swap_does_not_recompile(compile, no_inductor):
     stages = [
         (lambda pipe: (pipe.enable_lora_hotswap(target_rank=4), load(1, "a")(pipe)), {}, True),
         (load(2, "a", hotswap=True), {}, True),

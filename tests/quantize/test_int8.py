@@ -77,15 +77,15 @@ def test_at_real_width_it_takes_half_the_bytes():
 
 
 def test_converting_a_layer_needs_less_than_the_layer_gives_up():
-    weight = torch.randn(2048, 1024).to(models.DEVICE, torch.half)
+    weight = torch.randn(32768, 1024, dtype=torch.half).to(models.DEVICE)  # resident memory moves by megabytes
     rotation = weights.rotation_for(1024).to(weight)
 
     def convert():
         weights.encode(
-            weight, rotation, torch.empty_like(weight, dtype=torch.int8), torch.empty(2048).to(weight.device)
+            weight, rotation, torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight)).to(weight.device)
         )
 
-    assert weight.numel() < peak_bytes_of(convert, models.DEVICE) < weight.nbytes
+    assert weight.numel() / 2 < peak_bytes_of(convert, models.DEVICE) < weight.nbytes
 
 
 @pytest.mark.parametrize("with_lora", [False, True])

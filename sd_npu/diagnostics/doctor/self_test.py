@@ -16,7 +16,7 @@ from ...api import accelerate
 from ...compiler.dumps import Dump
 from ...compiler.graph import Graph
 from ...compiler.runners import Runner
-from ...devices.choice import device_name, pick_device, pick_dtype
+from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype
 from ...errors import FallbackWarning, UnsupportedError, one_line
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
@@ -98,7 +98,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
     runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
-    send({"measured_on": device_name(device), "dtype": str(dtype).removeprefix("torch."), "cases": list(runs)})
+    send({"measured_on": device_name(device), "dtype": dtype_name(dtype), "cases": list(runs)})
     for name, run in runs.items():
         try:
             send({"name": name, **run()})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...devices import cpu
+from ...devices.choice import dtype_name
 from ..reference import FAST_GELU_SLOPE
 from .build import load_library
 
@@ -31,7 +32,7 @@ def instruction_set(dtype: torch.dtype) -> str:
 def load_in_fp32(name: str, dtype: torch.dtype, *flags: str) -> ctypes.CDLL:
     """One of the files that store `dtype` and compute in fp32."""
     vectors = "-mavx512bw" if cpu.has_avx512() else "-mavx2"
-    return load_library(name, [vectors, "-mf16c", *flags, f"-DELEMENT={str(dtype).removeprefix('torch.')}"])
+    return load_library(name, [vectors, "-mf16c", *flags, f"-DELEMENT={dtype_name(dtype)}"])
 
 
 def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:
@@ -86,7 +87,9 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
         # With nothing to fuse, it is a twentieth faster than ours.
         torch.addmm(bias, inputs[0].flatten(0, -2), weight.T, out=out.flatten(0, -2))
         return out
-    scratch = _empty(weight, library(weight.dtype).linear_scratch(threads) // weight.itemsize)
+    scratch = weight.new_empty(library(weight.dtype).linear_scratch(threads) // weight.itemsize)
+    if out.nbytes > _HUGE_PAGE:  # a small product touches little of it
+        with_huge_pages(scratch, library(weight.dtype))
     library(weight.dtype).linear(
         (c_void_p * count)(*map(address, inputs)),
         (c_int64 * count)(*(part.shape[-1] for part in inputs)),

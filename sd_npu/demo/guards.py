@@ -1,0 +1,58 @@
+"""Keeps a visitor from making the server read a path or a URL."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from gradio.utils import get_upload_folder
+from gradio_client.utils import is_file_obj, traverse
+from starlette.middleware import Middleware
+from starlette.responses import PlainTextResponse
+
+from ..errors import Error, OptionError
+
+
+@contextmanager
+def as_messages() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:  # Gradio shows a message as HTML
+        raise gr.Error(escape(str(error), quote=False), title="Refused", print_exception=False) from None
+
+
+def uploaded(payload: Any) -> Path | None:
+    if payload is None:
+        return None
+    name = payload.get("path") if isinstance(payload, dict) else None
+    path = Path(name).resolve() if isinstance(name, str) and "\0" not in name else None
+    if path is None or not path.is_relative_to(Path(get_upload_folder()).resolve()):
+        raise OptionError("the picture must be uploaded: paths and URLs are not read")
+    return path
+
+
+def refuse_all_but_uploads(app: gr.Blocks) -> None:
+    """Gradio would fetch any public URL that is given as a file, in any field and before any code of ours runs."""
+    preprocess = app.preprocess_data
+
+    async def guarded(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
+        with as_messages():
+            traverse(inputs, uploaded, is_file_obj)
+        return await preprocess(handler, inputs, *rest, **options)
+
+    app.preprocess_data = guarded
+
+
+def _without_relay(app: Any) -> Any:
+    """Gradio's file route would fetch any public URL, and pass it on."""
+
+    async def serve(scope: Any, receive: Any, send: Any) -> None:
+        names_a_url = scope["type"] == "http" and "://" in scope["path"]
+        await (PlainTextResponse("URLs are not read", 403) if names_a_url else app)(scope, receive, send)
+
+    return serve
+
+
+NO_RELAY = Middleware(_without_relay)
