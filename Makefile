@@ -50,5 +50,5 @@ dist: $(VENV)/ready
 $(VENV)/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/peers npu-adapter==0.2.0
+	$(BIN)/pip install --quiet --no-compile --no-deps --ignore-requires-python --upgrade --target .venv/peers npu-adapter==0.2.0
 	touch $@
