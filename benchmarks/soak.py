@@ -9,6 +9,7 @@ import random
 from contextlib import suppress
 from typing import Any
 
+import diffusers
 import psutil
 import torch
 import typer
@@ -56,6 +57,7 @@ def _resident_megabytes() -> float:
 
 
 def main(requests: int = 200, lossy: bool = False) -> None:
+    diffusers.logging.set_verbosity_error()
     options = {"cache": "balanced", "quantize": "int8", "offload_modulation": True} if lossy else {}
     pipe, rng = _pipeline(options), random.Random(0)
     for index in range(1, requests + 1):

@@ -23,7 +23,8 @@ def load_vendor(name: str) -> Any:
     # npugraph_ex installs handlers that make a server ignore Ctrl-C and SIGTERM.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        import_module("torch_npu.dynamo")._register_backends()  # which puts lazy stand-ins under both names
+        # This puts lazy stand-ins under both names. Older releases do so when they are imported.
+        getattr(import_module("torch_npu.dynamo"), "_register_backends", lambda: None)()
         import_module(f"{name}.npu_fx_compiler")
         return import_module(name)
     except Exception as error:  # the lazy stand-ins raise whatever the real import did

@@ -100,7 +100,7 @@ def _channels_last_is_faster(device: torch.device, dtype: torch.dtype, rank: int
 class TimedLayoutKernels(SpatialKernels):
     """For CPUs and CUDA. Only activations change their format for good; the model's weights stay as they are."""
 
-    name = "torch, channels-last where timed faster"
+    name = "torch (channels-last if faster)"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self.dtype = device, dtype

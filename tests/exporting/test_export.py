@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def test_six_blocks_share_two_programs_and_use_the_weights_that_they_have(pipe, 
 
 def test_it_records_its_version_stack_shapes_and_dtype(folder):
     content = json.loads((folder / manifest.NAME).read_text())
-    assert (content["format_version"], content["stack"]["torch"]) == (1, torch.__version__)
+    assert (content["format_version"], content["stack"]["torch"]) == (1, version("torch"))
     assert content["calls"][0]["facts"]["argument hidden_states"] == f"float32 [1, 64, 128] on {models.DEVICE.type}"
     assert str(folder.parent.parent) not in json.dumps(content)
     assert f"torch {torch.__version__}" in command("export", "--check", folder).stdout
