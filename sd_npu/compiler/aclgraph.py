@@ -20,7 +20,8 @@ _HOST_SYNCS = (aten.item, aten._local_scalar_dense, aten.nonzero, aten.masked_se
 def obstacle(config: Any) -> str | None:
     if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
         return "graph capture raises under TASK_QUEUE_ENABLE=2 (set it to 1)"
-    own_config("npugraph_ex", config)
+    if not hasattr(own_config("npugraph_ex", config), "clone_output"):
+        return "this torch_npu's npugraph_ex cannot keep a replay's outputs: upgrade it, or use graph='ge'"
     return None
 
 

@@ -18,6 +18,8 @@ from tests.models import accelerate, make_inputs, make_model, run, summary
 from tests.operators import noise
 
 npugraph_ex = load_vendor("npugraph_ex")
+if not hasattr(npugraph_ex.CompilerConfig(), "clone_output"):
+    pytest.skip("this torch_npu is too old for aclgraph", allow_module_level=True)
 
 
 @pytest.fixture

@@ -96,6 +96,8 @@ def test_cost_of_a_qwen_image_or_wan_block(family, frames, megabytes, monkeypatc
 
 def with_no_values(family, dtype, device):
     """Qwen-Image's tables, which are no buffers, stay on the host, as after `.to(device)`."""
+    if torch.__version__ < (2, 13):
+        pytest.skip("accelerate's init_empty_weights fails on this torch's fake tensors")
     cls, config = workloads._REAL_WIDTHS[family]
     with init_empty_weights(include_buffers=False):
         model = cls(**config)
