@@ -111,8 +111,9 @@ def test_a_servers_signal_handlers_survive():
     script = """
 import signal, sd_npu
 signal.signal(signal.SIGTERM, print)
+signal.signal(signal.SIGINT, print)
 sd_npu.Backend(graph="aclgraph")
-assert signal.getsignal(signal.SIGTERM) is print and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert signal.getsignal(signal.SIGTERM) is print and signal.getsignal(signal.SIGINT) is print
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
