@@ -58,6 +58,29 @@ def _keeps_size(conv: Any) -> bool:
     return _is_plain(conv, nn.Conv2d) and (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))
 
 
+def _is_plain_residual(twin: Any) -> bool:
+    """Whether the twin's norms and last convolution are ours, and it neither resamples nor scales."""
+    if type(twin) is not ResnetBlock2D or not all(isinstance(x, _Fused) for x in (twin.nonlinearity, twin.conv2)):
+        return False
+    extras = twin.upsample, twin.downsample, twin.output_scale_factor
+    return extras == (None, None, 1) and twin.time_embedding_norm in ("default", "group")
+
+
+def _residual(twin: Any) -> _Layer:
+    """Without stock's division by 1, and its two new tensors of the picture's size."""
+
+    def forward(x: Tensor, temb: Tensor | None) -> Tensor:
+        if temb is not None:
+            return twin(x, temb)
+        update = x
+        for layer in (twin.norm1, twin.conv1, twin.norm2, twin.dropout, twin.conv2):
+            update = layer(update)
+        x = x if twin.conv_shortcut is None else twin.conv_shortcut(x)
+        return update.add_(x) if x.dtype == update.dtype else update + x  # they differ under autocast
+
+    return forward
+
+
 class VaeBinder:
     def __init__(self, kernels: SpatialKernels) -> None:
         self.kernels = kernels
@@ -125,4 +148,4 @@ class VaeBinder:
         twin = shallow_copy(module)
         twin._modules.update(children)
         twin.__dict__.pop("forward", None)
-        return twin
+        return _Fused(_residual(twin)) if _is_plain_residual(twin) else twin

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import cpu
@@ -35,6 +36,15 @@ class NativeNormKernels(SpatialKernels):
         if self._takes(x, spatial.NORM_MULTIPLE, weight) and weight.numel() == x.shape[1]:
             return spatial.pixel_norm_silu(x, weight, least_rms(x))
         return super().pixel_norm_silu(x, weight)
+
+
+class HalfTypeKernels(NativeNormKernels):
+    """For a half type that the CPU multiplies natively, where oneDNN's convolutions beat ours in fp32."""
+
+    def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Taps that meet copies of one pixel are added up first, which leaves 16 products of 36.
+        taps = F.avg_pool2d(self.arrange(weight.transpose(0, 1).flip(2, 3)), 2, 1, padding=1, divisor_override=1)
+        return F.conv_transpose2d(self.arrange(x), taps, bias, stride=2, padding=1)
 
 
 class WinogradKernels(NativeNormKernels):
@@ -77,15 +87,11 @@ class WinogradKernels(NativeNormKernels):
 
 
 def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:
-    """Our convolution computes in fp32, so oneDNN's wins only where the CPU multiplies a half type natively."""
     kernels = TimedLayoutKernels(torch.device("cpu"), dtype)
     if dtype not in DTYPES or not (cpu.has_avx2_alone() or cpu.has_avx512()):
         return kernels
     if fallback := build_fallback(spatial.library, dtype):
         kernels.fallback = fallback
         return kernels
-    return (
-        NativeNormKernels(dtype)
-        if dtype != torch.float32 and cpu.multiplies_natively(dtype)
-        else WinogradKernels(dtype)
-    )
+    is_native_half = dtype != torch.float32 and cpu.multiplies_natively(dtype)
+    return HalfTypeKernels(dtype) if is_native_half else WinogradKernels(dtype)

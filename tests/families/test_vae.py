@@ -110,6 +110,15 @@ def test_a_lora_on_its_convolutions():
     assert_same(round_trip(vae)[1], round_trip(stock)[1])
 
 
+def test_a_residual_block_that_scales_its_output():
+    vae, stock = accelerate(make_vae("kl")), make_vae("kl")
+    plain = round_trip(vae)[1]
+    for target in (vae, stock):
+        target.decoder.mid_block.resnets[0].output_scale_factor = 2.0
+    assert_differs(round_trip(stock)[1], plain)
+    assert_same(round_trip(vae)[1], round_trip(stock)[1])
+
+
 def test_gradients_flow_as_in_stock():
     gradients = []
     for vae in (accelerate(make_vae("kl")), make_vae("kl")):

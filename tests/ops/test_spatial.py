@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from sd_npu.devices import cpu
 from sd_npu.ops.selection import select_spatial_kernels
-from sd_npu.ops.spatial_cpu import WinogradKernels
+from sd_npu.ops.spatial_cpu import HalfTypeKernels, WinogradKernels
 from tests import models
 from tests.operators import noise
 
@@ -16,13 +16,13 @@ TOLERANCE = {torch.float32: 5e-6, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 pytestmark = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
-@pytest.fixture(params=["torch", "auto", "Winograd"])
+@pytest.fixture(params=["torch", "auto", WinogradKernels, HalfTypeKernels])
 def kernels(request, dtype):
-    if request.param != "Winograd":
+    if isinstance(request.param, str):
         return select_spatial_kernels(request.param, models.DEVICE, dtype)
     if models.DEVICE.type != "cpu" or not (cpu.has_avx2_alone() or cpu.has_avx512()):
         pytest.skip("needs a CPU with AVX2")
-    return WinogradKernels(dtype)
+    return request.param(dtype)
 
 
 def assert_close(got, want, dtype):
