@@ -12,6 +12,12 @@ from .native import DTYPES, spatial
 from .native.build import build_fallback
 from .spatial import SpatialKernels, TimedLayoutKernels, least_rms, without_blank_taps
 
+_LARGE_PICTURE, _MANY_CHANNELS = 128 * 128, 64
+
+
+def _winograd(x: Tensor, weight: Tensor, bias: Tensor | None, doubled: bool) -> Tensor:
+    return spatial.convolve([x.unsqueeze(2)], 1, weight.unsqueeze(2), bias, doubled).squeeze(2)
+
 
 class NativeNormKernels(SpatialKernels):
     """Norms are bound by memory, so ours win on any x86. They need channels-last, as oneDNN's convolutions do."""
@@ -27,6 +33,13 @@ class NativeNormKernels(SpatialKernels):
     def _takes(self, x: Tensor, multiple: int, *others: Tensor | None) -> bool:
         return all_on_cpu_in(self.dtype, x, *others) and x.numel() > 0 and x.shape[1] % multiple == 0
 
+    def _convolves(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+    ) -> bool:
+        fits = weight.shape[1] == x.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+        keeps_size = weight.shape[-2:] == (3, 3) and tuple(stride) == tuple(padding) == (1, 1)
+        return fits and keeps_size and self._takes(x, spatial.CONVOLUTION_MULTIPLE, weight, bias)
+
     def group_norm_silu(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if self._takes(x, spatial.NORM_MULTIPLE, weight, bias) and weight.shape == bias.shape == x.shape[1:2]:
             return spatial.group_norm_silu(x, groups, weight, bias, eps)
@@ -38,30 +51,16 @@ class NativeNormKernels(SpatialKernels):
         return super().pixel_norm_silu(x, weight)
 
 
-class HalfTypeKernels(NativeNormKernels):
-    """For a half type that the CPU multiplies natively, where oneDNN's convolutions beat ours in fp32."""
-
-    def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # Taps that meet copies of one pixel are added up first, which leaves 16 products of 36.
-        taps = F.avg_pool2d(self.arrange(weight.transpose(0, 1).flip(2, 3)), 2, 1, padding=1, divisor_override=1)
-        return F.conv_transpose2d(self.arrange(x), taps, bias, stride=2, padding=1)
-
-
 class WinogradKernels(NativeNormKernels):
     """Also our 3 x 3 convolution, which needs a quarter of the multiplications."""
 
     name = "cpu Winograd, channels-last"
 
-    def _convolves(self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> bool:
-        fits = weight.shape[1] == x.shape[1] and (bias is None or bias.shape == weight.shape[:1])
-        keeps_size = weight.shape[-2:] == (3, 3) and tuple(padding) == (1, 1)
-        return fits and keeps_size and self._takes(x, spatial.CONVOLUTION_MULTIPLE, weight, bias)
-
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
     ) -> Tensor:
-        if tuple(stride) == (1, 1) and self._convolves(x, weight, bias, padding):
-            return spatial.convolve([x.unsqueeze(2)], 1, weight.unsqueeze(2), bias, doubled=False).squeeze(2)
+        if self._convolves(x, weight, bias, stride, padding):
+            return _winograd(x, weight, bias, doubled=False)
         if x.dtype == weight.dtype != torch.float32:  # this CPU only emulates the half types
             return (
                 super()
@@ -71,8 +70,8 @@ class WinogradKernels(NativeNormKernels):
         return super().convolve(x, weight, bias, stride, padding)
 
     def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._convolves(x, weight, bias, (1, 1)):
-            return spatial.convolve([x.unsqueeze(2)], 1, weight.unsqueeze(2), bias, doubled=True).squeeze(2)
+        if self._convolves(x, weight, bias, (1, 1), (1, 1)):
+            return _winograd(x, weight, bias, doubled=True)
         return super().convolve_doubled(x, weight, bias)
 
     def convolve_causally(
@@ -80,10 +79,29 @@ class WinogradKernels(NativeNormKernels):
     ) -> Tensor:
         clips = [x] if past is None else [past, x]
         alike = len({(clip.dtype, clip.device, clip.shape[:2], clip.shape[3:]) for clip in clips}) == 1
-        if alike and self._convolves(x, weight, bias, padding):
+        if alike and self._convolves(x, weight, bias, (1, 1), padding):
             weight = without_blank_taps(weight, sum(clip.shape[2] for clip in clips))
             return spatial.convolve(clips, x.shape[2], weight, bias, doubled=False)
         return super().convolve_causally(past, x, weight, bias, padding)
+
+
+class HalfTypeKernels(NativeNormKernels):
+    """For a half type that the CPU multiplies natively. Our convolution, in fp32, then wins only on large pictures."""
+
+    name = "cpu half type, channels-last"
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+    ) -> Tensor:
+        is_large = x.shape[-2] * x.shape[-1] >= _LARGE_PICTURE and min(weight.shape[:2]) >= _MANY_CHANNELS
+        if is_large and not cpu.has_amx() and self._convolves(x, weight, bias, stride, padding):
+            return _winograd(x, weight, bias, doubled=False)
+        return super().convolve(x, weight, bias, stride, padding)
+
+    def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Taps that meet copies of one pixel are added up first, which leaves 16 products of 36.
+        taps = F.avg_pool2d(self.arrange(weight.transpose(0, 1).flip(2, 3)), 2, 1, padding=1, divisor_override=1)
+        return F.conv_transpose2d(self.arrange(x), taps, bias, stride=2, padding=1)
 
 
 def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:

@@ -58,6 +58,11 @@ def test_convolutions_of_any_size(kernels, dtype, seed):
         assert_close(got, video[:, :, start:end], dtype)
 
 
+def test_a_large_picture_with_many_channels(kernels, dtype):
+    x, weight = noise(1, 64, 130, 127, dtype=dtype), noise(64, 64, 3, 3, dtype=dtype, scale=0.1)
+    assert_close(kernels.convolve(x, weight, None, (1, 1), (1, 1)), F.conv2d(*wide(x, weight), None, 1, 1), dtype)
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(16, 4), (96, 32), (128, 32), (12, 3)])
 def test_group_norm_with_a_large_mean(kernels, dtype, channels, groups):
     x, weight, bias = noise(2, channels, 33, 21, dtype=dtype) + 20, *noise(2, channels, dtype=dtype)

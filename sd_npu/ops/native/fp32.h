@@ -1,5 +1,5 @@
 // What the kernels in fp32 arithmetic share. They are built once for each ELEMENT: float32, bfloat16 or float16.
-// All is AVX2 but the register tile, which is four times as large in a build for AVX-512.
+// All is AVX2 but what uses Vector, which is twice as wide in a build for AVX-512.
 #include <immintrin.h>
 #include <omp.h>
 
@@ -41,6 +41,27 @@ inline void store(bfloat16* p, __m256 x) {
   const __m256i kept = (__m256i)(to_even | (__v8su)_mm256_cmp_ps(x, x, _CMP_UNORD_Q) >> 16);  // NaN stays NaN
   _mm_storeu_si128((__m128i*)p, _mm_packus_epi32(_mm256_castsi256_si128(kept), _mm256_extracti128_si256(kept, 1)));
 }
+
+#ifdef __AVX512F__
+inline Vector load_vector(const float* p) { return _mm512_loadu_ps(p); }
+inline Vector load_vector(const float16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+inline Vector load_vector(const bfloat16* p) {
+  return (Vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16);
+}
+inline void store_vector(float* p, Vector x) { _mm512_storeu_ps(p, x); }
+inline void store_vector(float16* p, Vector x) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store_vector(bfloat16* p, Vector x) {
+  const __v16su bits = (__v16su)x, to_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const __m512i kept = _mm512_mask_set1_epi32((__m512i)to_even, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q), 0xffff);  // NaN stays NaN
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16(kept));
+}
+#else
+template <class Element>
+inline Vector load_vector(const Element* p) { return load(p); }
+template <class Element>
+inline void store_vector(Element* p, Vector x) { store(p, x); }
+#endif
+constexpr i64 LANES = sizeof(Vector) / sizeof(float);
 
 // Every lane becomes the sum, or the maximum, of all eight.
 template <class Combine>

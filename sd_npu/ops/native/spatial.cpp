@@ -10,27 +10,27 @@ namespace {
 constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
 constexpr i64 POINTS = 36, DEPTH = 128, OUTPUTS = 128;
 
-inline void spread_input(const __m256* d, i64 stride, __m256* v) {
-  const __m256 d0 = d[0], d1 = d[stride], d2 = d[2 * stride], d3 = d[3 * stride], d4 = d[4 * stride], d5 = d[5 * stride];
-  const __m256 even_a = d4 - B2 * d2, odd_a = d3 - B2 * d1, even_b = d4 - A2 * d2, odd_b = d3 - A2 * d1;
+inline void spread_input(const Vector* d, i64 stride, Vector* v) {
+  const Vector d0 = d[0], d1 = d[stride], d2 = d[2 * stride], d3 = d[3 * stride], d4 = d[4 * stride], d5 = d[5 * stride];
+  const Vector even_a = d4 - B2 * d2, odd_a = d3 - B2 * d1, even_b = d4 - A2 * d2, odd_b = d3 - A2 * d1;
   v[0] = even_a - A2 * (d2 - B2 * d0);
   v[1] = even_a + A * odd_a, v[2] = even_a - A * odd_a;
   v[3] = even_b + B * odd_b, v[4] = even_b - B * odd_b;
   v[5] = d5 - B2 * d3 - A2 * odd_a;
 }
 
-inline void spread_weight(const __m256* g, i64 stride, __m256* u) {
+inline void spread_weight(const Vector* g, i64 stride, Vector* u) {
   constexpr float at_a = 1 / (2 * A2 * (A2 - B2)), at_b = 1 / (2 * B2 * (B2 - A2));
-  const __m256 g0 = g[0], g1 = g[stride], g2 = g[2 * stride], even_a = g0 + A2 * g2, even_b = g0 + B2 * g2;
+  const Vector g0 = g[0], g1 = g[stride], g2 = g[2 * stride], even_a = g0 + A2 * g2, even_b = g0 + B2 * g2;
   u[0] = g0 * (1 / (A2 * B2));
   u[1] = (even_a + A * g1) * at_a, u[2] = (even_a - A * g1) * at_a;
   u[3] = (even_b + B * g1) * at_b, u[4] = (even_b - B * g1) * at_b;
   u[5] = g2;
 }
 
-inline void gather_output(const __m256* m, i64 stride, __m256* y) {
-  const __m256 sum_a = m[stride] + m[2 * stride], gap_a = m[stride] - m[2 * stride];
-  const __m256 sum_b = m[3 * stride] + m[4 * stride], gap_b = m[3 * stride] - m[4 * stride];
+inline void gather_output(const Vector* m, i64 stride, Vector* y) {
+  const Vector sum_a = m[stride] + m[2 * stride], gap_a = m[stride] - m[2 * stride];
+  const Vector sum_b = m[3 * stride] + m[4 * stride], gap_b = m[3 * stride] - m[4 * stride];
   y[0] = m[0] + sum_a + sum_b;
   y[1] = A * gap_a + B * gap_b;
   y[2] = A2 * sum_a + B2 * sum_b;
@@ -38,9 +38,9 @@ inline void gather_output(const __m256* m, i64 stride, __m256* y) {
 }
 
 // A one-dimensional transform along both axes of an IN x IN square. Each pass transposes, so two restore the order.
-template <int IN, int OUT, void (*transform)(const __m256*, i64, __m256*)>
-inline void both_axes(const __m256* in, __m256* out) {
-  __m256 half[IN * OUT];
+template <int IN, int OUT, void (*transform)(const Vector*, i64, Vector*)>
+inline void both_axes(const Vector* in, Vector* out) {
+  Vector half[IN * OUT];
   for (int column = 0; column < IN; column++) transform(in + column, IN, half + column * OUT);
   for (int row = 0; row < OUT; row++) transform(half + row, OUT, out + row * OUT);
 }
@@ -49,7 +49,8 @@ inline void both_axes(const __m256* in, __m256* out) {
 struct Plan {
   i64 taps, inputs, outputs, chunks, tiles;
   Plan(i64 taps, i64 inputs, i64 outputs)
-      : taps(taps), inputs(inputs), outputs(outputs), chunks(taps * ceil_div(inputs, DEPTH)), tiles(chunks > 4 ? 48 : 96) {}
+      : taps(taps), inputs(inputs), outputs(outputs), chunks(taps * ceil_div(inputs, DEPTH)),
+        tiles(chunks > 4 || (LANES == 16 && chunks <= 2) ? 48 : 96) {}
   // Each point's block is a cache line longer than it need be, or all 36 would share one cache set.
   i64 input_stride() const { return chunks * tiles * DEPTH + 16; }
   i64 sum_stride() const { return tiles * OUTPUTS + 16; }
@@ -67,11 +68,11 @@ void transform_panel(const Plan& plan, const T* weight, i64 output, float* packe
       const i64 start = c / DEPTH * DEPTH, depth = std::min(DEPTH, plan.inputs - start);
       float* to = weights + POINTS * plan.taps * plan.inputs * first + (tap * plan.inputs + start) * width;
       to += (output - first) * depth + (c - start) * COLS;
-      for (i64 lane = 0; lane < COLS; lane += 8) {
-        __m256 g[9], u[POINTS];
-        for (int i = 0; i < 9; i++) g[i] = load(packed + ((c * plan.taps + tap) * 9 + i) * COLS + lane);
+      for (i64 lane = 0; lane < COLS; lane += LANES) {
+        Vector g[9], u[POINTS];
+        for (int i = 0; i < 9; i++) g[i] = load_vector(packed + ((c * plan.taps + tap) * 9 + i) * COLS + lane);
         both_axes<3, 6, spread_weight>(g, u);
-        for (int p = 0; p < POINTS; p++) store(to + p * point_stride + lane, u[p]);
+        for (int p = 0; p < POINTS; p++) store_vector(to + p * point_stride + lane, u[p]);
       }
     }
 }
@@ -114,12 +115,12 @@ void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i6
             const bool inside = frame && y >= 0 && y < height && x >= 0 && x < width;
             pixels[p] = inside ? frame + ((y >> zoom) * (width >> zoom) + (x >> zoom)) * inputs : zeros.data();
           }
-          for (i64 c = 0; c < inputs; c += 8) {
-            __m256 d[POINTS], v[POINTS];
-            for (int p = 0; p < POINTS; p++) d[p] = load(pixels[p] + c);
+          for (i64 c = 0; c < inputs; c += LANES) {
+            Vector d[POINTS], v[POINTS];
+            for (int p = 0; p < POINTS; p++) d[p] = load_vector(pixels[p] + c);
             both_axes<6, 6, spread_input>(d, v);
             float* to = spread + ((tap * (plan.chunks / taps) + c / DEPTH) * plan.tiles + t) * DEPTH + c % DEPTH;
-            for (int p = 0; p < POINTS; p++) store(to + p * plan.input_stride(), v[p]);
+            for (int p = 0; p < POINTS; p++) store_vector(to + p * plan.input_stride(), v[p]);
           }
         }
       const float* panel = scratch;
@@ -138,14 +139,14 @@ void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i6
           for (i64 t = 0; t < count; t++) {
             const i64 at = (first + t) % in_picture, top = at / across * 4, left = at % across * 4;
             T* corner = out + (((first + t) / in_picture * height + top) * width + left) * outputs + block + n;
-            for (i64 lane = 0; lane < COLS; lane += 8) {
-              __m256 m[POINTS], y[16];
-              for (int p = 0; p < POINTS; p++) m[p] = load(sums + p * plan.sum_stride() + n * plan.tiles + t * COLS + lane);
+            for (i64 lane = 0; lane < COLS; lane += LANES) {
+              Vector m[POINTS], y[16];
+              for (int p = 0; p < POINTS; p++) m[p] = load_vector(sums + p * plan.sum_stride() + n * plan.tiles + t * COLS + lane);
               both_axes<6, 4, gather_output>(m, y);
-              const __m256 offset = bias ? load(bias + block + n + lane) : splat(0);
+              const Vector offset = bias ? load_vector(bias + block + n + lane) : Vector{};
               for (i64 i = 0; i < std::min<i64>(4, height - top); i++)
                 for (i64 j = 0; j < std::min<i64>(4, width - left); j++)
-                  store(corner + (i * width + j) * outputs + lane, y[i * 4 + j] + offset);
+                  store_vector(corner + (i * width + j) * outputs + lane, y[i * 4 + j] + offset);
             }
           }
       }
