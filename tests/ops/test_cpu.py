@@ -44,7 +44,7 @@ def assert_every_row_close(got, want):
 def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads, monkeypatch):
     monkeypatch.setattr(cpu, "multiplies_natively", lambda dtype: dtype == torch.float32)
     rng = random.Random(0)
-    shapes = [(2311, [32], 32), (20, [1568, 32], 800)]
+    shapes = [(2311, [32], 32), (20, [1568, 32], 800), (17, [4128, 32], 96)]
     for _ in range(25):
         widths = [rng.choice([32, 96, 768, 800]) for _ in range(rng.randint(1, 2))]
         shapes.append((rng.randint(16, 60), widths, rng.choice([32, 64, 96, 256, 288, 544])))

@@ -118,9 +118,10 @@ void pack_columns(const bf16* source, i64 stride, i64 cols, i64 rows, i64 depth,
     }
 }
 
-// Linear layers: a BLOCK_N x BLOCK_K tile of the weight stays in L2 while up to BLOCK_M rows pass by.
-constexpr i64 BLOCK_M = 2304, BLOCK_N = 256, BLOCK_K = 768;
-constexpr i64 LINEAR_SCRATCH = BLOCK_N * BLOCK_K * 2 + BLOCK_M * BLOCK_N * 4;
+// Linear layers: one deep panel of the weight stays in L2 while up to BLOCK_M rows pass by. A wider and shallower
+// block is a tenth slower, since its sums must leave the registers more often.
+constexpr i64 BLOCK_M = 2304, BLOCK_K = 4096;
+constexpr i64 LINEAR_SCRATCH = COLS * BLOCK_K * 2 + BLOCK_M * COLS * 4;
 
 // Attention: QUERIES rows meet KEYS keys at a time, with a running maximum and sum.
 constexpr i64 QUERIES = 48, KEYS = 512, MAX_HEAD = 256;
@@ -187,30 +188,29 @@ i64 linear_scratch(i64 threads) { return threads * LINEAR_SCRATCH; }
 // out = act(cat(inputs, -1) * weight^T + bias), where act is gelu(., gelu_a, gelu_b), or nothing if gelu_a is 0.
 void linear(const bf16* const* inputs, const i64* widths, i64 parts, const bf16* weight, const bf16* bias, bf16* out,
             i64 M, i64 N, i64 K, float gelu_a, float gelu_b, char* scratch, i64 threads) {
-  const i64 column_blocks = ceil_div(N, BLOCK_N);
+  const i64 column_blocks = ceil_div(N, COLS);
   const i64 wanted = std::max(ceil_div(M, BLOCK_M), ceil_div(2 * threads, column_blocks));
   const i64 block_m = ceil_div(ceil_div(M, wanted), ROWS) * ROWS;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (i64 task = 0; task < ceil_div(M, block_m) * column_blocks; task++) {
-    bf16* panels = (bf16*)(scratch + omp_get_thread_num() * LINEAR_SCRATCH);
-    float* sums = (float*)(panels + BLOCK_N * BLOCK_K);
+    bf16* panel = (bf16*)(scratch + omp_get_thread_num() * LINEAR_SCRATCH);
+    float* sums = (float*)(panel + COLS * BLOCK_K);
     const i64 m0 = task / column_blocks * block_m, rows = std::min(block_m, M - m0);
-    const i64 n0 = task % column_blocks * BLOCK_N, cols = std::min(BLOCK_N, N - n0);
+    const i64 n0 = task % column_blocks * COLS, cols = std::min(COLS, N - n0);
     for (i64 part = 0, done = 0; part < parts; part++)
       for (i64 k = 0, lda = widths[part]; k < lda; k += BLOCK_K) {
         const i64 depth = std::min(BLOCK_K, lda - k);
-        for (i64 n = 0; n < cols; n += COLS) pack_rows(weight + (n0 + n) * K + done, K, cols - n, depth, panels + n * depth);
+        pack_rows(weight + n0 * K + done, K, cols, depth, panel);
         const bool first = done == 0, last = (done += depth) == K;
         for (i64 m = 0; m < rows; m += ROWS) {
           const i64 height = std::min(ROWS, rows - m);
           const bf16* a = inputs[part] + (m0 + m) * lda + k;
-          float* c = sums + (first && last ? 0 : m * BLOCK_N);
-          for (i64 n = 0; n < cols; n += COLS)
-            multiply(height, cols - n, a, lda, panels + n * depth, depth, c + n, BLOCK_N, !first, a + (ROWS + n / COLS) * lda);
+          float* c = sums + (first && last ? 0 : m * COLS);
+          multiply(height, cols, a, lda, panel, depth, c, COLS, !first, a + ROWS * lda);
           if (!last) continue;
           for (i64 r = 0; r < height; r++)
             for (i64 n = 0; n < cols; n += 16) {
-              __m512 y = _mm512_load_ps(c + r * BLOCK_N + n);
+              __m512 y = _mm512_load_ps(c + r * COLS + n);
               if (bias) y += load(bias + n0 + n);
               store(out + (m0 + m + r) * N + n0 + n, gelu_a ? gelu(y, gelu_a, gelu_b) : y);
             }
