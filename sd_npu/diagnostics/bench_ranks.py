@@ -46,7 +46,8 @@ def run_benchmark(
 
     def step(name: str) -> None:
         if name != ALONE or dist.get_rank() == 0:
-            outputs[name] = models[name](**inputs, return_dict=False)[0]
+            # The copy waits for diffusers' last collective, which it only starts.
+            outputs[name] = models[name](**inputs, return_dict=False)[0].clone()
 
     def timed(name: str) -> float:
         largest([0])  # a barrier

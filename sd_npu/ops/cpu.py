@@ -40,6 +40,10 @@ def _joined_shape(streams: Sequence[Tensor], *_: Any) -> Tensor:
     return streams[0].new_empty(batch, sum(stream.shape[1] for stream in streams), heads, head_size)
 
 
+def _attended_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), native.empty_log_sums(query)
+
+
 def _quantized_shapes(inputs: Sequence[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
     tokens, width = math.prod(inputs[0].shape[:-1]), sum(part.shape[-1] for part in inputs)
     return inputs[0].new_empty(tokens, width, dtype=torch.int8), inputs[0].new_empty(tokens, dtype=torch.float32)
@@ -64,6 +68,7 @@ def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | Non
 
 native_linear = _opaque_in_graphs(native.linear, "linear", _linear_shape)
 native_attention = _opaque_in_graphs(native.attention, "attention", lambda query, *_: query.new_empty(query.shape))
+native_ring_attention = _opaque_in_graphs(native.attention_and_log_sum, "attention_and_log_sum", _attended_shapes)
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
 native_quantize = _opaque_in_graphs(int8.quantize, "quantize", _quantized_shapes)
 native_int8_linear = _opaque_in_graphs(int8.linear, "int8_linear", _int8_linear_shape)
@@ -191,9 +196,9 @@ class NativeKernels(WidenedKernels):
             return native_norm_rope(list(streams), present, eps, cos, sin)
         return super().norm_rope(streams, weights, eps, tables, mode)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
+    def _attends(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> bool:
         batch, _, heads, head_size = query.shape
-        if (
+        return (
             mask is None
             and scale > 0
             and _native_head(head_size)
@@ -201,9 +206,20 @@ class NativeKernels(WidenedKernels):
             and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
             and query.numel() > 0
             and key.numel() > 0
-        ):
+        )
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
+        if self._attends(query, key, value, mask, scale):
             return native_attention(query, key, value, scale)
         return super().attention(query, key, value, mask, scale)
+
+    def attention_and_log_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if not self._attends(query, key, value, mask, scale):
+            return super().attention_and_log_sum(query, key, value, mask, scale)
+        out, log_sums = native_ring_attention(query, key, value, scale)
+        return out, log_sums[..., None].transpose(1, 2)
 
 
 def _torch_kernels(dtype: torch.dtype) -> Kernels:

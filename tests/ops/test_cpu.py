@@ -67,6 +67,10 @@ def test_attention_on_shapes_around_every_tile_edge(dtype, threads):
         key, value = (noise(2, keys, 2, head_size, dtype=dtype) for _ in range(2))
         got = NativeKernels(dtype).attention(query, key, value, None, head_size**-0.5)
         assert_every_row_close(got, operators.attention(query, key, value))
+        same, log_sum = NativeKernels(dtype).attention_and_log_sum(query, key, value, None, head_size**-0.5)
+        scores = torch.einsum("bqhd,bkhd->bqhk", wide(query), wide(key)) * head_size**-0.5
+        assert torch.equal(same, got)
+        torch.testing.assert_close(wide(log_sum), scores.logsumexp(-1, keepdim=True), rtol=1e-5, atol=1e-4)
 
 
 @each_native_dtype

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sd_npu
 from sd_npu import Parallel
+from sd_npu.ops.cpu import NativeKernels
 from sd_npu.ops.reference import Kernels
 from sd_npu.parallel import cost
 from sd_npu.parallel.shards import Split
@@ -233,7 +234,8 @@ def test_a_fault_on_one_rank_steps_all_down(fault):
         if rank and fault == "gated_residual":
             Kernels.gated_residual = lambda self, x, gate, y: right(self, x, 2 * gate, y)
         elif rank:
-            Kernels.attention_and_log_sum = lambda *x: (right(*x)[0], -3 * right(*x)[1])
+            for kernels in (Kernels, NativeKernels):
+                kernels.attention_and_log_sum = lambda *x: (right(*x)[0], -3 * right(*x)[1])
         model, stock = models.make_pair("flux", parallel=Parallel(ring=2))
         with pytest.warns(sd_npu.FallbackWarning):
             assert torch.equal(run(model), run(stock))

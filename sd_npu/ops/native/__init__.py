@@ -56,7 +56,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
         ("linear_scratch", size, [size]),
         ("linear", None, [pointer, pointer, size, *[pointer] * 3, *[size] * 3, c_float, c_float, pointer, size]),
         ("attention_scratch", size, [size] * 3),
-        ("attention", None, [*[pointer] * 4, *[size] * 5, c_float, pointer, size]),
+        ("attention", None, [*[pointer] * 5, *[size] * 5, c_float, pointer, size]),
         ("norm_rope", None, [pointer, pointer, c_float, *[pointer] * 3, *[size] * 7]),
     )
 
@@ -104,15 +104,31 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
     return out
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, log_sums: Tensor | None) -> Tensor:
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     batch, queries, heads, head_size = query.shape
     threads, keys = torch.get_num_threads(), key.shape[1]
     out = _empty(query, *query.shape)
     scratch = _empty(query, library(query.dtype).attention_scratch(keys, head_size, threads) // query.itemsize)
     sizes = (batch, queries, keys, heads, head_size)
-    library(query.dtype).attention(*map(address, (query, key, value, out)), *sizes, scale, address(scratch), threads)
+    library(query.dtype).attention(
+        *map(address, (query, key, value, out, log_sums)), *sizes, scale, address(scratch), threads
+    )
     return out
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    return _attend(query, key, value, scale, None)
+
+
+def empty_log_sums(query: Tensor) -> Tensor:
+    batch, queries, heads, _ = query.shape
+    return query.new_empty(batch, heads, queries, dtype=torch.float32)
+
+
+def attention_and_log_sum(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    log_sums = empty_log_sums(query)
+    return _attend(query, key, value, scale, log_sums), log_sums
 
 
 def norm_rope(

@@ -154,7 +154,7 @@ inline void soften(const float* scores, i64 keys, i64 padded, float scale, bf16*
 }
 
 void attend(const bf16* q, i64 q_stride, i64 rows, const bf16* keys, const bf16* values, i64 length, i64 head,
-            float scale, bf16* out, i64 out_stride) {
+            float scale, bf16* out, i64 out_stride, float* log_sums) {
   alignas(64) float scores[ROWS * KEYS], mixed[QUERIES * MAX_HEAD];
   alignas(64) bf16 queries[QUERIES * MAX_HEAD], weights[ROWS * KEYS];
   float top[QUERIES], total[QUERIES] = {};
@@ -176,6 +176,8 @@ void attend(const bf16* q, i64 q_stride, i64 rows, const bf16* keys, const bf16*
   }
   for (i64 r = 0; r < rows; r++)
     for (i64 d = 0; d < head; d += 16) store(out + r * out_stride + d, _mm512_load_ps(mixed + r * head + d) / splat(total[r]));
+  if (log_sums)
+    for (i64 r = 0; r < rows; r++) log_sums[r] = top[r] * scale * M_LN2 + std::log(total[r]);
 }
 
 }  // namespace
@@ -224,8 +226,9 @@ i64 attention_scratch(i64 length, i64 head, i64 threads) {
 }
 
 // All four tensors are contiguous (batch, tokens, heads, head), with head <= MAX_HEAD.
-void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, i64 batch, i64 queries, i64 length, i64 heads,
-               i64 head, float scale, char* scratch, i64 threads) {
+// `log_sums`, unless null, takes the scores' log-sum-exp as (batch, heads, queries).
+void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* log_sums, i64 batch, i64 queries,
+               i64 length, i64 heads, i64 head, float scale, char* scratch, i64 threads) {
   const i64 stride = heads * head, padded = ceil_div(length, COLS) * COLS;
   const i64 shares = ceil_div(4 * threads, batch * heads), share = ceil_div(ceil_div(queries, shares), QUERIES) * QUERIES;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
@@ -239,7 +242,8 @@ void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, i64 batch
     for (i64 d = 0; d < head; d += COLS) pack_columns(v + source + d, stride, head - d, length, padded, values + d * padded);
     for (i64 m = begin; m < std::min(queries, begin + share); m += QUERIES) {
       const i64 at = (b * queries + m) * stride + h * head;
-      attend(q + at, stride, std::min(QUERIES, queries - m), keys, values, length, head, scale * M_LOG2E, out + at, stride);
+      attend(q + at, stride, std::min(QUERIES, queries - m), keys, values, length, head, scale * M_LOG2E, out + at, stride,
+             log_sums ? log_sums + (b * heads + h) * queries + m : nullptr);
     }
   }
 }

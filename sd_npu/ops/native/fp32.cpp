@@ -33,7 +33,7 @@ inline void soften(float* scores, i64 keys, i64 padded, float scale, float& top,
 
 // `keys` and `values` hold, for each run of KEYS keys, its panels.
 void attend(const T* q, i64 stride, i64 rows, const float* keys, const float* values, i64 length, i64 head, float scale,
-            T* out) {
+            T* out, float* log_sums) {
   alignas(64) float queries[QUERIES * QUERY_STRIDE], mixed[QUERIES * MAX_HEAD], scores[ROWS * KEYS];
   float top[QUERIES], total[QUERIES] = {};
   std::fill_n(top, QUERIES, -INFINITY);
@@ -52,6 +52,8 @@ void attend(const T* q, i64 stride, i64 rows, const float* keys, const float* va
   }
   for (i64 r = 0; r < rows; r++)
     for (i64 d = 0; d < head; d += 8) store(out + r * stride + d, load(mixed + r * head + d) / splat(total[r]));
+  if (log_sums)
+    for (i64 r = 0; r < rows; r++) log_sums[r] = top[r] * scale * M_LN2 + std::log(total[r]);
 }
 
 }  // namespace
@@ -103,8 +105,8 @@ i64 attention_scratch(i64 length, i64 head, i64 threads) {
   return threads * 2 * ceil_div(length, KEYS) * KEYS * head * sizeof(float);
 }
 
-void attention(const T* q, const T* k, const T* v, T* out, i64 batch, i64 queries, i64 length, i64 heads, i64 head,
-               float scale, char* scratch, i64 threads) {
+void attention(const T* q, const T* k, const T* v, T* out, float* log_sums, i64 batch, i64 queries, i64 length,
+               i64 heads, i64 head, float scale, char* scratch, i64 threads) {
   const i64 stride = heads * head;
   const i64 shares = ceil_div(4 * threads, batch * heads), share = ceil_div(ceil_div(queries, shares), QUERIES) * QUERIES;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
@@ -122,7 +124,8 @@ void attention(const T* q, const T* k, const T* v, T* out, i64 batch, i64 querie
       }
     for (i64 m = begin; m < std::min(queries, begin + share); m += QUERIES) {
       const i64 at = (b * queries + m) * stride + h * head;
-      attend(q + at, stride, std::min(QUERIES, queries - m), keys, values, length, head, scale * M_LOG2E, out + at);
+      attend(q + at, stride, std::min(QUERIES, queries - m), keys, values, length, head, scale * M_LOG2E, out + at,
+             log_sums ? log_sums + (b * heads + h) * queries + m : nullptr);
     }
   }
 }
