@@ -7,6 +7,7 @@ import time
 import traceback
 
 import torch
+from torch._inductor.async_compile import AsyncCompile
 
 
 def free_port():
@@ -18,6 +19,7 @@ def free_port():
 def _rank(function, environment, results):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    AsyncCompile.pool.cache_clear()  # its threads stayed in the parent, so a compile would wait for ever
     try:
         results.send((True, function(int(environment["RANK"]))))
     except BaseException:
