@@ -94,7 +94,7 @@ def test_it_records_its_version_stack_shapes_and_dtype(folder):
     assert (content["format_version"], content["stack"]["torch"]) == (1, version("torch"))
     assert content["calls"][0]["facts"]["argument hidden_states"] == f"float32 [1, 64, 128] on {models.DEVICE.type}"
     assert str(folder.parent.parent) not in json.dumps(content)
-    assert f"torch {torch.__version__}" in command("export", "--check", folder).stdout
+    assert f"torch {version('torch')}" in command("export", "--check", folder).stdout
 
 
 def test_a_manifest_that_an_editor_saved_again_still_loads(pipe, folder):

@@ -13,8 +13,9 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-TORCH_NPU = "torch_npu==" + version("torch").partition("+")[0]
-HOME = Path(__file__).parents[3] / ".rig" / f"{TORCH_NPU.replace('==', '-')}-{sys.implementation.cache_tag}"
+TORCH = version("torch").partition("+")[0]
+TORCH_NPU = f"torch_npu=={TORCH.rpartition('.')[0]}.*,<={TORCH}"  # not every patch release of torch has one
+HOME = Path(__file__).parents[3] / ".rig" / f"torch-{TORCH}-{sys.implementation.cache_tag}"
 CANN_LIBRARIES = "hccl ascendcl acl_op_compiler ge_runner graph acl_tdt_channel fmk_parser ascend_protobuf atb opapi"
 # The few calls that must answer. The chip's name is read on every call, so that one process can be each chip.
 ANSWERS = {
