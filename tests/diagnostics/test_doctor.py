@@ -72,6 +72,12 @@ def test_a_cann_that_was_not_sourced_and_a_pair_that_nobody_has_documented(host,
     assert found["CANN"].fix == f"source {tmp_path}/cann/set_env.sh"
 
 
+@pytest.mark.parametrize(("built", "fix"), [(True, "torch==2.12.0 --index-url"), (False, "set up CANN")])
+def test_torch_npu_aborts_beside_a_cuda_build_of_torch(host, built, fix):
+    stages = {"autoload": {"error": "it died of SIGABRT"}, "cuda": {"found": {"cards": [], "built": built}}}
+    assert fix in host(stages)["torch_npu"].fix
+
+
 def test_settings_that_cost_speed_or_break_capture(monkeypatch):
     monkeypatch.setattr(
         "os.environ", {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "0", "CPU_AFFINITY_CONF": "2"}
@@ -88,6 +94,12 @@ def test_an_import_that_kills_the_process_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     (only,) = _run_mode("cpu", "auto", "auto", "none")
     assert (only["passed"], only["problem"]) == (False, "it died of SIGSEGV")
+
+
+def test_an_uncaught_cxx_exception_is_reported_by_its_message(tmp_path):
+    trace = "terminate called after throwing\n  what():  Duplicated key\nframe #0\n<omitting python frames>\n"
+    (tmp_path / "torch.py").write_text(f"import os; os.write(2, {trace.encode()}); os.abort()")
+    assert "it died of SIGABRT: Duplicated key" in command("doctor", PYTHONPATH=tmp_path).stdout
 
 
 def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):

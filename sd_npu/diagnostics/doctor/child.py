@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,8 @@ def send(result: dict[str, Any]) -> None:
 def _cause_of_death(status: int, errors: str, timeout: float) -> str:
     if status == -signal.SIGKILL:
         return f"it was killed, for lack of memory or after {timeout:.0f} s without an end"
-    last = errors.strip().rpartition("\n")[2][:400]
+    uncaught = re.findall(r"^ *what\(\): +(.+)", errors, re.MULTILINE)  # C++ follows its message with a long trace
+    last = (uncaught or errors.strip().splitlines() or [""])[-1][:400]
     how = f"it died of {signal.Signals(-status).name}" if status < 0 else f"it ended with status {status}"
     return f"{how}: {last}" if last else how
 

@@ -29,6 +29,7 @@ _CANN_FOR = {
     "2.11.0": "9.1.0",
     "2.12.0": "9.1.0",
 }
+_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,15 @@ def _torch_npu(stages: Probe, has_card: bool) -> Finding:
         return Finding("torch_npu", "problem", f"{version} does not fit torch {torch}", install)
     if error := stages.get("autoload", stages.get("npu", {})).get("error"):
         detail = f"{version} {'makes `import torch` fail' if 'autoload' in stages else 'fails'}: {error}"
-        way_out = "set up CANN, as below" if has_card else "this host has no Ascend card: pip uninstall torch-npu"
+        if not has_card:
+            way_out = "this host has no Ascend card: pip uninstall torch-npu"
+        elif found(stages, "cuda").get("built") and "SIGABRT" in error:  # both claim torch's allocator settings
+            way_out = (
+                "it needs a torch built without CUDA: "
+                f"pip install --force-reinstall --no-deps torch=={torch.partition('+')[0]} --index-url {_CPU_BUILDS}"
+            )
+        else:
+            way_out = "set up CANN, as below"
         return Finding("torch_npu", "problem", detail, way_out)
     if lacks := found(stages, "npu").get("lacks"):
         return Finding("torch_npu", "advice", f"{version} lacks {', '.join(lacks)}", "upgrade torch and torch-npu")

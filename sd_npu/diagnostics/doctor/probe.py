@@ -22,7 +22,8 @@ def _diffusers() -> dict[str, Any]:
 
 def _cuda() -> dict[str, Any]:
     cuda = import_module("torch").cuda
-    return {"cards": [cuda.get_device_name(index) for index in range(cuda.device_count())]}
+    cards = [cuda.get_device_name(index) for index in range(cuda.device_count())]
+    return {"cards": cards, "built": import_module("torch.backends.cuda").is_built()}
 
 
 def _npu() -> dict[str, Any]:
