@@ -11,7 +11,7 @@ OLDEST := torch==2.9.1 diffusers==0.40.0
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n 2 --dist worksteal $(TESTFLAGS)
 
-.PHONY: run demo test test-main test-ascend test-full test-oldest lint bench dist
+.PHONY: run demo test test-main test-ascend test-full test-oldest lint bench upstream dist
 
 run: $(VENV)/ready
 	$(BIN)/sd-npu generate "$$PROMPT" --compare -o out.png
@@ -41,6 +41,9 @@ lint: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(BIN)/sd-npu bench
+
+upstream: $(VENV)/ready
+	$(BIN)/python -m tools.upstream $(FLAGS)
 
 dist: $(VENV)/ready
 	rm -rf dist

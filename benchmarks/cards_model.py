@@ -1,7 +1,7 @@
 """The modelled speed-up on 2 to 16 cards of 910B: `python -m benchmarks.cards_model`. Nothing here is measured."""
 
+from sd_npu.features.parallel.cost import Workload, best_layout, step_seconds
 from sd_npu.options.parallel import Parallel
-from sd_npu.parallel.cost import Workload, best_layout, step_seconds
 
 FLUX = {"num_attention_heads": 24, "attention_head_dim": 128, "num_layers": 19, "num_single_layers": 38}
 WAN = {"num_attention_heads": 40, "attention_head_dim": 128, "num_layers": 40, "ffn_dim": 13824}

@@ -13,9 +13,9 @@ import typer
 
 import sd_npu
 from sd_npu.devices.choice import device_name, pick_device
-from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import seconds_of
-from sd_npu.patching.hooks import hookless_twin
+from sd_npu.interop.copies import hookless_twin
+from sd_npu.models import workloads
 
 _FAST_FREQUENCIES = 80  # of 128: those that turn by more than about half a circle over the schedule
 

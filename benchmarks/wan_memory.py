@@ -7,8 +7,8 @@ import torch
 
 import sd_npu
 from sd_npu.devices.choice import device_name, pick_device, pick_dtype
-from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import peak_bytes_of
+from sd_npu.models import workloads
 
 ROWS, COLUMNS = 25, 40  # a thousand tokens a frame
 

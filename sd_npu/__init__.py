@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from . import adapter, ops
     from .api import accelerate, free_originals, report, restore
     from .assets import tiny_flux_path
-    from .cache.schedule import cached_steps
     from .compiler.ge.converters import register_converter
+    from .executors.backend import Backend
+    from .executors.traced import compile
     from .exporting.loading import load_export
     from .exporting.saving import export
+    from .interop.schedulers import cached_steps
     from .options.cache import Cache
     from .options.parallel import Parallel
-    from .patching.backend import Backend
-    from .patching.report import Report
-    from .patching.traced import compile
+    from .reporting import Report
     from .warming import warm_up
 
 __version__ = "0.1.0"
@@ -57,15 +57,15 @@ _HOMES = {
     "report": ".api",
     "restore": ".api",
     "Cache": ".options.cache",
-    "cached_steps": ".cache.schedule",
+    "cached_steps": ".interop.schedulers",
     "Parallel": ".options.parallel",
-    "Backend": ".patching.backend",
-    "compile": ".patching.traced",
+    "Backend": ".executors.backend",
+    "compile": ".executors.traced",
     "register_converter": ".compiler.ge.converters",
     "export": ".exporting.saving",
     "load_export": ".exporting.loading",
     "warm_up": ".warming",
-    "Report": ".patching.report",
+    "Report": ".reporting",
     "tiny_flux_path": ".assets",
 }
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from . import ops
 from .devices.ascend import load_torch_npu
 from .devices.choice import device_name, has_npu, pick_device
-from .parallel.long_context import LongContextAttention
-from .parallel.mesh import join
-from .patching.backend import Backend
+from .executors.backend import Backend
+from .features.parallel.long_context import LongContextAttention
+from .features.parallel.mesh import join_process_group
 
 __all__ = [
     "HAS_NPU",
@@ -55,7 +55,7 @@ def adapt_to_accelerator_device() -> None:
 def init_distributed_adapter() -> None:
     """Joins torchrun's process group, and selects this rank's card. Without torchrun it does nothing."""
     if os.environ.get("LOCAL_RANK"):
-        join(with_gloo=False)  # TorchAir would take a group that has gloo too for one on the CPU
+        join_process_group(with_gloo=False)  # TorchAir would take a group that has gloo too for one on the CPU
 
 
 def deterministic_on() -> None:

@@ -21,6 +21,10 @@ class ExportError(Error):
     """An export cannot be made, is damaged, or does not fit this model, input or machine."""
 
 
+class GraphError(Exception):
+    """A function could not be compiled, and nothing of it has run. The ladder handles it, so users never see it."""
+
+
 class FallbackWarning(UserWarning):
     """A slower path ran in place of an automatic choice. `sd_npu.report` has the details."""
 
@@ -29,3 +33,9 @@ def one_line(error: BaseException) -> str:
     """The first line of an exception's message, fit for a report or a terminal."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0][:400] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the host or a card ran out of memory. torch's CPU allocator says so with a plain RuntimeError."""
+    says_so = isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "allocate memory"))
+    return says_so or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .errors import OptionError
-from .patching.report import Report, build_report
+from .reporting import Report, build_report
 from .sizes import Size, to_sizes
 
 WARM_UP_STEPS = 2  # a scheduler may hand the second step another dtype or layout than the first
@@ -23,9 +23,14 @@ def request_for(pipe: Any, size: tuple[int, int], request: dict[str, Any]) -> di
         "generator": torch.Generator().manual_seed(0),
     }
     defaults |= {} if "prompt_embeds" in request else {"prompt": ""}
-    accepted = inspect.signature(pipe.__call__).parameters
-    defaults = {name: value for name, value in defaults.items() if name in accepted}
-    return defaults | request | {"width": size[0], "height": size[1]}
+    # A modular pipeline lists its inputs on its blocks. One that takes no size has its own, or that of its picture.
+    accepted = (
+        getattr(getattr(pipe, "blocks", None), "input_names", None) or inspect.signature(pipe.__call__).parameters
+    )
+    sizes = {"width": size[0], "height": size[1]}
+    return {name: value for name, value in (defaults | sizes).items() if name in accepted} | {
+        name: value for name, value in request.items() if name not in sizes
+    }
 
 
 def warm_up(pipe: Any, sizes: Iterable[Size] | Size, **request: Any) -> Report:

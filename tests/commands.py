@@ -45,3 +45,11 @@ def assert_refused(result, cause):
     assert (out, len(err.splitlines())) == ("", 1), out + err
     assert cause in err, err
     assert os.listdir() == []
+
+
+def assert_matches_stock(result):
+    status, out, err = result
+    assert status == 0, err
+    assert float(out.partition("PSNR against stock ")[2].split()[0]) > 80
+    assert "left stock" not in out
+    assert "norms with SiLU" in out

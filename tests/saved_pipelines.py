@@ -8,7 +8,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pipelines.tiny_flux import parts
-from tests import models
+from tests import models, other_models
 
 _SPECIAL = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
@@ -50,7 +50,34 @@ def wan(cls=None, transformer=None, **components):
     )
 
 
+def _quiet(pipe):
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def stable_diffusion():
+    tokenizer, config = parts.clip_tokenizer(), other_models.SD | {"cross_attention_dim": models.TEXT}
+    unet, encoder = diffusers.UNet2DConditionModel(**config), parts.clip(tokenizer)
+    scheduler = diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
+    modules = models.make_vae("kl"), models.randomise(encoder), tokenizer, models.randomise(unet)
+    return _quiet(diffusers.StableDiffusionPipeline(*modules, scheduler, None, None, requires_safety_checker=False))
+
+
+def unconditional():
+    return _quiet(diffusers.DDPMPipeline(other_models.make("DDPM")[0], diffusers.DDPMScheduler()))
+
+
+def pixart():
+    config = other_models.DENOISERS["PixArt"][1] | {"caption_channels": models.TEXT, "sample_size": 32}
+    tokenizer, transformer = parts.t5_tokenizer(), models.randomise(diffusers.PixArtTransformer2DModel(**config))
+    modules = models.randomise(parts.t5(tokenizer)), models.make_vae("kl"), transformer
+    return _quiet(diffusers.PixArtSigmaPipeline(tokenizer, *modules, diffusers.DPMSolverMultistepScheduler()))
+
+
 PIPELINES = {
+    "sd": stable_diffusion,
+    "unconditional": unconditional,
+    "pixart": pixart,
     "sd3": sd3,
     "wan": lambda: wan(transformer_2=models.randomise(models.make_model("wan"), seed=5), boundary_ratio=0.7),
     "wan image to video": lambda: wan(diffusers.WanImageToVideoPipeline, models.make_model("wan", in_channels=12)),

@@ -71,14 +71,9 @@ def test_ascend_without_torch_npu_is_refused(monkeypatch, options):
     assert not summary(model)["accelerated"]
 
 
-def test_an_unsupported_model_is_refused_by_name_with_the_families():
-    unet = diffusers.UNet2DModel(
-        block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",)
-    )
-    with pytest.raises(sd_npu.UnsupportedError, match=r"DDPMPipeline \(its model is a UNet2DModel\).*Flux.*SD3"):
-        sd_npu.accelerate(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
-    for other in (unet, "black-forest-labs/FLUX.1-dev", None, diffusers.FluxPipeline):
-        with pytest.raises(sd_npu.UnsupportedError, match=type(other).__name__):
+def test_what_is_no_model_is_refused_by_name():
+    for other in (torch.nn.Linear(2, 2), "black-forest-labs/FLUX.1-dev", None, diffusers.FluxPipeline):
+        with pytest.raises(sd_npu.UnsupportedError, match=f"cannot accelerate {type(other).__name__}.*sd_npu.compile"):
             sd_npu.accelerate(other)
 
 

@@ -13,7 +13,7 @@ import typer
 
 import sd_npu
 from sd_npu.cli import app
-from sd_npu.families import flux
+from sd_npu.models import flux
 from tests import models, saved_pipelines
 from tests.docs import PAGES, ROOT, examples
 from tests.marks import slow
@@ -79,7 +79,7 @@ def test_the_example_of_several_cards():
 
 def test_the_example_of_a_family(monkeypatch):
     (code,) = examples("docs/adding-a-family.md")
-    written = run(code, **vars(flux.stock) | vars(flux))["SingleBlock"]
+    written = run(code, **vars(flux))["SingleBlock"]
     for name in ("__init__", "forward"):
         monkeypatch.setattr(flux.SingleBlock, name, getattr(written, name))
     models.assert_as_accurate_as_stock(*models.make_pair("flux"))

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import typer
+from PIL import Image
 
 from ..errors import OptionError
-from ..generation.hubs import local_or_hub
+from ..features.parallel.cost import Workload, best_layout
 from ..options.parallel import Parallel
-from ..parallel.cost import Workload, best_layout
+from ..serving.hubs import local_or_hub
 from ..sizes import require_frames, require_multiple, to_size
 from . import flags
 from .ranks import as_ranks, is_first
@@ -109,37 +110,50 @@ def bench(
     quieten_libraries()
     with _compile_caches(warm), progress_bars() as bars:
         task = bars.add_task("Loading", total=rounds + (2 if ranks > 1 else 5 + backend + bool(quantize)))
-        from ..diagnostics import bench_ranks, workloads
-        from ..diagnostics.bench import run_benchmark
-        from ..generation import loading
-        from ..generation.source import ModelSource
+        from ..diagnostics import bench_ranks
+        from ..diagnostics.bench import first_step_inputs, run_benchmark
+        from ..models import workloads
+        from ..models.spec import spec_of
+        from ..serving import loading
+        from ..serving.request import build_request
+        from ..serving.source import ModelSource
 
         where, precision = loading.placement(device, dtype, options)
         source = None if name is None else ModelSource.inspect(name, hub)
         family = family or "flux"
         pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
         frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None
+        width, height = source.default_size if source and source.has_fixed_size else (width, height)
         require_multiple((width, height), pixels_per_token)
         if frames := frames or (frames_per_token and frames_per_token + 1):
             require_frames(frames, frames_per_token)
         latent_frames = 1 + ((frames or 1) - 1) // (frames_per_token or 1)
         if source is None:
             timed = (workloads.real_vae if vae else workloads.real_width_model)(family, where, precision)
+        elif vae and not source.vae_config:
+            raise OptionError(f"this {source.pipeline.__name__} has no VAE")
         else:
-            timed = getattr(source.load(precision), "vae" if vae else "transformer").to(where)
+            timed = getattr(pipe := source.load(precision), "vae" if vae else source.denoiser).to(where)
         if vae:
             inputs = workloads.decode_inputs(timed, height, width, latent_frames)
-        else:
+        elif source is None or source.spec.family:
             inputs = workloads.step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
+        else:  # only its pipeline knows them
+            picture = Image.new("RGB", (width, height)) if source.needs_picture else None
+            prompt = "a lighthouse at dusk" if "prompt" in source.arguments else None
+            request = build_request(source, (width, height), picture, prompt=prompt, num_frames=frames)
+            inputs = first_step_inputs(pipe.to(where), timed, request)
 
         def announce(stage: str) -> None:
             bars.update(task, description=stage, advance=1)
 
         if ranks == 1:
             result = run_benchmark(timed, inputs, options, rounds, float64, backend, announce)
+        elif source and not source.spec.family:
+            raise OptionError("on several cards, bench times Flux, SD3, Qwen-Image and Wan, whose tokens can be split")
         else:
             tokens = latent_frames * width * height // pixels_per_token**2
-            work = Workload.of(timed.config, tokens, len(inputs["hidden_states"]))
+            work = Workload.of(timed.config, tokens, len(inputs[spec_of(type(timed)).latents[0]]))  # type: ignore[union-attr]
             layout = best_layout(work, ranks) if ring is None else Parallel(ranks // ring, ring)
             result = bench_ranks.run_benchmark(timed, inputs, replace(options, parallel=layout), rounds, announce)
         bars.advance(task)

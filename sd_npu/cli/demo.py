@@ -13,15 +13,15 @@ from typing import Annotated
 import typer
 
 from ..errors import OptionError, UnsupportedError
-from ..generation.hubs import fetch_lora, local_or_hub, model_or_toy
 from ..options import Options
+from ..serving.hubs import fetch_lora, local_or_hub, model_or_toy
 from ..sizes import MAX_SIDE
 from . import flags
 from .terminal import progress_bars, quieten_libraries, warn
 
 
 def _listens_on_loopback(host: str, port: int | None) -> bool:
-    """It also finds a port that is taken, before a model is loaded."""
+    """Whether only this machine can connect. Trying also finds a port that is taken, before a model is loaded."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host.strip("[]"), port or 0), family=family) as probe:
@@ -39,6 +39,7 @@ def demo(
     auth: Annotated[str | None, typer.Option(envvar="SD_NPU_AUTH", help="USER:PASSWORD that visitors give.")] = None,
     max_size: Annotated[int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side, in pixels.")] = None,
     max_queue: Annotated[int, typer.Option(min=1, max=1000, help="Requests that may run or wait.")] = 16,
+    scheduler: flags.Scheduler = None,
     offload: flags.Offload = False,
     tile_vae: flags.TileVae = False,
     lora: flags.Lora = None,
@@ -67,18 +68,19 @@ def demo(
         from ..demo.server import serving
         from ..demo.snippet import Loaded
         from ..demo.studio import Studio
-        from ..generation import loading
-        from ..generation.source import ModelSource
+        from ..serving import loading
+        from ..serving.source import ModelSource
 
         where, precision = loading.placement(device, dtype, Options())
         source = ModelSource.inspect(name, hub, with_picture=image)
         form = Form(source, where, precision, max_size)
         lora = lora and fetch_lora(lora, hub)  # the code that visitors are shown names the folder
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
-        if tile_vae:
-            pipe.vae.enable_tiling()
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, None, scheduler, tile_vae)
         bars.advance(task)
-    studio, loaded = Studio(pipe, where, max_queue), Loaded(where, precision, lora, lora_scale, offload, tile_vae)
+    studio, loaded = (
+        Studio(pipe, where, max_queue),
+        Loaded(where, precision, lora, lora_scale, offload, tile_vae, scheduler),
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         serving(form, loaded, studio, host, port, (user, password) if auth else None) as address,

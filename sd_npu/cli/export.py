@@ -8,8 +8,8 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE
 from ..errors import OptionError
-from ..generation.hubs import model_or_toy
 from ..options import Options
+from ..serving.hubs import model_or_toy
 from ..sizes import require_frames, require_multiple, to_sizes
 from . import flags
 from .terminal import progress_bars, quieten_libraries, remarks
@@ -61,8 +61,8 @@ def export(
         task = bars.add_task("Loading", total=2)
         from ..diagnostics.examples import load_example
         from ..exporting.saving import export as save
-        from ..generation import loading
-        from ..generation.source import ModelSource
+        from ..serving import loading
+        from ..serving.source import ModelSource
 
         example: dict[str, Any] = {"sizes": sizes}
         if is_callable:

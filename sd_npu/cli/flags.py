@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..generation.hubs import HubChoice
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
 from ..options.cache import CacheChoice
+from ..serving.hubs import HubChoice
+from ..serving.schedulers import SchedulerChoice
 
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 
@@ -19,6 +20,7 @@ Hub = Annotated[
 ]
 Size = Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")]
 Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")]
+Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The solver. Default: the model's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="What not to draw.")]
 Picture = Annotated[Path | None, typer.Option(help="A picture to edit, to redraw or to set in motion.")]
@@ -39,7 +41,7 @@ Dtype = Annotated[
 ]
 Compile = Annotated[
     Literal["blocks", "model", "false"],
-    typer.Option(help="Each kind of block once, the whole transformer, or nothing.", rich_help_panel=_ACCELERATE),
+    typer.Option(help="Each kind of block once, the whole denoiser, or nothing.", rich_help_panel=_ACCELERATE),
 ]
 Graph = Annotated[GraphChoice, typer.Option(help="What runs the fused graph.", rich_help_panel=_ACCELERATE)]
 KernelsFlag = Annotated[KernelChoice, typer.Option(help="Whose operators run.", rich_help_panel=_ACCELERATE)]

@@ -9,9 +9,9 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
-from ..generation.hubs import local_or_hub, model_or_toy
-from ..generation.pictures import FPS, STILLS, VIDEOS, encode, read_picture
 from ..options import Options
+from ..serving.hubs import local_or_hub, model_or_toy
+from ..serving.pictures import FPS, STILLS, VIDEOS, encode, read_picture
 from ..sizes import to_size
 from . import flags
 from .files import check_writable, save_file
@@ -20,7 +20,9 @@ from .terminal import progress_bars, quieten_libraries, remarks, step_bars, warn
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help='What to draw, such as "a red circle".')],
+    prompt: Annotated[
+        str | None, typer.Argument(help='What to draw, such as "a red circle", if the model takes it.')
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A .png, .jpg or .webp; a .mp4 or .gif. Default: out.png or out.mp4."),
@@ -28,6 +30,7 @@ def generate(
     model: flags.Model = None,
     size: flags.Size = None,
     steps: flags.Steps = None,
+    scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
@@ -57,6 +60,8 @@ def generate(
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     options = flags.to_options(compile, graph, kernels, gelu, verify, **features)
+    if prompt is None and model is None:
+        raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)
     if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
         raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
@@ -82,10 +87,10 @@ def generate(
         from ..diagnostics.metrics import psnr
         from ..exporting import manifest
         from ..exporting.loading import load_export
-        from ..generation import loading
-        from ..generation.drawing import draw, side_by_side
-        from ..generation.request import build_request
-        from ..generation.source import ModelSource
+        from ..serving import loading
+        from ..serving.drawing import draw, side_by_side
+        from ..serving.request import build_request
+        from ..serving.source import ModelSource
 
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
@@ -104,11 +109,15 @@ def generate(
         if ranks > 1:
             options = replace(options, parallel=source.layout(request, ranks))
         shrinks = bool(quantize or offload_modulation) and not compare
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, options if shrinks else None)
-        if tile_vae:
-            pipe.vae.enable_tiling()
+        pipe = loading.ready_pipeline(
+            source, where, precision, lora, lora_scale, offload, options if shrinks else None, scheduler, tile_vae
+        )
         bars.advance(loading_task)
-        if "guidance_scale" in request and pipe.transformer.config.get("guidance_embeds") is False:
+        if (
+            "guidance_scale" in request
+            and "true_cfg_scale" in source.arguments
+            and source.config.get("guidance_embeds") is False
+        ):
             warn("this model takes no guidance, so --guidance has no effect")
 
         stock = draw(pipe, request, seed, "stock", step_bars(bars, "stock", "first step")) if compare else None
@@ -121,6 +130,8 @@ def generate(
 
     if not is_first():
         return
+    if pixels not in (None, drawn := (ours.pixels.shape[-1], ours.pixels.shape[-2])):
+        warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawn))
     save_file(encode(ours.frames(), output.suffix, fps), output)
     if model is None:
         remarks.print(TINY_FLUX_NOTICE, style="dim")

@@ -1,6 +1,7 @@
 """`sd-npu tune`: find the fastest setting that still looks like stock."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +9,20 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
-from ..generation.hubs import local_or_hub, model_or_toy
-from ..generation.pictures import read_picture
+from ..serving.hubs import local_or_hub, model_or_toy
+from ..serving.pictures import read_picture
 from ..sizes import to_size
 from . import flags
 from .files import check_writable, read_lines, save_file
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
+_UNCONDITIONAL_PICTURES = 4
+
 
 def tune(
-    prompts: Annotated[Path, typer.Argument(help="A text file with one prompt a line.")],
+    prompts: Annotated[
+        Path | None, typer.Argument(help="A text file with one prompt a line, if the model takes prompts.")
+    ] = None,
     min_psnr: Annotated[float, typer.Option(min=0, help="What every picture must reach against stock, in dB.")] = 30,
     output: Annotated[Path, typer.Option("--output", "-o", help="The curve. The contact sheet goes beside it.")] = Path(
         "tune.png"
@@ -25,6 +30,7 @@ def tune(
     model: flags.Model = None,
     size: flags.Size = None,
     steps: flags.Steps = None,
+    scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
@@ -48,7 +54,9 @@ def tune(
     pixels = None if size is None else to_size(size)
     if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0, strength or 0))):
         raise OptionError("--min-psnr, --guidance, --strength and --lora-scale must be finite numbers")
-    lines = read_lines(prompts)
+    if prompts is None and model is None:
+        raise typer.BadParameter("give a text file with one prompt a line", param_hint="PROMPTS")
+    lines: Sequence[str | None] = [None] * _UNCONDITIONAL_PICTURES if prompts is None else read_lines(prompts)
     name = model_or_toy(model)
     lora = lora and local_or_hub(lora, "LoRA")
     check_writable(output := output.expanduser(), (".png",))
@@ -60,16 +68,18 @@ def tune(
         task = bars.add_task("Loading", total=None)
         from ..devices.choice import device_name
         from ..diagnostics.tune import SETTINGS, fastest_above, run_trials
-        from ..generation import loading
-        from ..generation.request import build_request
-        from ..generation.source import ModelSource
+        from ..serving import loading
+        from ..serving.request import build_request
+        from ..serving.source import ModelSource
         from . import charts
 
         where, precision = loading.placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, with_picture=picture is not None)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
-        request = build_request(source, pixels, picture, strength=strength, num_frames=frames, **settings)
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload)
+        request = build_request(
+            source, pixels, picture, prompt=lines[0], strength=strength, num_frames=frames, **settings
+        )
+        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, scheduler=scheduler)
         bars.update(task, total=(len(SETTINGS) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
             pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1), warn
@@ -78,7 +88,8 @@ def tune(
 
     if model is None:
         remarks.print(TINY_FLUX_NOTICE, style="dim")
-    typer.echo(f"Measured on {device_name(where)}, on {len(lines)} prompts, of which the first is: {lines[0]}")
+    drawn = "seeds" if prompts is None else f"prompts, of which the first is: {lines[0]}"
+    typer.echo(f"Measured on {device_name(where)}, on {len(lines)} {drawn}")
     rows = [
         [
             *(trial.name, f"{trial.seconds:.2f} s", f"{trial.speedup:.2f}x"),

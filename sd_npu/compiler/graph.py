@@ -8,16 +8,17 @@ from typing import Any
 import torch
 import torch._dynamo.exc
 
+from ..errors import GraphError
 from .dumps import Dump
-from .runners import GraphError, Runner
+from .runners import Runner
 
 _serial = itertools.count()
 
 
 def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps graphs, their limit and its memory of varying shapes by code object and name.
+    """A copy of `function` with a compile budget of its own.
 
-    A copy keeps one model's or one kind of block's shapes from using up another's budget.
+    Dynamo keeps graphs, their limit and its memory of varying shapes by code object and name.
     """
     name = f"{function.__name__}_{next(_serial)}"
     return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
@@ -26,8 +27,10 @@ def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 class Graph:
     """Compiles for the first shapes it sees, and again, with that axis dynamic, when one changes."""
 
+    takes_kernels = True  # as an argument, so other kernels only mean another compile
+
     def __init__(self, function: Callable[..., Any], runner: Runner, dump: Callable[[], Dump]) -> None:
-        self.runner, self._dump = runner, dump
+        self.name, self._runner, self._dump = runner.name, runner, dump
         self.compiles = 0
         self.at_limit = False
         self._function = private_copy(function)
@@ -36,7 +39,7 @@ class Graph:
     def _lower(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         dump = self._dump()
         dump.graph("fx-fused", graph)
-        compiled = self.runner.lower(graph, inputs, dump)
+        compiled = self._runner.lower(graph, inputs, dump)
         self.compiles += 1
         return compiled
 

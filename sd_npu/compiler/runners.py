@@ -9,23 +9,19 @@ import torch
 from torch.fx import GraphModule
 
 from ..devices.cpu import cxx_compiler
-from ..errors import UnsupportedError, one_line
+from ..errors import GraphError, UnsupportedError, is_out_of_memory, one_line
 from .dumps import Dump
 
 
-class GraphError(Exception):
-    """The function could not be compiled. Nothing of it has run."""
-
-
 def dynamo_obstacle() -> str | None:
-    """torch.compile would then run the function as it is, without a word."""
+    """Why torch.compile would run a function as it is, which it does without a word."""
     is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return "torch.compile is switched off (unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE)" if is_off else None
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Each has a module of its name here. They are imported on use: each takes seconds, and most are never needed."""
+    """Lowers graphs with the module of its name. That is imported on use, since each takes seconds."""
 
     name: str
     config: Any = None
@@ -48,12 +44,12 @@ class Runner:
         compiled, has_run = module.lower(graph, inputs, self.config, dump), False
 
         def run(*arguments: Any) -> Any:
-            """CANN compiles, or captures, only at the first call."""
+            """Reports a failure of the first call as one of compiling, since that is when CANN compiles."""
             nonlocal has_run
             try:
                 output = compiled(*arguments)
             except Exception as error:
-                if has_run or isinstance(error, torch.OutOfMemoryError):
+                if has_run or is_out_of_memory(error):
                     raise
                 raise GraphError(one_line(error)) from error
             has_run = True

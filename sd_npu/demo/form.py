@@ -11,11 +11,12 @@ from PIL import Image
 from ..compiler.runners import Runner
 from ..devices import ascend
 from ..errors import OptionError, UnsupportedError
-from ..generation.pictures import read_picture
-from ..generation.request import build_request
-from ..generation.source import ModelSource
+from ..models.family import load_family
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
+from ..serving.pictures import read_picture
+from ..serving.request import build_request
+from ..serving.source import ModelSource
 
 OFF = "off"
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -27,6 +28,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "gelu": get_args(GeluChoice),
 }
 MAX_STEPS, MAX_FRAMES, MAX_PROMPT, MAX_GUIDANCE, MAX_SEED = 100, 121, 2000, 30, 2**32 - 1
+_USUAL_STEPS = 30  # for a pipeline that has no default
 MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS = 20, 50_000_000
 
 
@@ -35,6 +37,7 @@ class Order:
     request: dict[str, Any]
     seed: int
     options: Options
+    size: tuple[int, int] | None
 
 
 def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) -> dict[tuple[str, Any], str]:
@@ -50,8 +53,11 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     else:
         found = dict.fromkeys([("graph", "ge"), ("graph", "aclgraph"), ("kernels", "ascend")], "this is no Ascend NPU")
         found["graph", "inductor"] = Runner("inductor").obstacle(device)
-    if source.family == "Wan":
-        found["offload_modulation", True] = "Wan has no such projections"
+    family = load_family(source.spec.family) if source.spec.family else None
+    if family is None or family.timestep_embedder is None:
+        found["offload_modulation", True] = (
+            f"{family.name} has no such projections" if family else "It is for Flux, SD3 and Qwen-Image"
+        )
     return {choice: why for choice, why in found.items() if why}
 
 
@@ -66,19 +72,24 @@ class Form:
             step, (max_side or (256 if self.is_toy else 1280 if self.is_video else 2048)) // step * step
         )
         size = source.default_size
-        own = source.arguments
+        own, frame_step = source.arguments, source.frames_per_token or 1
+        most_frames = 1 + (MAX_FRAMES - 1) // frame_step * frame_step
         # Without guidance built in, as in schnell and the toy, the scale can only mean a second pass.
-        self._guides_in_two_passes = "true_cfg_scale" in own and not source.transformer_config.get("guidance_embeds")
+        self._guides_in_two_passes = "true_cfg_scale" in own and not source.config.get("guidance_embeds")
+        guidance = own.get("true_cfg_scale" if self._guides_in_two_passes else "guidance_scale")
+        fields = {
+            "prompt": ("prompt" in own, "a blue square left of a yellow triangle" if self.is_toy else ""),
+            "picture": (source.picture_argument, None),
+            "width": (not source.has_fixed_size, min(size[0], self.max_side) // step * step),
+            "height": (not source.has_fixed_size, min(size[1], self.max_side) // step * step),
+            "steps": ("num_inference_steps" in own, min(own.get("num_inference_steps") or _USUAL_STEPS, MAX_STEPS)),
+            "guidance": (guidance is not None, guidance),
+            "seed": (True, 0),
+            "frames": (self.is_video, min(own.get(source.frames_argument or "") or 1 + 4 * frame_step, most_frames)),
+            "strength": ("strength" in own, own.get("strength")),
+        }
         self.defaults: dict[str, Any] = {
-            "prompt": "a blue square left of a yellow triangle" if self.is_toy else "",
-            **({"picture": None} if source.picture_argument in own else {}),
-            "width": min(size[0], self.max_side),
-            "height": min(size[1], self.max_side),
-            "steps": own["num_inference_steps"],
-            "guidance": own["true_cfg_scale" if self._guides_in_two_passes else "guidance_scale"],
-            "seed": 0,
-            **({"frames": own["num_frames"]} if self.is_video else {}),
-            **({"strength": own["strength"]} if "strength" in own else {}),
+            **{name: default for name, (is_taken, default) in fields.items() if is_taken},
             **{name: choices[0] for name, choices in CHOICES.items()},
             "offload_modulation": False,
             "verify": True,
@@ -89,7 +100,7 @@ class Form:
             "steps": (1, MAX_STEPS, 1),
             "guidance": (0, MAX_GUIDANCE, 0.1),
             "seed": (0, MAX_SEED, 1),
-            "frames": (1, MAX_FRAMES, source.frames_per_token or 1),
+            "frames": (1, most_frames, frame_step),
             "strength": (0.05, 1, 0.05),
         }
         self.read(self.defaults, None, is_for_code=True)  # refuses a pipeline that the page cannot drive
@@ -112,27 +123,29 @@ class Form:
         return Options(**chosen)
 
     def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Order:
-        """`given` is as it came over the network: of any type."""
-        prompt = given["prompt"]
+        """Checks a visitor's fields, which may be of any type, as they came over the network."""
+        prompt = given.get("prompt", "")
         if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT:
             raise OptionError(f"the prompt must be text of at most {MAX_PROMPT} characters")
         numbers = {name: self._number(name, given[name]) for name in self.ranges if name in self.defaults}
-        if numbers["steps"] * numbers.get("strength", 1) < 1:
+        if numbers.get("steps", MAX_STEPS) * numbers.get("strength", 1) < 1:
             raise OptionError("at this strength no step is left: raise the strength or the steps")
         picture = read_picture(upload, "that you uploaded", MAX_UPLOAD_PIXELS) if upload else None
         if picture is None and self.source.needs_picture:
             if not is_for_code:
                 raise OptionError("this model starts from a picture: upload one")
             picture = Image.new("RGB", (1, 1))
+        size = (numbers["width"], numbers["height"]) if "width" in numbers else None
         request = build_request(
             self.source,
-            (numbers["width"], numbers["height"]),
+            size,
             picture,
-            prompt=prompt.encode(errors="replace").decode(),  # half a surrogate pair would stop a tokenizer
-            negative_prompt=" " if self._guides_in_two_passes and numbers["guidance"] > 1 else None,
-            num_inference_steps=numbers["steps"],
-            guidance_scale=numbers["guidance"],
+            # Half a surrogate pair would stop a tokenizer.
+            prompt=prompt.encode(errors="replace").decode() if "prompt" in self.defaults else None,
+            negative_prompt=" " if self._guides_in_two_passes and numbers.get("guidance", 0) > 1 else None,
+            num_inference_steps=numbers.get("steps"),
+            guidance_scale=numbers.get("guidance"),
             num_frames=numbers.get("frames"),
             strength=numbers.get("strength"),
         )
-        return Order(request, numbers["seed"], self._options(given))
+        return Order(request, numbers["seed"], self._options(given), size)

@@ -13,10 +13,11 @@ from .form import CHOICES, MAX_PROMPT, MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS, Form
 _EXAMPLES = ("a lighthouse at dusk, oil painting", "a red panda drinking tea in a bamboo forest")
 _VIDEO_EXAMPLES = ("a cat jumps onto a sunlit windowsill", "waves roll onto a black sand beach, seen from above")
 _EDIT_EXAMPLES = ("make it snow", "turn it into a watercolour")
+_SMALL = 64  # pixels a side, up to which a picture is enlarged without blur
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
     "quantize": "Int8 products, or int8 weights alone. Lossy.",
-    "compile": "Each kind of block once, or the whole transformer.",
+    "compile": "Each kind of block once, or the whole denoiser.",
     "graph": "What runs the fused graph.",
     "kernels": "Whose operators run.",
     "gelu": "fast is an approximation.",
@@ -58,9 +59,11 @@ def _option(form: Form, name: str) -> Any:
 
 def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
     fields: dict[str, Any] = {}
-    fields["prompt"] = gr.Textbox(form.defaults["prompt"], label="Prompt", max_lines=6, max_length=MAX_PROMPT)
-    own = _VIDEO_EXAMPLES if form.is_video else _EDIT_EXAMPLES if form.source.edits else _EXAMPLES
-    gr.Examples([[x] for x in (TINY_FLUX_PROMPTS if form.is_toy else own)], fields["prompt"], api_visibility="private")
+    if "prompt" in form.defaults:
+        fields["prompt"] = gr.Textbox(form.defaults["prompt"], label="Prompt", max_lines=6, max_length=MAX_PROMPT)
+        own = _VIDEO_EXAMPLES if form.is_video else _EDIT_EXAMPLES if form.source.edits else _EXAMPLES
+        examples = [[x] for x in (TINY_FLUX_PROMPTS if form.is_toy else own)]
+        gr.Examples(examples, fields["prompt"], api_visibility="private")
     if "picture" in form.defaults:
         fields["picture"] = gr.Image(label="Input picture", type="filepath", sources=["upload"], height=220)
     with gr.Row():
@@ -92,7 +95,7 @@ def _settings(form: Form, max_queue: int) -> dict[str, Any]:
 
 
 def lay_out(form: Form, device_name: str, max_queue: int) -> Page:
-    """Inside a `gr.Blocks`."""
+    """Builds the page, inside a `gr.Blocks`."""
     model = "Bundled toy Flux: it draws coloured shapes, at 64 px" if form.is_toy else form.source.name
     gr.HTML(
         "<header><h1>sd_npu</h1><p>The same weights and the same seed, stock and accelerated.</p>"
@@ -103,7 +106,7 @@ def lay_out(form: Form, device_name: str, max_queue: int) -> Page:
             fields, go, stop = _request(form)
         with gr.Column(min_width=0, elem_id="results"):
             tiles = gr.HTML(views.tiles())
-            with gr.Row(elem_classes="pictures toy" if form.is_toy else "pictures"):
+            with gr.Row(elem_classes="pictures toy" if max(form.source.default_size) <= _SMALL else "pictures"):
                 shown: Any = {"label": "Stock | sd_npu", "interactive": False, "min_width": 280}
                 if form.is_video:
                     pictures: Any = gr.Video(autoplay=True, loop=True, scale=2, buttons=["download"], **shown)

@@ -18,8 +18,8 @@ from ..diagnostics.doctor.findings import probe
 from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
-from ..generation.drawing import side_by_side
-from ..generation.pictures import FPS, encode
+from ..serving.drawing import side_by_side
+from ..serving.pictures import FPS, encode
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
 from .guards import NO_RELAY, as_messages, refuse_all_but_uploads, uploaded
@@ -36,7 +36,7 @@ _DISABLE = """<script>new MutationObserver(() => %s.forEach((selector) =>
 
 
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
-    """Gradio names an endpoint's parameters after its function's. `handler` takes its own first, then these."""
+    """`handler`, with these parameters after its own. Gradio names an endpoint's after its function's."""
     own = [x for x in inspect.signature(handler).parameters.values() if x.kind is not x.VAR_POSITIONAL]
     fields = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in names]
     handler.__signature__ = inspect.Signature([*own, *fields])  # type: ignore[attr-defined]
@@ -52,7 +52,7 @@ def _video_file(comparison: Comparison, player: gr.Video) -> str:
 
 
 async def _outcome(studio: Studio, job: Job) -> Any:
-    """None if it was stopped."""
+    """Shows the job's progress, and returns its result. None if it was stopped."""
     progress = gr.Progress()
     try:
         while not job.result.done():
@@ -108,7 +108,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         # The studio has the queue, so that a place in it is kept until the pipeline is really free.
         unchecked: Any = {"inputs": list(page.fields.values()), "preprocess": False, "concurrency_limit": None}
         outputs = [page.pictures, page.figures, page.difference, page.tiles, page.plot, page.report]
-        asked = [page.go.click, page.fields["prompt"].submit]
+        asked = [page.go.click, *([page.fields["prompt"].submit] if "prompt" in page.fields else [])]
         gr.on(asked, _taking(names, compare), outputs=outputs, show_progress_on=page.pictures, **unchecked)
         changed = [app.load, *(field.change for field in page.fields.values())]
         quietly: Any = {"show_progress": "hidden", "trigger_mode": "always_last", "queue": False}
@@ -129,7 +129,7 @@ def _theme() -> Any:
 def serving(
     form: Form, loaded: Loaded, studio: Studio, host: str, port: int | None, auth: tuple[str, str] | None = None
 ) -> Iterator[str]:
-    """Gives the page's address."""
+    """Serves the page, and yields its address."""
     app = _build(form, loaded, studio)
     barred = [f'#{name} input[value="{value}"]' for name, value in form.obstacles if name in CHOICES]
     try:

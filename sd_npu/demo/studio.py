@@ -14,16 +14,14 @@ import torch
 
 from ..api import accelerate, report, restore
 from ..diagnostics.meters import peak_bytes_of
-from ..errors import Error, one_line
-from ..generation.drawing import Drawing, draw
+from ..errors import Error, is_out_of_memory, one_line
+from ..executors.discovery import named_modules
 from ..options import Options
-from ..patching.report import Report
-from ..patching.switches import stock_meanwhile, switch_cache
-from ..patching.targets import named_modules
+from ..reporting import Report
+from ..serving.drawing import Drawing, draw
+from ..switching import switch_cache, temporarily_stock
 from ..warming import WARM_UP_STEPS
 from .form import Order
-
-_NO_MEMORY = ("out of memory", "allocate memory")
 
 
 class StoppedError(Error):
@@ -112,7 +110,7 @@ class Studio:
             failure: Error = StoppedError(str(error))
         except Exception as error:
             self._options = None  # the next request starts from stock
-            if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
+            if is_out_of_memory(error):
                 failure = Error("the server ran out of memory: try a smaller size, or fewer frames")
             elif isinstance(error, Error):
                 failure = Error(str(error))
@@ -121,7 +119,7 @@ class Studio:
                 failure = Error(f"{type(error).__name__}: {one_line(error)}")
         # Out here the traceback, which held the request's tensors, is gone.
         self.pipe.maybe_free_model_hooks()
-        if hasattr(self.pipe.vae, "clear_cache"):  # a video VAE keeps the frames that it had got to
+        if hasattr(getattr(self.pipe, "vae", None), "clear_cache"):  # a video VAE keeps the frames that it had got to
             self.pipe.vae.clear_cache()
         gc.collect()
         if self.device.type != "cpu":
@@ -135,7 +133,7 @@ class Studio:
             self._warm["sd_npu"].clear()
             restore(self.pipe)
         job.advance("Stock: getting ready")
-        with stock_meanwhile(self.pipe):
+        with temporarily_stock(self.pipe):
             stock = self._run(job, "Stock", "warming up")
             job.advance("sd_npu: getting ready")
         if options.graph == "aclgraph" and options.quantize:  # the weights have moved, so it captures again

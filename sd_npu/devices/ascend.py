@@ -82,8 +82,7 @@ def require_dtype(chip: Chip, dtype: torch.dtype) -> None:
     raise UnsupportedError(f"Ascend {chip.name} cannot compute in {dtype}; load the model in {instead}")
 
 
-def require_int8(chip: Chip, with_activations: bool, dtype: torch.dtype) -> None:
-    mode = "int8" if with_activations else "int8-weights"
+def require_int8(chip: Chip, mode: str, dtype: torch.dtype) -> None:
     if mode not in chip.int8_modes:
         instead = f"use quantize={chip.int8_modes[0]!r}" if chip.int8_modes else "leave quantize off"
         raise UnsupportedError(f"Ascend {chip.name} has no documented kernels for quantize={mode!r}; {instead}")

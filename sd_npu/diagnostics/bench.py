@@ -1,7 +1,6 @@
 """Times a denoising step or a VAE decode of eager diffusers, torch.compile and sd_npu, on one set of weights."""
 
 import copy
-import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,18 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .. import __version__
 from ..api import accelerate, report
 from ..devices.choice import device_name, dtype_name
-from ..errors import one_line
-from ..families.vae import VAES
+from ..errors import Error, one_line
+from ..executors.backend import Backend
+from ..executors.calls import first_float
+from ..features.quantize.layer import QuantizedLinear
+from ..interop.copies import hookless_twin
+from ..models.spec import blocks_of, is_vae, spec_of
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import ACCELERATE_ONLY, Options
-from ..patching.backend import Backend
-from ..patching.hooks import hookless_twin
-from ..quantize.layer import Int8Linear
 from .meters import ProductCounter, peak_bytes_of, seconds_of
 from .metrics import relative_error
 
@@ -44,16 +45,17 @@ class _Contender:
 
 
 def _run(model: Any, inputs: dict[str, Any]) -> Tensor:
-    return (model.decode if isinstance(model, VAES) else model)(**inputs, return_dict=False)[0]
+    return first_float((model.decode if is_vae(type(model)) else model)(**inputs))  # type: ignore[return-value]
 
 
 def _with_compiled_blocks(model: Any) -> nn.Module:
-    if isinstance(model, VAES):
-        model.decoder.compile(dynamic=False)
-    for blocks in model.children():
-        if isinstance(blocks, nn.ModuleList):
-            for block in blocks:
-                block.compile(dynamic=False)  # static shapes are its best case
+    if is_vae(type(model)):
+        model.decoder.compile(dynamic=False)  # static shapes are its best case
+    elif getattr(spec_of(type(model)), "is_convolutional", False):
+        model.compile(dynamic=False)
+    else:
+        for block in blocks_of(model):
+            block.compile(dynamic=False)
     return model
 
 
@@ -62,13 +64,13 @@ def _with_torchao(model: nn.Module, ours: nn.Module, mode: str) -> nn.Module:
     from torchao import quantization as ao
 
     config = ao.Int8DynamicActivationInt8WeightConfig if mode == "int8" else ao.Int8WeightOnlyConfig
-    names = {name for name, layer in ours.named_modules() if isinstance(layer, Int8Linear)}
+    names = {name for name, layer in ours.named_modules() if isinstance(layer, QuantizedLinear)}
     ao.quantize_(model := copy.deepcopy(model), config(set_inductor_config=False), lambda _, name: name in names)
     return _with_compiled_blocks(model)
 
 
 def _compiler_start_up(device: torch.device) -> float:
-    """Only the first compile in a process pays for this, so it is timed apart and charged to all that compile."""
+    """The seconds that only a process's first compile pays. They are charged to each contender that compiles."""
     x = torch.ones(64, device=device)
     return seconds_of(lambda: torch.compile(lambda x: x.sin() + 1)(x), device)
 
@@ -80,8 +82,25 @@ def _product_rate(x: Tensor, weight: Tensor) -> float:
     return 2 * len(x) * weight.numel() / seconds
 
 
+def first_step_inputs(pipe: Any, model: nn.Module, request: dict[str, Any]) -> dict[str, Any]:
+    """What the pipeline gives the model in the first step of that request, by name."""
+
+    class Caught(Exception):
+        pass
+
+    def catch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise Caught(dict(zip(spec_of(type(model)).parameters, args, strict=False)) | kwargs)  # type: ignore[union-attr]
+
+    with model.register_forward_pre_hook(catch, with_kwargs=True):
+        try:
+            pipe(**request)
+        except Caught as caught:
+            return caught.args[0]
+    raise Error(f"the pipeline did not call its {type(model).__name__}")
+
+
 def _float64_output(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-    wide = {name: x.cpu().double() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    wide = tree_map_only(Tensor, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu(), inputs)
     return _run(copy.deepcopy(model).cpu().double(), wide)
 
 
@@ -95,8 +114,9 @@ def run_benchmark(
     backend: bool,
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
-    """The result is ready for `json.dumps`. `announce` is told of each stage as it starts."""
-    device, is_vae = model.device, isinstance(model, VAES)
+    """Times the contenders, and returns values for `json.dumps`. `announce` is told of each stage as it starts."""
+    device, spec = model.device, spec_of(type(model))
+    convolves = spec is None or spec.is_convolutional  # then the linear layers are not where the time goes
     eager = _Contender(EAGER, model, inputs)
     compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_twin(model)), inputs)
     ours = _Contender(OURS, accelerate(hookless_twin(model), **vars(options)), inputs)
@@ -132,8 +152,9 @@ def run_benchmark(
         patterns.first_call = start_up + seconds_of(patterns.step, device)
 
     weight = max(model.parameters(), key=Tensor.numel)
-    if not is_vae:
-        weight = next(x for name, x in model.named_parameters() if re.search(r"blocks.*net.0.proj.weight", name))
+    if not convolves:  # a feed-forward's first layer
+        layers = [x for block in blocks_of(model) for x in block.modules() if isinstance(x, nn.Linear)]
+        weight = max(layers, key=lambda x: (x.out_features < 6 * x.in_features, x.out_features)).weight
     x = torch.randn(4096 if device.type != "cpu" else 768, weight.shape[1]).to(weight)
     rates = []
     for index in range(rounds):
@@ -141,7 +162,7 @@ def run_benchmark(
         first = index % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             contender.times.append(seconds_of(contender.step, device))
-        rates += [] if is_vae else [_product_rate(x, weight)]
+        rates += [] if convolves else [_product_rate(x, weight)]
 
     announce("Memory and error")
     exact = _float64_output(model, inputs) if float64 else None
@@ -158,7 +179,7 @@ def run_benchmark(
             "peak_bytes": peak_bytes_of(contender.step, device),
             "error_vs_stock": relative_error(contender.output, eager.output),
             "error_vs_float64": None if exact is None else relative_error(contender.output, exact),
-            "matmul_share": None if is_vae else counter.flops / max(rates) / step,
+            "matmul_share": None if convolves else counter.flops / max(rates) / step,
         }
 
     return {
@@ -168,7 +189,7 @@ def run_benchmark(
         "dtype": dtype_name(weight.dtype),
         "rounds": rounds,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        "matmul_flops": None if is_vae else counter.flops,
+        "matmul_flops": None if convolves else counter.flops,
         "matmul_flops_per_s": max(rates, default=None),
         "results": [row(contender) for contender in contenders],
         "skipped": skipped,

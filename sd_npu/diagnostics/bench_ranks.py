@@ -16,9 +16,9 @@ from diffusers import ContextParallelConfig
 from ..api import accelerate, report
 from ..devices.choice import device_name, dtype_name
 from ..errors import one_line
+from ..features.parallel.mesh import all_reduce_max
+from ..interop.copies import hookless_twin
 from ..options import Options
-from ..parallel.mesh import largest
-from ..patching.hooks import hookless_twin
 from .meters import peak_bytes_of, seconds_of
 from .metrics import relative_error
 
@@ -37,7 +37,7 @@ def _with_diffusers_ulysses(model: Any) -> Any:
 def run_benchmark(
     model: Any, inputs: dict[str, Any], options: Options, rounds: int, announce: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Rank 0's result is the whole one, ready for `json.dumps`. A step's time is that of the slowest rank."""
+    """Times the contenders. Rank 0 gets values for `json.dumps`. A step's time is that of the slowest rank."""
     ours = accelerate(hookless_twin(model), **vars(options))
     models = {ALONE: accelerate(hookless_twin(model), **vars(replace(options, parallel=None)))}
     models[f"sd_npu, {options.parallel}"] = ours
@@ -50,8 +50,8 @@ def run_benchmark(
             outputs[name] = models[name](**inputs, return_dict=False)[0].clone()
 
     def timed(name: str) -> float:
-        largest([0])  # a barrier
-        return largest([seconds_of(partial(step, name), model.device)])[0]
+        all_reduce_max([0])  # a barrier
+        return all_reduce_max([seconds_of(partial(step, name), model.device)])[0]
 
     announce("First calls")
     first_calls = {name: timed(name) for name in models}

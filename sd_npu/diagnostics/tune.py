@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..api import accelerate, report, restore
 from ..errors import UnsupportedError
-from ..generation.drawing import draw
 from ..options import Options
 from ..options.cache import PRESETS
-from ..patching.switches import switch_cache
+from ..serving.drawing import draw
+from ..switching import switch_cache
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
@@ -37,24 +37,30 @@ class Trial:
     stills: list[Tensor]  # for each prompt, its picture or its middle frame
 
 
-def _warm_up(pipe: Any, options: Options | None, prompts: Sequence[str], request: dict[str, Any], seed: int) -> None:
+def _with_prompt(request: dict[str, Any], prompt: str | None) -> dict[str, Any]:
+    return request if prompt is None else request | {"prompt": prompt}
+
+
+def _warm_up(
+    pipe: Any, options: Options | None, prompts: Sequence[str | None], request: dict[str, Any], seed: int
+) -> None:
     if options is not None:
         accelerate(pipe, **vars(options))
     # Prompts of another length may compile once more.
-    for prompt in {min(prompts, key=len), max(prompts, key=len)}:
-        draw(pipe, request | {"prompt": prompt, "num_inference_steps": 4}, seed, "the warm-up")
+    for prompt in {extreme(prompts, key=lambda x: len(x or "")) for extreme in (min, max)}:
+        draw(pipe, _with_prompt(request, prompt) | {"num_inference_steps": 4}, seed, "the warm-up")
 
 
 def run_trials(
     pipe: Any,
-    prompts: Sequence[str],
+    prompts: Sequence[str | None],
     request: dict[str, Any],
     seed: int,
     base: Options,
     announce: Callable[[str], None],
     remark: Callable[[str], None],
 ) -> list[Trial]:
-    """Stock comes first. `announce` is told of each picture as it starts, and `remark` of what is left out."""
+    """Draws with stock, then each setting. `announce` is told of each picture, `remark` of what is left out."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
     for name, (quantize, cache) in {STOCK: (None, None), **SETTINGS}.items():
@@ -73,7 +79,7 @@ def run_trials(
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")
-            drawing = draw(pipe, request | {"prompt": prompt}, seed + index, name)
+            drawing = draw(pipe, _with_prompt(request, prompt), seed + index, name)
             pixels = drawing.pixels
             stock += [pixels] if options is None else []
             times.append(drawing.total_s)
@@ -91,7 +97,7 @@ def run_trials(
 
 
 def fastest_above(trials: Sequence[Trial], min_psnr: float) -> Trial | None:
-    """Of those whose every picture reaches `min_psnr`. A cache that skipped nothing could only win by noise."""
+    """The fastest trial whose every picture reaches `min_psnr`. A cache that skipped nothing wins only by noise."""
     useful = [
         x for x in trials if x.options is not None and (x.options.cache is None or (x.steps or {}).get("skipped"))
     ]

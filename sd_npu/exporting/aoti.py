@@ -14,7 +14,6 @@ from torch.fx import GraphModule
 from ..devices import cpu
 from ..errors import ExportError
 from ..ops import native
-from ..ops.cpu import NativeKernels
 from ..ops.reference import Kernels
 
 
@@ -42,7 +41,7 @@ def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels
     # Or today's thread count is compiled in.
     settings = {"cpp.dynamic_threads": True, "freezing": False}
     torch._inductor.aoti_compile_and_package(program, package_path=str(file), inductor_configs=settings)
-    if isinstance(kernels, NativeKernels):  # the program calls them, and its host may have no compiler
+    if kernels.uses("cpu linear"):  # the program calls them, and its host may have no compiler
         library = Path(native.library(kernels.dtype)._name)
         if library.is_file():
             shutil.copy(library, file.parent)

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from ..compiler import aten
 from ..devices.choice import dtype_name
 from ..errors import ExportError
-from ..families.deferred import resolved
-from ..patching.hooks import hookless_twin
+from ..interop.copies import hookless_twin
+from ..interop.lazy import materialize
 
 Facts = dict[str, str]
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
@@ -29,7 +29,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def read_module(module: nn.Module) -> tuple[dict[str, Tensor], Facts]:
-    """Its tensors, and all else that its forward may depend on."""
+    """A module's tensors, and all else that its forward may depend on."""
     tensors, facts = {}, {}
     for path, inner in module.named_modules(remove_duplicate=False):
         prefix, cls = f"{path}." if path else "", type(inner)
@@ -66,7 +66,7 @@ class Call:
         self.weights, self.facts = read_module(module)
         signature = inspect.signature(type(module).forward)
         try:  # by name, so that it does not matter how the caller spells them
-            self._bound = signature.bind(module, *resolved(args), **resolved(kwargs))
+            self._bound = signature.bind(module, *materialize(args), **materialize(kwargs))
         except TypeError as error:
             raise ExportError(f"these arguments do not fit {type(module).__name__}.forward: {error}") from error
         self._bound.apply_defaults()

@@ -11,18 +11,21 @@ from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from ..api import restore
+from ..blocks.host_linear import HostLinear
 from ..compiler.patterns import Fused, FusedInterpreter
-from ..errors import ExportError, VerificationError, one_line
-from ..families.stand_in import StandInLinear
+from ..devices.setup import Setup
+from ..errors import ExportError, one_line
+from ..executors.discovery import denoisers_of
+from ..executors.fused_graph import Lowered
+from ..executors.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
+from ..executors.session import Session
+from ..interop.hooks import has_global_hooks, is_hooked_by_others
+from ..models.spec import blocks_of
 from ..ops.native import build
-from ..ops.reference import Kernels
+from ..ops.reference import TORCH, Kernels
 from ..options import Options
-from ..patching.check import NON_FINITE
-from ..patching.compare import GraphReference, is_finite
-from ..patching.patch import Outcome, Patch, attach
-from ..patching.session import GRADIENTS, Route, Session, Setup
-from ..patching.targets import blocks_of, denoisers_of
-from ..patching.traced import has_hooks_inside
+from ..verify.compare import GraphReference
+from ..verify.ladder import Candidate, Ladder
 from . import aoti, manifest
 from .calls import Call, Facts, nearest_difference, of_the_module, output_from, read_module
 
@@ -30,38 +33,43 @@ Target = TypeVar("Target")
 
 
 def exported_modules(target: Any) -> list[nn.Module]:
-    """A diffusers model goes block by block, so that its blocks share programs and its own loop stays in place."""
+    """The modules that get a program: a diffusers model's blocks, so that they share it and its loop stays."""
     models = denoisers_of(target)
     return [x for model in models for x in (isinstance(model, ModelMixin) and list(blocks_of(model))) or [model]]
 
 
 def refuse_extras(module: nn.Module) -> None:
-    """What a program would silently leave out."""
+    """Raises for what a program would silently leave out."""
     name = type(module).__name__
     if any(type(inner).__module__.startswith("peft.") for inner in module.modules()):
         raise ExportError(f"{name} has LoRA layers, which an export lacks: call fuse_lora() and unload_lora_weights()")
-    if any(isinstance(inner, StandInLinear) for inner in module.modules()):
+    if any(isinstance(inner, HostLinear) for inner in module.modules()):
         raise ExportError(f"{name} has int8 or offloaded modulation layers, which an export lacks: call sd_npu.restore")
-    if has_hooks_inside(module):
+    if has_global_hooks() or any(is_hooked_by_others(inner) for inner in module.modules() if inner is not module):
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 
 
-def verify(program: aoti.Program, call: Call, fast_gelu: bool) -> list[Tensor]:
-    """The program's result, if it agrees with stock's."""
-    stock = call.stock
-    if fast_gelu:
-        stock = FusedInterpreter(Fused(call.trace(), ["gelu"]), lambda _: (Kernels(), True)).run
-    reference, name = GraphReference(lambda x: stock(*x), call.inputs, call.like.dtype), type(call.module).__name__
-    if not is_finite(reference.output):
-        raise VerificationError(f"the export of {name} cannot be checked: stock itself gives {NON_FINITE}")
-    output = program(call.inputs)
-    if problem := reference.mismatch(output):
-        raise VerificationError(f"the export of {name} failed the first-call check: {problem}")
-    return output
+def export_ladder(session: Session, entry: dict[str, Any], setup: Setup) -> Ladder:
+    """The ladder of one exported call. It has one rung, since the export was chosen by name."""
+    settings: Any = {
+        "kernels": Kernels(entry["kernels"]),
+        "graph": Lowered("aoti", aoti.Program.__call__),
+        "only_rung": True,
+    }
+    variant, label = repr(entry["facts"]), f"The export of {entry['module']}"
+    return session.ladder(label, setup, variant, fast_gelu=entry["fast_gelu"], **settings)
 
 
-class _ExportedRoute(Route):
-    runner = "aoti"
+def run_checked(ladder: Ladder, program: aoti.Program, call: Call) -> list[Tensor]:
+    def reference() -> GraphReference:
+        stock = call.stock
+        if ladder.fast_gelu:
+            stock = FusedInterpreter(Fused(call.trace(), ["gelu"]), lambda _: (TORCH, True)).run
+        return GraphReference(lambda inputs: stock(*inputs), call.inputs, call.like.dtype)
+
+    return ladder.run(
+        Candidate(lambda *_: program(call.inputs), lambda: call.stock(*call.inputs), [reference], id(call.module))
+    )
 
 
 class _Package:
@@ -97,33 +105,22 @@ class _ExportPatch(Patch):
 
     def outcome(self, module: nn.Module) -> Outcome:
         if not self.installed:
-            return Outcome("has a forward that other code replaced")
+            return Outcome(REPLACED_FORWARD)
         return self.last or Outcome(kind=type(module).__name__)
-
-    def _route(self, index: int, setup: Setup) -> Route:
-        entry, kernels = self.package.entries[index], Kernels()
-        kernels.name = entry["kernels"]
-        route = _ExportedRoute(entry["module"], setup, kernels, entry["fast_gelu"], graph=None)
-        return self.session.routes.setdefault((index, setup), route)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
-            self.session.fall_back(GRADIENTS, f"{type(module).__name__} runs stock: it {GRADIENTS}")
+            self.session.log.fall_back(GRADIENTS, f"{type(module).__name__} runs stock: it {GRADIENTS}")
             self.last = Outcome(GRADIENTS)
             return type(module).forward(module, *args, **kwargs)
         refuse_extras(module)
         call, known = Call(module, args, kwargs), [entry["facts"] for entry in self.package.entries]
         if call.facts not in known:
             raise self.package.refusal(call.facts, known)
-        index, setup = known.index(call.facts), Setup.of(call.like)
-        entry, route = self.package.entries[index], self._route(index, setup)
-        program = self.package.program(entry, setup.device)
-        if self.session.needs_check(route, module, batched=False):
-            output = verify(program, call, route.fast_gelu)
-            route.passed[False].add(id(module))
-        else:
-            output = program(call.inputs)
-        self.last = Outcome(None, entry["module"], Counter(entry["fusions"]), route=route)
+        entry, setup = self.package.entries[known.index(call.facts)], Setup.of(call.like)
+        ladder = export_ladder(self.session, entry, setup)
+        output = run_checked(ladder, self.package.program(entry, setup.device), call)
+        self.last = Outcome(None, entry["module"], Counter(entry["fusions"]), ladders=[ladder])
         return output_from(output, entry["outputs"])
 
 
@@ -146,5 +143,5 @@ def load_export(target: Target, path: str | os.PathLike[str], *, verify: bool = 
     for model in denoisers_of(target):
         restore(model)
     for module in modules:
-        attach(module, _ExportPatch(session, package))
+        set_patch(module, _ExportPatch(session, package))
     return target

@@ -16,21 +16,22 @@ from ..compiler.patterns import Fused, FusedInterpreter
 from ..compiler.runners import Runner
 from ..devices.ascend import current_chip
 from ..devices.choice import dtype_name
+from ..devices.setup import Setup
 from ..errors import Error, ExportError, OptionError, UnsupportedError, one_line
+from ..executors.discovery import denoisers_of
+from ..executors.session import Session, refuse_unavailable
 from ..ops.reference import Kernels
 from ..options import GeluChoice, KernelChoice, Options, check_choice
-from ..patching.session import Session, Setup, refuse_unavailable
-from ..patching.targets import denoisers_of
 from ..sizes import Size, to_sizes
 from ..warming import request_for
 from . import air, aoti, manifest
 from .calls import Call
-from .loading import exported_modules, refuse_extras, verify
+from .loading import export_ladder, exported_modules, refuse_extras, run_checked
 
 
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[None]:
-    """Written in place, since a large .air file names its weights' files by their full paths."""
+    """Makes the folder, and removes it on a failure. It is not renamed, since an .air file names full paths."""
     try:
         folder.mkdir()
     except OSError as error:
@@ -47,7 +48,7 @@ def _new_folder(folder: Path) -> Iterator[None]:
 def _calls_during(
     target: Any, examples: list[tuple[Sequence[Any], dict[str, Any]]], modules: list[nn.Module]
 ) -> list[Call]:
-    """One for each set of facts that the modules meet while the target runs."""
+    """A call for each set of facts that the modules meet while the target runs."""
     if modules == [target]:
         return [Call(target, *example) for example in examples]
     calls: dict[str, Call] = {}
@@ -75,12 +76,12 @@ class _FusedCall:
         if random := [node for node in plain.graph.nodes if aten.is_random(node)]:
             raise ExportError(f"{name} draws random numbers ({random[0].target}), so its export could not be checked")
         setup = Setup.of(call.like)
-        self.kernels = session.find_kernels(setup)
+        self.kernels = session.kernels(setup)
         session.announce(self.kernels)
         fast_gelu, fused = session.uses_fast_gelu(self.kernels), Fused(plain)
 
         def choose(result: torch.Tensor) -> tuple[Kernels, bool]:
-            return session.kernels_for(result, setup), fast_gelu
+            return session.kernels_for(result, setup, self.kernels), fast_gelu
 
         self.graph = aten.retrace(fused.graph, FusedInterpreter(fused, choose))
         self.entry: dict[str, Any] = {
@@ -105,7 +106,8 @@ def _write_programs(calls: list[Call], session: Session, folder: Path) -> dict[s
             files[recipe] = f"program-{len(files)}.pt2"
             aoti.write_program(fused.graph, call.inputs, fused.kernels, folder / files[recipe])
         entries.append(fused.entry | {"file": files[recipe]})
-        verify(aoti.Program(folder / files[recipe], call.like.device), call, fused.entry["fast_gelu"])
+        ladder = export_ladder(session, fused.entry, Setup.of(call.like))
+        run_checked(ladder, aoti.Program(folder / files[recipe], call.like.device), call)
     return {"device": aoti.hardware(calls[0].like.device), "calls": entries}
 
 

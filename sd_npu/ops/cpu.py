@@ -1,7 +1,8 @@
-"""The operators on a CPU: one class for each kind of arithmetic that beats what torch does by default."""
+"""The CPU's kernels: our C++ ones, and torch's widened to fp32 for a half type that the CPU only emulates."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +13,8 @@ from ..devices import cpu
 from . import native
 from .native import int8
 from .native.build import build_fallback
-from .reference import GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables, join
+from .reference import TORCH, GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables, concat
+from .registry import register
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MIN_ROWS = 16  # below this a product is bound by reading the weight, and repacking it only adds to that
@@ -41,7 +43,7 @@ def _joined_shape(streams: Sequence[Tensor], *_: Any) -> Tensor:
 
 
 def _attended_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), native.empty_log_sums(query)
+    return query.new_empty(query.shape), native.empty_lse(query)
 
 
 def _quantized_shapes(inputs: Sequence[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
@@ -58,28 +60,28 @@ def _widened_linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | Non
     out = _linear_shape(inputs, weight)
     rows = zip(*(part.flatten(0, -2).split(_WIDENED_TILE) for part in (out, *inputs)), strict=True)
     for out_rows, *input_rows in rows:
-        x = join(input_rows, -1).float()
+        x = concat(input_rows, -1).float()
         for start in range(0, len(weight), _WIDENED_TILE):
             tile = slice(start, start + _WIDENED_TILE)
             y = F.linear(x, weight[tile].float(), None if bias is None else bias[tile].float())
-            out_rows[:, tile] = y if gelu is None else Kernels().gelu(y, cast(GeluForm, gelu))
+            out_rows[:, tile] = y if gelu is None else TORCH.gelu(y, cast(GeluForm, gelu))
     return out
 
 
 native_linear = _opaque_in_graphs(native.linear, "linear", _linear_shape)
 native_attention = _opaque_in_graphs(native.attention, "attention", lambda query, *_: query.new_empty(query.shape))
-native_ring_attention = _opaque_in_graphs(native.attention_and_log_sum, "attention_and_log_sum", _attended_shapes)
+native_attention_with_lse = _opaque_in_graphs(native.attention_with_lse, "attention_and_log_sum", _attended_shapes)
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
 native_quantize = _opaque_in_graphs(int8.quantize, "quantize", _quantized_shapes)
 native_int8_linear = _opaque_in_graphs(int8.linear, "int8_linear", _int8_linear_shape)
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
 
 
-def all_on_cpu_in(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
+def all_on_cpu_in(dtype: torch.dtype | None, *tensors: Tensor | None) -> bool:
     return all(tensor is None or (tensor.dtype == dtype and tensor.device.type == "cpu") for tensor in tensors)
 
 
-def _is_tall_product(dtype: torch.dtype, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> bool:
+def _is_tall_product(dtype: torch.dtype | None, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the operands fit each other and have many rows. Torch words the error for those that do not fit."""
     leading = inputs[0].shape[:-1]
     return (
@@ -96,147 +98,139 @@ def _native_head(head_size: int) -> bool:
     return head_size % native.MULTIPLE == 0 and head_size <= native.MAX_HEAD_SIZE
 
 
-class WidenedKernels(Kernels):
-    """For a half type that the CPU only emulates: stored as it is, multiplied in fp32."""
-
-    name = "cpu widened to fp32"
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.emulated = None if cpu.multiplies_natively(dtype) else dtype
-
-    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
-        if weight.dtype == self.emulated and _is_tall_product(weight.dtype, inputs, weight, bias):
-            return widened_linear(list(inputs), weight, bias, gelu)
-        return super().linear(inputs, weight, bias, gelu)
-
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
-        if query.dtype != self.emulated:
-            return super().attention(query, key, value, mask, scale)
-        if mask is not None and mask.sdpa.is_floating_point():
-            mask = Mask(mask.sdpa.float())
-        return super().attention(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
-
-    def attention_and_log_sum(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if query.dtype == self.emulated:
-            query, key, value = query.float(), key.float(), value.float()
-            mask = Mask(mask.sdpa.float()) if mask is not None and mask.sdpa.is_floating_point() else mask
-        return super().attention_and_log_sum(query, key, value, mask, scale)
+def _ours_are_widest(dtype: torch.dtype) -> bool:
+    """False where torch has faster instructions for this dtype: AMX, or native float16."""
+    if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
+        return native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
+    return dtype in native.DTYPES and (cpu.has_avx2_alone() or cpu.has_avx512())
 
 
-class NativeKernels(WidenedKernels):
-    """Our C++ kernels, for the shapes that they take."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
-        self.dtype = dtype
-        self.name = f"cpu {native.instruction_set(dtype)}"
-        self.activation_levels = 127 if cpu.has_vnni() else 63  # see int8.cpp
-
-    def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
-        widths = [weight.shape[0], *(part.shape[-1] for part in inputs)]
-        aligned = all(width % native.MULTIPLE == 0 for width in widths)
-        if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(self.dtype, inputs, weight, bias):
-            return native_linear(list(inputs), weight, bias, gelu)
-        return super().linear(inputs, weight, bias, gelu)
-
-    def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
-        if (
-            all_on_cpu_in(self.dtype, *inputs, rotation)
-            and all(
-                part.shape[:-1] == inputs[0].shape[:-1] and part.shape[-1] % native.MULTIPLE == 0 for part in inputs
-            )
-            and len(rotation) in (32, 64, 128)
-            and sum(part.shape[-1] for part in inputs) % len(rotation) == 0
-        ):
-            return Quantized(*native_quantize(list(inputs), rotation, self.activation_levels))
-        return super().quantize(inputs, rotation)
-
-    def int8_linear(
-        self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
-        dtype: torch.dtype,
-    ) -> Tensor:  # fmt: skip
-        if (
-            dtype == self.dtype
-            and all_on_cpu_in(dtype, bias)
-            and all_on_cpu_in(torch.int8, x.values, weight)
-            and all_on_cpu_in(torch.float32, x.scales, scales)
-            and all(width % native.MULTIPLE == 0 for width in weight.shape)
-            and x.values.shape[1] == weight.shape[1]
-            and (bias is None or bias.shape == scales.shape)
-            and x.values.numel() > 0
-        ):
-            if gelu in native.GELU_COEFFICIENTS:
-                return native_int8_linear(*x, weight, scales, bias, gelu, dtype)
-            return self.gelu(native_int8_linear(*x, weight, scales, bias, None, dtype), gelu)  # type: ignore[arg-type]
-        return super().int8_linear(x, weight, scales, bias, gelu, dtype)
-
-    def norm_rope(
-        self,
-        streams: Sequence[Tensor],
-        weights: Sequence[Tensor | None],
-        eps: float,
-        tables: RopeTables | None,
-        mode: RopeMode,
-    ) -> Tensor:
-        batch, _, heads, head_size = streams[0].shape
-        table_shape = (1, sum(stream.shape[1] for stream in streams), 1, head_size)
-        present = [weight for weight in weights if weight is not None and weight.shape == (head_size,)]
-        cos, sin = tables or (None, None)
-        if (
-            _native_head(head_size)
-            and len(present) == len(streams)
-            and all_on_cpu_in(self.dtype, *streams, *present)
-            and all(stream.shape[0] == batch and stream.shape[2:] == (heads, head_size) for stream in streams)
-            and all_on_cpu_in(torch.float32, cos, sin)
-            and all(mode == "interleaved" and table.shape == table_shape for table in tables or ())
-        ):
-            return native_norm_rope(list(streams), present, eps, cos, sin)
-        return super().norm_rope(streams, weights, eps, tables, mode)
-
-    def _attends(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> bool:
-        batch, _, heads, head_size = query.shape
-        return (
-            mask is None
-            and scale > 0
-            and _native_head(head_size)
-            and all_on_cpu_in(self.dtype, query, key, value)
-            and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
-            and query.numel() > 0
-            and key.numel() > 0
-        )
-
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
-        if self._attends(query, key, value, mask, scale):
-            return native_attention(query, key, value, scale)
-        return super().attention(query, key, value, mask, scale)
-
-    def attention_and_log_sum(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if not self._attends(query, key, value, mask, scale):
-            return super().attention_and_log_sum(query, key, value, mask, scale)
-        out, log_sums = native_ring_attention(query, key, value, scale)
-        return out, log_sums[..., None].transpose(1, 2)
+def _is_built(dtype: torch.dtype) -> bool:
+    return _ours_are_widest(dtype) and build_fallback(native.library, dtype) is None
 
 
-def _torch_kernels(dtype: torch.dtype) -> Kernels:
-    return Kernels() if cpu.multiplies_natively(dtype) else WidenedKernels(dtype)
+def _is_emulated(dtype: torch.dtype) -> bool:
+    return not cpu.multiplies_natively(dtype)
+
+
+_native = partial(register, device="cpu", suits=_is_built)
+_widened = partial(register, device="cpu", name="widening to fp32", suits=_is_emulated)
+
+
+@_native("linear", name="cpu linear")
+def _linear(k: Kernels, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Any:
+    widths = [weight.shape[0], *(part.shape[-1] for part in inputs)]
+    aligned = all(width % native.MULTIPLE == 0 for width in widths)
+    if aligned and gelu in native.GELU_COEFFICIENTS and _is_tall_product(k.dtype, inputs, weight, bias):
+        return native_linear(list(inputs), weight, bias, gelu)
+    return None
+
+
+@_native("quantize", name="cpu int8")
+def _quantize(k: Kernels, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized | None:
+    if (
+        all_on_cpu_in(k.dtype, *inputs, rotation)
+        and all(part.shape[:-1] == inputs[0].shape[:-1] and part.shape[-1] % native.MULTIPLE == 0 for part in inputs)
+        and len(rotation) in (32, 64, 128)
+        and sum(part.shape[-1] for part in inputs) % len(rotation) == 0
+    ):
+        return Quantized(*native_quantize(list(inputs), rotation, k.activation_levels))
+    return None
+
+
+@_native("int8_linear", name="cpu int8")
+def _int8_linear(
+    k: Kernels, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: Any, dtype: torch.dtype
+) -> Tensor | None:
+    if not (
+        dtype == k.dtype
+        and all_on_cpu_in(dtype, bias)
+        and all_on_cpu_in(torch.int8, x.values, weight)
+        and all_on_cpu_in(torch.float32, x.scales, scales)
+        and all(width % native.MULTIPLE == 0 for width in weight.shape)
+        and x.values.shape[1] == weight.shape[1]
+        and (bias is None or bias.shape == scales.shape)
+        and x.values.numel() > 0
+    ):
+        return None
+    if gelu in native.GELU_COEFFICIENTS:
+        return native_int8_linear(*x, weight, scales, bias, gelu, dtype)
+    return k.gelu(native_int8_linear(*x, weight, scales, bias, None, dtype), gelu)
+
+
+@_native("norm_rope", name="cpu norm_rope")
+def _norm_rope(
+    k: Kernels,
+    streams: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    eps: float,
+    tables: RopeTables | None,
+    mode: RopeMode,
+) -> Tensor | None:
+    batch, _, heads, head_size = streams[0].shape
+    table_shape = (1, sum(stream.shape[1] for stream in streams), 1, head_size)
+    present = [weight for weight in weights if weight is not None and weight.shape == (head_size,)]
+    cos, sin = tables or (None, None)
+    if (
+        _native_head(head_size)
+        and len(present) == len(streams)
+        and all_on_cpu_in(k.dtype, *streams, *present)
+        and all(stream.shape[0] == batch and stream.shape[2:] == (heads, head_size) for stream in streams)
+        and all_on_cpu_in(torch.float32, cos, sin)
+        and all(mode == "interleaved" and table.shape == table_shape for table in tables or ())
+    ):
+        return native_norm_rope(list(streams), present, eps, cos, sin)
+    return None
+
+
+def _attends(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> bool:
+    batch, _, heads, head_size = query.shape
+    return (
+        mask is None
+        and scale > 0
+        and _native_head(head_size)
+        and all_on_cpu_in(k.dtype, query, key, value)
+        and key.shape == value.shape == (batch, key.shape[1], heads, head_size)
+        and query.numel() > 0
+        and key.numel() > 0
+    )
+
+
+@_native("attention", name="cpu attention")
+def _attention(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Any:
+    return native_attention(query, key, value, scale) if _attends(k, query, key, value, mask, scale) else None
+
+
+@_native("attention_with_lse", name="cpu attention")
+def _attention_with_lse(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Any:
+    if not _attends(k, query, key, value, mask, scale):
+        return None
+    out, lse = native_attention_with_lse(query, key, value, scale)
+    return out, lse[..., None].transpose(1, 2)
+
+
+@_widened("linear")
+def _linear_in_fp32(k: Kernels, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: Any) -> Any:
+    return widened_linear(list(inputs), weight, bias, gelu) if _is_tall_product(k.dtype, inputs, weight, bias) else None
+
+
+def _in_fp32(query: Tensor, key: Tensor, value: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor, Tensor, Any]:
+    is_additive = mask is not None and mask.sdpa.is_floating_point()
+    return query.float(), key.float(), value.float(), Mask(mask.sdpa.float()) if mask and is_additive else mask
+
+
+@_widened("attention")
+def _attention_in_fp32(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Any:
+    return k.attention(*_in_fp32(query, key, value, mask), scale).to(query.dtype) if query.dtype == k.dtype else None
+
+
+@_widened("attention_with_lse")
+def _lse_in_fp32(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Any:
+    return k.attention_with_lse(*_in_fp32(query, key, value, mask), scale) if query.dtype == k.dtype else None
 
 
 def cpu_kernels(dtype: torch.dtype) -> Kernels:
-    """Ours, unless torch's have faster instructions for this dtype: AMX, or native float16."""
-    if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
-        ours_are_widest = native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
-    else:
-        ours_are_widest = cpu.has_avx2_alone() or cpu.has_avx512()
-    if dtype not in native.DTYPES or not ours_are_widest:
-        return _torch_kernels(dtype)
-    fallback = build_fallback(native.library, dtype)
-    if fallback is None:
-        return NativeKernels(dtype)
-    kernels = _torch_kernels(dtype)
-    kernels.fallback = fallback
-    return kernels
+    if _is_built(dtype):
+        return Kernels.resolve(f"cpu {native.instruction_set(dtype)}", "cpu", dtype)
+    fallback = build_fallback(native.library, dtype) if _ours_are_widest(dtype) else None
+    return Kernels.resolve("cpu widened to fp32" if _is_emulated(dtype) else "torch", "cpu", dtype, fallback=fallback)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import FallbackWarning, OptionError, UnsupportedError
 from ..options import KernelChoice, check_choice
-from .reference import Kernels, RopeMode, RopeTables
+from .reference import TORCH, Kernels, RopeMode, RopeTables
 from .selection import select_kernels
 
 _KERNEL_CHOICES = get_args(KernelChoice)
@@ -20,9 +20,9 @@ def _kernels_for(choice: KernelChoice, x: Tensor, *others: Tensor | None) -> Ker
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, *others)):
         if choice == "ascend":
             raise UnsupportedError("the Ascend kernels are for inference; use torch.no_grad() or kernels='auto'")
-        return Kernels()
+        return TORCH
     if torch.compiler.is_compiling() and choice != "ascend" and x.device.type != "npu":
-        return Kernels()  # the caller's compiler fuses these itself
+        return TORCH  # the caller's compiler fuses these itself
     kernels = select_kernels(choice, x.device, x.dtype)
     if kernels.fallback is not None:
         warnings.warn(kernels.fallback, FallbackWarning, stacklevel=3)

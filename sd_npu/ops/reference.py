@@ -1,4 +1,4 @@
-"""The operators in plain torch. They define the results; each device's class overrides what it does better.
+"""The operators in plain torch. They define the results, which every registered kernel must give.
 
 Activations are (batch, tokens, width), and attention inputs (batch, tokens, heads, head size).
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..devices.cpu import has_vnni
 from ..errors import OptionError
+from .registry import KernelTable, operator
 
 GeluForm = Literal["none", "tanh", "fast"]
 RopeMode = Literal["interleaved", "half"]
@@ -44,7 +45,7 @@ class Quantized(NamedTuple):
     scales: Tensor
 
 
-def join(parts: Sequence[Tensor], dim: int) -> Tensor:
+def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
@@ -56,54 +57,52 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _attention_and_log_sum(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """The kernels behind SDPA, which itself drops the second result."""
+def _attention_with_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """Calls the kernels behind SDPA, which itself drops the log-sum-exp."""
     aten, keys = torch.ops.aten, k.shape[2]
     if q.device.type == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
     if q.device.type == "cuda":
         if bias is not None:  # its rows must be aligned
             bias = F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
-        out, log_sum, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
-        return out, log_sum[..., : q.shape[2]]
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+        return out, lse[..., : q.shape[2]]
     scores = q.float() @ k.float().transpose(2, 3) * scale + (0 if bias is None else bias)
     return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
 
 
-class Kernels:
-    name = "torch"
-    prefers_fast_gelu = False
-    activation_levels = 127
+class Kernels(KernelTable):
+    """A transformer's operators."""
 
-    def __init__(self, fallback: str | None = None) -> None:
-        # Why these stand in for faster kernels that the device could have had.
-        self.fallback = fallback
-        # Why an operator ran on plain torch although the device has kernels of its own. Shown in the report.
-        self.declined: set[str] = set()
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prefers_fast_gelu = "npu_fast_gelu" in self.vendor_operators
+        # The largest int8 activation. Without VNNI, the sums of our CPU kernel would saturate above 7 bits.
+        self.activation_levels = 63 if any(x.name == "cpu int8" for x in self.available) and not has_vnni() else 127
 
+    @operator
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         """A linear layer on the concatenation of `inputs`, with an optional GELU after it."""
-        out = F.linear(join(inputs, -1).contiguous(), weight, bias)
+        out = F.linear(concat(inputs, -1).contiguous(), weight, bias)
         return out if gelu is None else self.gelu(out, gelu)
-
-    def require_int8(self, with_activations: bool, dtype: torch.dtype) -> None:
-        """Raises if the device cannot run that mode."""
 
     def rotate(self, inputs: Sequence[Tensor], rotation: Tensor) -> Tensor:
         """(tokens, width): the concatenation of `inputs`, with each group of channels times `rotation`."""
-        x = join(inputs, -1)
+        x = concat(inputs, -1)
         return self.linear([x.reshape(1, -1, len(rotation))], rotation.T, None, None).reshape(-1, x.shape[-1])
 
+    @operator
     def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
         x = self.rotate(inputs, rotation).float()
         scales = x.abs().amax(-1).clamp_min(1e-30) / self.activation_levels
         return Quantized((x / scales[:, None]).round().to(torch.int8), scales)
 
+    @operator
     def int8_linear(
         self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
         dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        """`weight` is int8, with one of `scales` for each row."""
+        """A linear layer on quantised activations. `weight` is int8, with one of `scales` for each row."""
         tokens, device = len(x.values), weight.device.type
         if device in _MULTIPLIES_INT8:
             padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
@@ -115,22 +114,26 @@ class Kernels:
         out = (out if bias is None else out + bias).to(dtype)
         return out if gelu is None else self.gelu(out, gelu)
 
+    @operator
     def int8_weight_linear(
         self, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None
     ) -> Tensor:
         # With a batch axis, which marks the rows as tokens.
         return self.linear([x[None]], weight.to(x.dtype) * scales.to(x.dtype)[:, None], bias, gelu)[0]
 
+    @operator
     def gelu(self, x: Tensor, form: GeluForm) -> Tensor:
         if form == "fast":
             return x * torch.sigmoid(FAST_GELU_SLOPE * x)
         return F.gelu(x, approximate=form)
 
+    @operator
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         if weight is None or weight.dtype == x.dtype:
             return F.rms_norm(x, x.shape[-1:], weight, eps)
         return (F.rms_norm(x.to(_at_least_fp32(x.dtype)), x.shape[-1:], None, eps) * weight).to(x.dtype)
 
+    @operator
     def ada_layer_norm(self, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
         width = x.shape[-1]
         if scale.numel() == shift.numel() == width and scale.dtype == shift.dtype == x.dtype:
@@ -138,23 +141,29 @@ class Kernels:
             return F.layer_norm(x, (width,), 1 + scale.reshape(width), shift.reshape(width), eps)
         return torch.addcmul(per_token(shift, x), F.layer_norm(x, (width,), eps=eps), 1 + per_token(scale, x))
 
+    @operator
     def gated_residual(self, residual: Tensor, gate: Tensor, x: Tensor) -> Tensor:
         return torch.addcmul(residual, per_token(gate, x), x)
 
     def modulation_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """For a model that modulates in float32 whatever its stream's dtype. A compiler fuses the casts away."""
-        return _at_least_fp32(dtype)
+        """The dtype to modulate in, for a model that does so in float32 whatever its stream's dtype.
 
+        A compiler fuses the casts away. On Ascend each would be a kernel, so the vectors are rounded once instead.
+        """
+        return dtype if self.chip else _at_least_fp32(dtype)
+
+    @operator
     def table_dtype(self, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
         return _at_least_fp32(dtype)
 
     def rope_tables(self, cos: Tensor, sin: Tensor, like: Tensor, mode: RopeMode) -> RopeTables:
-        """From tables shaped (tokens, head size) or (batch, tokens, head size)."""
+        """The form that `rope` takes, of tables shaped (tokens, head size) or (batch, tokens, head size)."""
         dtype = self.table_dtype(like.dtype, mode)
         shape = (-1, cos.shape[-2], 1, cos.shape[-1])
         # Cast before moving, so that float64 never reaches the device.
         return RopeTables(*(table.to(dtype).to(like.device).reshape(shape).contiguous() for table in (cos, sin)))
 
+    @operator
     def rope(self, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor:
         wide = x.to(_at_least_fp32(x.dtype))
         if mode == "interleaved":
@@ -165,6 +174,7 @@ class Kernels:
             turned = torch.cat([-second, first], -1)
         return torch.addcmul(wide * tables.cos, turned, tables.sin).to(x.dtype)
 
+    @operator
     def norm_rope(
         self,
         streams: Sequence[Tensor],
@@ -174,9 +184,10 @@ class Kernels:
         mode: RopeMode,
     ) -> Tensor:
         """RMSNorm each stream with its own weight, join them along the tokens, and rotate."""
-        x = join([self.rms_norm(stream, weight, eps) for stream, weight in zip(streams, weights, strict=True)], 1)
+        x = concat([self.rms_norm(stream, weight, eps) for stream, weight in zip(streams, weights, strict=True)], 1)
         return x if tables is None else self.rope(x, tables, mode)
 
+    @operator
     def prepare_mask(self, mask: Tensor, like: Tensor, queries: int, keys: int) -> Mask:
         if mask.dtype != torch.bool and not mask.is_floating_point():
             raise OptionError(f"an attention mask must be bool (True keeps) or an additive float, not {mask.dtype}")
@@ -186,22 +197,27 @@ class Kernels:
             mask = mask.to(_at_least_fp32(like.dtype))
         return Mask(mask.to(like.device)[(None,) * (4 - mask.ndim)])
 
+    @operator
     def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         sdpa_mask = None if mask is None else mask.sdpa
         return F.scaled_dot_product_attention(query, key, value, sdpa_mask, scale=scale).transpose(1, 2)
 
-    def attention_and_log_sum(
+    @operator
+    def attention_with_lse(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """Also the scores' log-sum-exp, (batch, tokens, heads, 1) in float32, by which a ring joins its results."""
+        """Attention and its log-sum-exp, (batch, tokens, heads, 1) in float32, by which partial results merge."""
         bias = None if mask is None else mask.sdpa
         if bias is not None and bias.dtype == torch.bool:
             bias = query.new_zeros(bias.shape).masked_fill(~bias, -math.inf)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out, log_sum = _attention_and_log_sum(query, key, value, bias, scale)
-        out, log_sum = out.transpose(1, 2), log_sum[..., None].transpose(1, 2)
+        out, lse = _attention_with_lse(query, key, value, bias, scale)
+        out, lse = out.transpose(1, 2), lse[..., None].transpose(1, 2)
         if bias is None:
-            return out, log_sum
+            return out, lse
         is_empty = (bias.amax(-1, keepdim=True) == -math.inf).transpose(1, 2)
-        return out.masked_fill(is_empty, 0), log_sum.masked_fill(is_empty, NO_KEYS)
+        return out.masked_fill(is_empty, 0), lse.masked_fill(is_empty, NO_KEYS)
+
+
+TORCH = Kernels()

@@ -4,28 +4,31 @@ import torch
 
 from ..devices import ascend
 from ..options import KernelChoice
-from .ascend import AscendKernels
+from . import ascend as _registers_its_kernels  # noqa: F401
 from .cpu import cpu_kernels
 from .reference import Kernels
-from .spatial import AscendSpatialKernels, SpatialKernels, TimedLayoutKernels
+from .registry import Table
+from .spatial import SpatialKernels
 from .spatial_cpu import cpu_spatial_kernels
+
+
+def _on_ascend(cls: type[Table], choice: KernelChoice, dtype: torch.dtype, needed: str | None = None) -> Table:
+    chip = ascend.current_chip()
+    ascend.require_dtype(chip, dtype)
+    lacking = f" (which has no {needed})" if needed and needed not in chip.operators else ""
+    return cls() if choice == "torch" else cls.resolve(f"ascend {chip.name}{lacking}", "npu", dtype, chip=chip)
 
 
 def select_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Kernels:
     # device.type, not is_cuda, which transfer_to_npu makes true for NPU tensors.
     if choice == "ascend" or device.type == "npu":
-        chip = ascend.current_chip()
-        ascend.require_dtype(chip, dtype)
-        return Kernels() if choice == "torch" else AscendKernels(chip)
-    if choice == "auto" and device.type == "cpu":
-        return cpu_kernels(dtype)
-    return Kernels()
+        return _on_ascend(Kernels, choice, dtype)
+    return cpu_kernels(dtype) if choice == "auto" and device.type == "cpu" else Kernels()
 
 
 def select_spatial_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> SpatialKernels:
     if choice == "ascend" or device.type == "npu":
-        kernels = select_kernels(choice, device, dtype)
-        return AscendSpatialKernels(kernels) if isinstance(kernels, AscendKernels) else SpatialKernels()
-    if choice == "torch" or device.type not in ("cpu", "cuda"):
-        return SpatialKernels()
-    return cpu_spatial_kernels(dtype) if device.type == "cpu" else TimedLayoutKernels(device, dtype)
+        return _on_ascend(SpatialKernels, choice, dtype, "npu_group_norm_silu")
+    if choice == "auto" and device.type == "cuda":
+        return SpatialKernels.resolve("torch (channels-last if faster)", "cuda", dtype)
+    return cpu_spatial_kernels(dtype) if choice == "auto" and device.type == "cpu" else SpatialKernels()

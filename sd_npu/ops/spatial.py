@@ -1,4 +1,4 @@
-"""A VAE's operators, on (batch, channels, height, width) or (batch, channels, frames, height, width) tensors."""
+"""The operators of VAEs and UNets, on (batch, channels, [frames,] height, width) tensors."""
 
 import functools
 import time
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices.choice import synchronize
-from .ascend import AscendKernels
+from .registry import KernelTable, operator, register
 
 _LEAST_NORM = 1e-12  # as in F.normalize
 
@@ -19,33 +19,37 @@ def least_rms(x: Tensor) -> float:
 
 
 def without_blank_taps(weight: Tensor, frames: int) -> Tensor:
-    """A causal kernel's early taps meet only padding in a clip this short. For one picture that is two of three."""
+    """A causal kernel without the early taps, which meet only padding in a clip this short."""
     return weight[:, :, max(0, weight.shape[2] - frames) :]
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
 
 
-class SpatialKernels:
-    """Plain torch, which defines the results. It asks for no memory format but the contiguous one."""
+class SpatialKernels(KernelTable):
+    """The references ask for no memory format but the contiguous one. Weights never change theirs."""
 
-    name = "torch"
-    fallback: str | None = None
-
+    @operator
     def arrange(self, x: Tensor) -> Tensor:
+        """x in the memory format in which this device convolves fastest."""
         return x.contiguous()
 
+    @operator
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
     ) -> Tensor:
         convolve = F.conv2d if x.ndim == 4 else F.conv3d
-        return convolve(self.arrange(x), self.arrange(weight), bias, tuple(stride), tuple(padding))
+        # Where the weight is the larger, as deep in a UNet, rearranging it would cost more than the format saves.
+        arrange = self.arrange if x.numel() > weight.numel() else Tensor.contiguous
+        return convolve(arrange(x), arrange(weight), bias, tuple(stride), tuple(padding))
 
+    @operator
     def convolve_doubled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Doubles each pixel in both directions, then applies a 3 x 3 convolution that keeps the size."""
         return self.convolve(F.interpolate(self.arrange(x), scale_factor=2.0), weight, bias, (1, 1), (1, 1))
 
+    @operator
     def convolve_causally(
         self, past: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]
     ) -> Tensor:
@@ -58,10 +62,12 @@ class SpatialKernels:
             clip = F.pad(clip, (0, 0, 0, 0, lacking, 0))
         return self.convolve(clip, weight, bias, (1, 1, 1), (0, *padding))
 
+    @operator
     def group_norm_silu(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         # On a CPU torch's channels-last kernel loses precision on a large mean, and elsewhere there is none.
         return F.silu(F.group_norm(x.contiguous(), groups, weight, bias, eps), inplace=True)
 
+    @operator
     def pixel_norm_silu(self, x: Tensor, weight: Tensor) -> Tensor:
         """Each pixel over the root mean square of its channels, times `weight`, which broadcasts."""
         norm = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -69,26 +75,14 @@ class SpatialKernels:
         return F.silu((x / rms).mul_(weight), inplace=True)
 
 
-class AscendSpatialKernels(SpatialKernels):
-    def __init__(self, kernels: AscendKernels) -> None:
-        self._kernels, self.name = kernels, kernels.name
-        fuses = "npu_group_norm_silu" in kernels.operators
-        self.name += "" if fuses else " (which has no npu_group_norm_silu)"
-
-    def group_norm_silu(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        if not self._kernels.can_use("npu_group_norm_silu", x.numel() > 0 and x.dtype == weight.dtype == bias.dtype):
-            return super().group_norm_silu(x, groups, weight, bias, eps)
-        return self._kernels.npu.npu_group_norm_silu(x.contiguous(), weight, bias, groups, eps)[0]
-
-
 @functools.cache
 def _channels_last_is_faster(device: torch.device, dtype: torch.dtype, rank: int) -> bool:
-    """By timing a convolution of a VAE's shape in both layouts. It differs by device, dtype and library release."""
+    """Times a convolution of a VAE's shape in both formats. The winner differs by device, dtype and release."""
     side, frames = 48 if device.type == "cpu" else 256, (3,) * (rank - 4)
     shapes = (1, 96, *frames, side, side), (96, 96, *frames, 3, 3)
     plain = [torch.ones(shape, device=device, dtype=dtype) for shape in shapes]
     convolve, best = F.conv2d if rank == 4 else F.conv3d, [float("inf")] * 2
-    for index, (x, weight) in list(enumerate((plain, list(map(_channels_last, plain))))) * 4:
+    for index, (x, weight) in list(enumerate((plain, list(map(channels_last, plain))))) * 4:
         synchronize(device)
         start = time.perf_counter()
         convolve(x, weight)
@@ -97,13 +91,6 @@ def _channels_last_is_faster(device: torch.device, dtype: torch.dtype, rank: int
     return best[1] < best[0]
 
 
-class TimedLayoutKernels(SpatialKernels):
-    """For CPUs and CUDA. Only activations change their format for good; the model's weights stay as they are."""
-
-    name = "torch (channels-last if faster)"
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self.dtype = device, dtype
-
-    def arrange(self, x: Tensor) -> Tensor:
-        return _channels_last(x) if _channels_last_is_faster(self._device, self.dtype, x.ndim) else x.contiguous()
+@register("arrange", device="cuda", name="channels-last")
+def arrange_as_timed(k: SpatialKernels, x: Tensor) -> Tensor | None:
+    return channels_last(x) if _channels_last_is_faster(x.device, k.dtype, x.ndim) else None

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args
 
-from ..errors import OptionError
+from ..errors import Error, OptionError
 from .cache import PRESETS, Cache, CacheChoice
 from .parallel import Parallel
 
@@ -69,7 +69,7 @@ class Options:
 
     @classmethod
     def without_compile(cls, **given: Any) -> "Options":
-        """For the backend and the decorator, where the caller has chosen what is compiled."""
+        """The options of the backend and the decorator, where the caller has chosen what is compiled."""
         return cls.of([option.name for option in fields(cls) if option.name not in ACCELERATE_ONLY], **given)
 
     @property
@@ -84,12 +84,17 @@ class Options:
     def asks_for_ascend(self) -> bool:
         return self.kernels == "ascend" or self.graph in ("ge", "aclgraph")
 
+    def refuse_stock(self, why: str, error: type[Error]) -> None:
+        """Raises if a choice was made by name that stock code would not honour."""
+        if self.kernels != "auto" or self.names_a_runner or self.gelu == "fast":
+            raise error(f"{why}. Leave kernels, graph and gelu on 'auto' to run it stock")
+
     def as_call(self) -> str:
         changed = [f", {name}={x!r}" for name, x in vars(self).items() if x != getattr(Options(), name)]
         return f"sd_npu.accelerate(pipe{''.join(changed)})".replace("'", '"')
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON. Features that are off are left out."""
+        """The options as JSON values. Features that are off are left out."""
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
         shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel)}
         shown["offload_modulation"] = self.offload_modulation or None

@@ -29,7 +29,9 @@ def test_every_norm_before_a_silu_is_the_vendors_and_a_wrong_one_is_caught():
     norms = [name for name, x in vae.named_modules() if isinstance(x, torch.nn.GroupNorm) and "attentions" not in name]
     assert rig.calls["npu_group_norm_silu"] == len(norms)
     rig.faults["npu_group_norm_silu"] = lambda args, kwargs: ((*args[:3], 1, *args[4:]), kwargs)
-    with pytest.raises(sd_npu.VerificationError, match="Encoder: the ascend A2 kernels failed"):
+    with pytest.raises(
+        sd_npu.VerificationError, match=r"GroupNorm layers: the ascend A2 kernels failed.*npu_group_norm_silu"
+    ):
         round_trip(accelerate(vae, kernels="ascend"))
 
 

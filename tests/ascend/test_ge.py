@@ -17,7 +17,8 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 import sd_npu
 from sd_npu.compiler.ge import repairs
 from sd_npu.compiler.vendor import load_vendor
-from sd_npu.patching.session import Session, Setup
+from sd_npu.devices.setup import Setup
+from sd_npu.executors.session import Session
 from tests import models, operators
 from tests.ascend.rig import engine
 from tests.blocks import HomeMadeBlock, inputs_for

@@ -7,8 +7,8 @@ import torch
 from diffusers.models import normalization
 
 import sd_npu
+from sd_npu.executors import session
 from sd_npu.ops import selection
-from sd_npu.patching import session
 from tests import models, operators, pipelines
 from tests.ascend.rig import kernels as rig
 from tests.loras import make_lora
@@ -152,14 +152,18 @@ class TestPlantedFaults:
             with pytest.raises(sd_npu.VerificationError, match="Flux double blocks: the ascend A2 kernels failed"):
                 call(model)
 
-    def test_an_automatic_choice_steps_down_to_stock(self, call, half, monkeypatch):
+    def test_an_automatic_choice_loses_that_kernel_alone(self, call, fault, half, monkeypatch):
         # CPU tensors stand in for the NPU's, so "auto" has to be told where they are.
         monkeypatch.setattr(session, "select_kernels", lambda _, *where: selection.select_kernels("ascend", *where))
         stock = make_model("flux").to(half)
-        model = sd_npu.accelerate(copy.deepcopy(stock))
-        with pytest.warns(sd_npu.FallbackWarning, match="first-call check") as caught:
-            got = call(model)
+        model, wrong = accelerate(copy.deepcopy(stock)), FAULTS[fault][0]
+        with pytest.warns(sd_npu.FallbackWarning, match=f"running without {wrong}, because") as caught:
+            call(model)
         assert len(caught) == 1
-        assert torch.equal(got, call(stock))
-        assert len(summary(model)["left_stock"]) == 4
-        assert not any(summary(model)["fusions"].values())
+        rig.calls.clear()
+        assert models.error(call(model), call(stock)) < 2 * torch.finfo(half).eps
+        attention = "npu_fused_infer_attention_score" if wrong == "npu_rotary_mul" else "npu_fusion_attention"
+        assert (rig.calls[wrong], rig.calls[attention], rig.calls["npu_rms_norm"]) == (0, 4, 12)
+        result = summary(model)
+        assert {(x["kernels"], x["checked"]) for x in result["blocks"]} == {(f"ascend A2 (without {wrong})", True)}
+        assert result["left_stock"] == []

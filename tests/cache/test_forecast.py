@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import sd_npu
-from sd_npu.cache.forecast import Branch
-from sd_npu.cache.plan import Plan
+from sd_npu.features.cache.budget import StepBudget
+from sd_npu.features.cache.forecast import Forecaster
 from sd_npu.options.cache import PRESETS
 
 
 def computed(settings, steps, error_at=lambda step: 0.0):
-    plan = Plan(settings, steps)
+    plan = StepBudget(settings, steps)
     plan.computed.append(0)
     while plan.computed[-1] < steps - 1:
         plan.computed.append(plan.next_step(error_at(plan.computed[-1])))
@@ -49,19 +49,18 @@ def test_a_large_error_shortens_the_gap_and_the_aim_gives_way():
 def test_a_line_is_forecast_exactly_and_a_parabola_is_paid_back_exactly(curvature, pays_back, exact):
     sigmas = (torch.linspace(1, 0, 13, dtype=torch.float64) ** 0.7).tolist()
     a, b, c = torch.randn(3, 2, 5, dtype=torch.float64)
-    branch, ours, stock = Branch(pays_back), 0, 0
+    branch, ours, stock = Forecaster(), 0, 0
     for step, (sigma, end) in enumerate(pairwise(sigmas)):
         velocity, stride = 1e3 + a + b * sigma + curvature * c * sigma**2, end - sigma
-        given = (
-            branch.record(velocity, sigma, stride)[0] if step in (0, 1, 4, 6, 11) else branch.forecast(sigma, stride)
-        )
+        told = stride if pays_back else 0  # a step of no length can pay nothing back
+        given = branch.record(velocity, sigma, told)[0] if step in (0, 1, 4, 6, 11) else branch.forecast(sigma, told)
         ours, stock = ours + stride * given, stock + stride * velocity
         velocity.zero_()  # as a graph that reuses its buffer would
     assert torch.allclose(ours, stock, rtol=0, atol=1e-6) == exact
 
 
 def test_a_wild_miss_is_hardly_paid_back():
-    branch, flat = Branch(pays_back=True), torch.ones(2, 4)
+    branch, flat = Forecaster(), torch.ones(2, 4)
     for sigma in (1.0, 0.9):
         branch.record(flat, sigma, -0.1)
     branch.forecast(0.8, -0.1)
@@ -70,7 +69,7 @@ def test_a_wild_miss_is_hardly_paid_back():
 
 
 def test_the_error_is_the_worst_samples():
-    branch, flat = Branch(pays_back=True), torch.ones(2, 4)
+    branch, flat = Forecaster(), torch.ones(2, 4)
     assert [branch.record(flat, sigma, -0.1)[1] for sigma in (1.0, 0.9)] == [None, 0]
     assert branch.record(flat * torch.tensor([[1.0], [2.0]]), 0.8, -0.1)[1] == pytest.approx(0.5)
 

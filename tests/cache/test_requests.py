@@ -264,11 +264,18 @@ class TestAHandWrittenLoop:
                 x = scheduler.step(velocity(x, timestep / 1000), timestep, x).prev_sample
         assert models.error(x, got) < 1e-4
 
-    def test_prompts_that_are_rebuilt_at_each_step_are_computed_and_reported(self):
+    def test_a_prompt_that_is_rebuilt_at_each_step_is_known_by_its_values(self):
+        model = cached().transformer
+        with sd_npu.cached_steps(self.SIGMAS) as steps:
+            assert torch.equal(self.euler(model, steps, fresh=torch.clone), self.euler(model, steps))
+        assert summary(model)["cache"] == EVERY_OTHER
+
+    def test_a_prompt_that_keeps_changing_is_computed_and_reported(self):
         model, stock = cached().transformer, stock_like().transformer
         with sd_npu.cached_steps(self.SIGMAS) as steps:
-            assert models.error(self.euler(model, steps, fresh=torch.clone), self.euler(stock, steps)) < 1e-4
-        assert "build prompts once" in str(sd_npu.report(model))
+            got, want = (self.euler(x, steps, fresh=lambda y: y + steps.step_index / 8) for x in (model, stock))
+        assert models.error(got, want) < 1e-4
+        assert "they keep changing" in str(sd_npu.report(model))
 
     def test_outside_the_context_a_call_is_computed_and_says_so(self):
         model, stock = models.make_pair("flux", cache=HALF)

@@ -4,7 +4,8 @@ import warnings
 import pytest
 
 from sd_npu.cli import main
-from tests import models
+from tests import models, saved_pipelines
+from tests.serving.test_pictures import CLEAN
 
 
 @pytest.fixture
@@ -20,3 +21,17 @@ def command(tmp_path, monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    made = {}
+    return lambda name: (
+        made.get(name) or made.setdefault(name, saved_pipelines.save(name, tmp_path_factory.mktemp("m")))
+    )
+
+
+@pytest.fixture
+def photo(tmp_path):
+    CLEAN.resize((131, 77)).save(tmp_path / "odd size.png")
+    return tmp_path / "odd size.png"

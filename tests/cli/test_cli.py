@@ -120,7 +120,7 @@ def test_bad_models_end_in_one_line(command, toy):
     torch.save(tensors, weights.with_suffix(".bin"))  # a pickle must never be opened
     assert_refused(generate(), "safetensors")
     (toy / "model_index.json").write_text('{"_class_name": "StableDiffusionPipeline", "vae": ["diffusers", "VAE"]}')
-    assert_refused(generate(), "StableDiffusionPipeline; the families are Flux, SD3")
+    assert_refused(generate(), "StableDiffusionPipeline with no transformer or UNet")
     (toy / "model_index.json").write_text("{")
     assert_refused(generate(), "cannot read model")
 

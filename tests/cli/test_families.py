@@ -12,35 +12,13 @@ import torch
 from PIL import Image
 
 import sd_npu
-from sd_npu.generation.request import build_request
-from sd_npu.generation.source import ModelSource
-from tests import commands, saved_pipelines
-from tests.commands import QUICK, assert_refused, json_of
-from tests.generation.test_pictures import CLEAN, VARIANTS
+from sd_npu.serving.request import build_request
+from sd_npu.serving.source import ModelSource
+from tests import commands
+from tests.commands import QUICK, assert_matches_stock, assert_refused, json_of
+from tests.serving.test_pictures import CLEAN, VARIANTS
 
 SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    made = {}
-    return lambda name: (
-        made.get(name) or made.setdefault(name, saved_pipelines.save(name, tmp_path_factory.mktemp("m")))
-    )
-
-
-@pytest.fixture
-def photo(tmp_path):
-    CLEAN.resize((131, 77)).save(tmp_path / "odd size.png")
-    return tmp_path / "odd size.png"
-
-
-def assert_matches_stock(result):
-    status, out, err = result
-    assert status == 0, err
-    assert float(out.partition("PSNR against stock ")[2].split()[0]) > 80
-    assert "left stock" not in out
-    assert "norms with SiLU" in out
 
 
 def test_text_to_video_with_two_offloaded_transformers(command, folder):
@@ -117,7 +95,7 @@ def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command
     index |= {"_class_name": "QwenImageEditPipeline", "processor": ["transformers", "Qwen2VLProcessor"]}
     (edit / "model_index.json").write_text(json.dumps(index))
     shutil.copytree(edit / "tokenizer", edit / "processor")
-    monkeypatch.setattr("sd_npu.generation.source.find_spec", lambda name: None)
+    monkeypatch.setattr("sd_npu.serving.source.find_spec", lambda name: None)
     assert_refused(command("generate", "make it snow", "--model", edit, "--image", photo), "needs torchvision")
 
 
@@ -132,9 +110,9 @@ def test_audit(folder, name, kinds):
     assert "aten.conv3d.default" in {operator["name"] for operator in result["operators"]}
 
 
-def source_of(pipeline, family="Flux"):
+def source_of(pipeline):
     toy = ModelSource.inspect(str(sd_npu.tiny_flux_path()), "huggingface")
-    return replace(toy, pipeline=pipeline, family=family)
+    return replace(toy, pipeline=pipeline)
 
 
 def test_kontext_draws_the_size_that_was_asked_for():

@@ -18,14 +18,13 @@ def documented_fusions(name):
     return {key.strip(" `"): int(count) for key, count in zip(header[3:9], row[3:9], strict=True)}
 
 
-@pytest.mark.parametrize("name", other_models.TRANSFORMERS)
+@pytest.mark.parametrize("name", ["Flux2", "Z-Image", "HunyuanVideo", "Sana", "PixArt", "CogVideoX"])
 def test_accelerate_takes_the_pattern_route_and_says_so(name):
     model, inputs = other_models.make(name)
     want = output(model, inputs)
     sd_npu.accelerate(model, graph="none", gelu="exact")
     models.assert_same(output(model, inputs), want)
     result = summary(model)
-    print(name, result["fusions"], result["blocks"], result["compiles"])
     assert "found by graph patterns" in result["notes"][0]
     assert result["left_stock"] == []
     assert all(group["checked"] for group in result["blocks"])
@@ -40,7 +39,6 @@ def test_a_text_encoder_under_the_decorator(name):
     stock, inputs = other_models.make(name)
     encoder = sd_npu.compile(copy.deepcopy(stock), graph="none", gelu="exact")
     models.assert_same(output(encoder, inputs), output(stock, inputs))
-    print(name, summary(encoder))
     assert summary(encoder)["fusions"] == documented_fusions(name)
 
 
@@ -51,10 +49,3 @@ def test_the_whole_model_as_one_graph_and_a_change_of_level():
         sd_npu.accelerate(model, compile=compile, graph="none", gelu="exact")
         models.assert_same(output(model, inputs), want)
         assert [group["kind"] for group in summary(model)["blocks"]] == [kind]
-
-
-def test_with_no_graph_there_is_nothing_to_fuse():
-    model, _ = other_models.make("PixArt")
-    with pytest.raises(sd_npu.UnsupportedError, match="leave compile on"):
-        sd_npu.accelerate(model, compile=False)
-    assert not summary(model)["accelerated"]

@@ -10,8 +10,8 @@ from sd_npu.demo.form import Form
 from sd_npu.demo.server import serving
 from sd_npu.demo.snippet import Loaded
 from sd_npu.demo.studio import Studio
-from sd_npu.generation import loading
-from sd_npu.generation.source import ModelSource
+from sd_npu.serving import loading
+from sd_npu.serving.source import ModelSource
 from tests import models
 from tests.ranks import free_port
 

@@ -133,7 +133,7 @@ def test_it_relays_no_url_and_keeps_no_history(toy):
 
 @pytest.mark.filterwarnings("ignore:.*No step is skipped")
 def test_a_visitor_is_not_told_of_anothers_cache(toy, connect, monkeypatch):
-    monkeypatch.setattr("sd_npu.cache.schedule.obstacle", lambda _: "of a reason")
+    monkeypatch.setattr("sd_npu.interop.schedulers.Loop.obstacle", lambda _: "of a reason")
     client = connect(toy)
     assert "of a reason" in compare(client, cache="fast", steps=10)[2]["report"]["fallbacks"][0]
     assert compare(client)[2]["report"]["fallbacks"] == []
@@ -200,3 +200,14 @@ def test_a_video_from_an_uploaded_picture(served, connect, tmp_path, monkeypatch
                 client.predict(api_name="/compare", picture=picture, **fields)
         with pytest.raises(Error, match="Wan has no such"):
             server.form.read(server.form.defaults | {"offload_modulation": True}, upload)
+
+
+def test_an_unconditional_unet_has_no_prompt_or_size(served, connect, tmp_path, monkeypatch):
+    with served(saved_pipelines.save("unconditional", tmp_path / "model")) as server:
+        assert server.form.defaults.keys().isdisjoint({"prompt", "width", "guidance"})
+        client, fields = connect(server), {"compile": "off", "steps": 2, "seed": 3}
+        (_, ours), figures, *_ = client.predict(api_name="/compare", **fields)
+        assert figures["psnr_db"] > 80
+        monkeypatch.chdir(tmp_path)
+        exec(client.predict(api_name="/python", **fields), {})
+    assert np.abs(np.asarray(Image.open("out.png")).astype(int) - np.asarray(Image.open(ours))).max() <= 1

@@ -37,7 +37,7 @@ def broken():
 
 
 def z_image():
-    return other_models.z_image()
+    return other_models.make("Z-Image")
 
 
 def sample():

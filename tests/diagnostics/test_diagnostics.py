@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from sd_npu.diagnostics import meters, metrics, workloads
+from sd_npu.diagnostics import meters, metrics
+from sd_npu.models import workloads
 from tests import models
 
 

@@ -11,7 +11,7 @@ from sd_npu.devices import stack
 from sd_npu.diagnostics.doctor import cases, findings, privacy
 from sd_npu.diagnostics.doctor.self_test import _Trial
 from sd_npu.diagnostics.doctor.settings import examine_settings
-from sd_npu.families import FAMILIES
+from sd_npu.models.family import FAMILY_BLOCKS, load_family
 from sd_npu.ops.reference import Kernels
 from tests import models
 from tests.commands import command
@@ -115,7 +115,7 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
 def test_the_self_test_has_every_kind_of_block():
     with torch.device("meta"):
         tested = {type(build()) for build, _ in cases.BLOCKS.values()}
-    assert tested == {block.stock for family in FAMILIES for block in family.blocks}
+    assert tested == {block.stock for family in FAMILY_BLOCKS for block in load_family(family).blocks}
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sd_npu
-from sd_npu.families.stand_in import StandInLinear
+from sd_npu.blocks.host_linear import HostLinear
 from tests import models
 from tests.loras import make_lora
 from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_pipeline, run, summary
@@ -15,8 +15,8 @@ from tests.pipelines import CASES, make_case
 @pytest.fixture
 def fetches(monkeypatch):
     """One entry whenever a weight goes to the device."""
-    calls, whole = [], StandInLinear.whole
-    monkeypatch.setattr(StandInLinear, "whole", lambda layer: calls.append(layer) or whole(layer))
+    calls, whole = [], HostLinear.dense_weight
+    monkeypatch.setattr(HostLinear, "dense_weight", lambda layer: calls.append(layer) or whole(layer))
     return calls
 
 

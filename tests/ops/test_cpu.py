@@ -5,7 +5,7 @@ import torch
 
 from sd_npu.devices import cpu
 from sd_npu.ops import native
-from sd_npu.ops.cpu import NativeKernels, WidenedKernels
+from sd_npu.ops.reference import Kernels
 from tests import operators
 from tests.operators import noise, wide
 
@@ -17,6 +17,17 @@ each_native_dtype = pytest.mark.parametrize(
 )
 # For the worst row. On peaked attention, torch's own is 1e-5 off in float32.
 ROW_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def native_kernels(dtype):
+    """Also on a CPU where torch's would be chosen."""
+    return Kernels(
+        "ours", "cpu", dtype, available=tuple(x for x in Kernels.registered("cpu") if x.name.startswith("cpu"))
+    )
+
+
+def widened_kernels(dtype):
+    return Kernels("wide", "cpu", dtype, available=tuple(x for x in Kernels.registered("cpu") if "fp32" in x.name))
 
 
 @pytest.fixture(params=[1, 3])
@@ -36,9 +47,9 @@ def assert_every_row_close(got, want):
 @pytest.mark.parametrize(
     ("kernels", "dtype"),
     [
-        *(pytest.param(NativeKernels, dtype, marks=needs_x86) for dtype in native.DTYPES),
-        (WidenedKernels, torch.bfloat16),
-        (WidenedKernels, torch.float16),
+        *(pytest.param(native_kernels, dtype, marks=needs_x86) for dtype in native.DTYPES),
+        (widened_kernels, torch.bfloat16),
+        (widened_kernels, torch.float16),
     ],
 )
 def test_linear_on_shapes_around_every_tile_edge(kernels, dtype, threads, monkeypatch):
@@ -65,12 +76,12 @@ def test_attention_on_shapes_around_every_tile_edge(dtype, threads):
         queries, head_size = rng.choice([1, 5, 48, 49, 103]), rng.choice([32, 64, 96, 128, 256])
         query = noise(2, queries, 2, head_size, dtype=dtype, scale=rng.choice([1, 10]))
         key, value = (noise(2, keys, 2, head_size, dtype=dtype) for _ in range(2))
-        got = NativeKernels(dtype).attention(query, key, value, None, head_size**-0.5)
+        got = native_kernels(dtype).attention(query, key, value, None, head_size**-0.5)
         assert_every_row_close(got, operators.attention(query, key, value))
-        same, log_sum = NativeKernels(dtype).attention_and_log_sum(query, key, value, None, head_size**-0.5)
+        same, lse = native_kernels(dtype).attention_with_lse(query, key, value, None, head_size**-0.5)
         scores = torch.einsum("bqhd,bkhd->bqhk", wide(query), wide(key)) * head_size**-0.5
         assert torch.equal(same, got)
-        torch.testing.assert_close(wide(log_sum), scores.logsumexp(-1, keepdim=True), rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(wide(lse), scores.logsumexp(-1, keepdim=True), rtol=1e-5, atol=1e-4)
 
 
 @each_native_dtype
@@ -78,7 +89,7 @@ def test_attention_when_all_scores_are_far_below_zero(dtype):
     """The padding of the last tile scores 0, and must not become the maximum."""
     query, key = torch.full((1, 3, 1, 32), 9, dtype=dtype), noise(1, 37, 1, 32, dtype=dtype, scale=0.1) - 9
     value = noise(1, 37, 1, 32, dtype=dtype)
-    got = NativeKernels(dtype).attention(query, key, value, None, 0.2)
+    got = native_kernels(dtype).attention(query, key, value, None, 0.2)
     assert_every_row_close(got, operators.attention(query, key, value, scale=0.2))
 
 
@@ -88,7 +99,7 @@ def test_non_finite_input_stays_visible(dtype, poison):
     x = noise(1, 20, 1, 32, dtype=dtype)
     bad = x.clone()
     bad[0, 7, 0, 3] = poison
-    kernels = NativeKernels(dtype)
+    kernels = native_kernels(dtype)
     for qkv in ((bad, x, x), (x, bad, x), (x, x, bad)):
         assert not kernels.attention(*qkv, None, 1.0).isfinite().all()
     assert not kernels.linear([bad], noise(32, 32, dtype=dtype), None, "tanh").isfinite().all()
@@ -97,7 +108,7 @@ def test_non_finite_input_stays_visible(dtype, poison):
 
 @each_native_dtype
 def test_operands_that_do_not_fit_never_reach_the_c_code(dtype):
-    x, kernels = noise(1, 20, 1, 32, dtype=dtype), NativeKernels(dtype)
+    x, kernels = noise(1, 20, 1, 32, dtype=dtype), native_kernels(dtype)
     with pytest.raises(RuntimeError, match="shapes"):
         kernels.linear([x], noise(32, 64, dtype=dtype), None, None)
     short = kernels.rope_tables(torch.ones(5, 32), torch.ones(5, 32), x, "interleaved")
@@ -108,14 +119,14 @@ def test_operands_that_do_not_fit_never_reach_the_c_code(dtype):
 @each_native_dtype
 def test_results_are_rounded_to_nearest_even_as_torch_rounds(dtype):
     x, bias = noise(64, 32, dtype=dtype), noise(32, dtype=dtype)
-    assert torch.equal(NativeKernels(dtype).linear([x], torch.eye(32, dtype=dtype), bias, None), x + bias)
+    assert torch.equal(native_kernels(dtype).linear([x], torch.eye(32, dtype=dtype), bias, None), x + bias)
 
 
 @needs_x86
 @pytest.mark.parametrize("form", ["tanh", "fast"])
 def test_gelu_holds_from_tiny_to_huge_values(form):
     x = (torch.logspace(-8, 30, 1024) * torch.tensor([[1.0], [-1.0]])).view(64, 32)
-    got = NativeKernels(torch.float32).linear([x], torch.eye(32), None, form)
+    got = native_kernels(torch.float32).linear([x], torch.eye(32), None, form)
     torch.testing.assert_close(wide(got), operators.gelu(wide(x), form), rtol=1e-6, atol=1e-7)
 
 

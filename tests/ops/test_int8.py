@@ -7,20 +7,18 @@ import torch
 import torch.nn.functional as F
 
 from sd_npu.devices import cpu
+from sd_npu.ops.formats import FORMATS
 from sd_npu.ops.native import int8
 from sd_npu.ops.reference import Kernels
 from sd_npu.ops.selection import select_kernels
-from sd_npu.quantize import weights
 from tests import models
 from tests.models import error
 from tests.operators import noise
 
 
 def encoded(weight):
-    rotation = weights.rotation_for(weight.shape[1]).to(weight)
-    values, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight), dtype=torch.float32)
-    weights.encode(weight, rotation, values, scales)
-    return rotation, values, scales
+    tensors = FORMATS["int8"].encode(weight, weight)
+    return tensors["rotation"], tensors["values"], tensors["scales"]
 
 
 @pytest.fixture(params=["auto", "auto, as with AMX", "auto, as without VNNI", "torch, in int8", "torch, in float32"])
@@ -63,7 +61,7 @@ def test_the_product_is_exact_and_near_the_unquantised_one(choice, dtype, tokens
 def test_the_largest_values_do_not_saturate(choice):
     kernels = select_kernels(choice, models.DEVICE, torch.float32)
     signs = torch.tensor([1, -1], device=models.DEVICE).repeat(16)[:, None].expand(32, 256)
-    x = kernels.quantize([noise(32, 256)], weights.rotation_for(256).to(models.DEVICE))
+    x = kernels.quantize([noise(32, 256)], encoded(noise(32, 256))[0])
     x = x._replace(values=(signs * kernels.activation_levels).to(torch.int8), scales=torch.ones_like(x.scales))
     got = kernels.int8_linear(x, (signs * 127).to(torch.int8), x.scales, None, None, torch.float32)
     assert torch.equal(got, (signs[:, :1] * signs[:, 0]).float() * 256 * 127 * kernels.activation_levels)
@@ -101,4 +99,6 @@ def test_weights_of_any_size_come_back(dtype, size):
     weight[5] = 0
     rotation, values, scales = encoded(weight)
     assert torch.equal(scales, scales.to(dtype).float()) or dtype == torch.float32
-    assert error(weights.decode(rotation, values, scales), weight) < (0.03 if size < 1e-5 else 0.01)
+    assert error(FORMATS["int8"].decode({"rotation": rotation, "values": values, "scales": scales}), weight) < (
+        0.03 if size < 1e-5 else 0.01
+    )

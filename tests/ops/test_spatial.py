@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from sd_npu.devices import cpu
 from sd_npu.ops.selection import select_spatial_kernels
-from sd_npu.ops.spatial_cpu import HalfTypeKernels, WinogradKernels
 from tests import models
 from tests.operators import noise
 
@@ -16,13 +15,14 @@ TOLERANCE = {torch.float32: 5e-6, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 pytestmark = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
-@pytest.fixture(params=["torch", "auto", WinogradKernels, HalfTypeKernels])
-def kernels(request, dtype):
-    if isinstance(request.param, str):
+@pytest.fixture(params=["torch", "auto", "emulated halves", "native halves"])
+def kernels(request, dtype, monkeypatch):
+    if "halves" not in request.param:
         return select_spatial_kernels(request.param, models.DEVICE, dtype)
     if models.DEVICE.type != "cpu" or not (cpu.has_avx2_alone() or cpu.has_avx512()):
         pytest.skip("needs a CPU with AVX2")
-    return request.param(dtype)
+    monkeypatch.setattr(cpu, "multiplies_natively", lambda _: request.param == "native halves")
+    return select_spatial_kernels("auto", models.DEVICE, dtype)
 
 
 def assert_close(got, want, dtype):
@@ -38,7 +38,7 @@ def wide(*tensors):
 def test_convolutions_of_any_size(kernels, dtype, seed):
     pick = random.Random(seed)
     batch, inputs, outputs = pick.randint(1, 2), pick.choice([3, 16, 48, 80]), pick.choice([3, 16, 40, 112])
-    x = noise(batch, inputs, 3, pick.randint(1, 23), pick.randint(1, 23), dtype=dtype)
+    x = noise(batch, inputs, 3, pick.randint(1, 23), pick.randint(1, 23) + 30 * (seed == 0), dtype=dtype)
     weight = noise(outputs, inputs, 3, 3, 3, dtype=dtype, scale=0.1)
     bias = noise(outputs, dtype=dtype) if seed % 3 else None
 
@@ -58,8 +58,9 @@ def test_convolutions_of_any_size(kernels, dtype, seed):
         assert_close(got, video[:, :, start:end], dtype)
 
 
-def test_a_large_picture_with_many_channels(kernels, dtype):
-    x, weight = noise(1, 64, 130, 127, dtype=dtype), noise(64, 64, 3, 3, dtype=dtype, scale=0.1)
+@pytest.mark.parametrize("shape", [(1, 64, 130, 127), (2, 208, 5, 6), (3, 144, 27, 29)], ids=str)
+def test_a_large_picture_or_many_channels(kernels, dtype, shape):
+    x, weight = noise(*shape, dtype=dtype), noise(shape[1], shape[1], 3, 3, dtype=dtype, scale=0.1)
     assert_close(kernels.convolve(x, weight, None, (1, 1), (1, 1)), F.conv2d(*wide(x, weight), None, 1, 1), dtype)
 
 

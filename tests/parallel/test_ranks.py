@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sd_npu
 from sd_npu import Parallel
-from sd_npu.ops.cpu import NativeKernels
+from sd_npu.features.parallel import cost
+from sd_npu.features.parallel.shards import Split
+from sd_npu.features.quantize.check import _Sample
 from sd_npu.ops.reference import Kernels
-from sd_npu.parallel import cost
-from sd_npu.parallel.shards import Split
 from tests import models, pipelines
 from tests.loras import make_lora
 from tests.marks import slow
@@ -213,13 +213,10 @@ def test_the_ranks_skip_the_same_steps_and_leave_the_same_layers():
         if rank:  # this rank alone finds every forecast wild, and one layer sensitive
             stack, layer = torch.stack, pipe.transformer.transformer_blocks[1].ff.net[2]
             torch.stack = lambda xs, *rest: stack(xs, *rest) + (100 if len(xs) == 1 and xs[0].ndim == 0 else 0)
-            measure, coding = type(layer)._measure, layer.coding
-
-            def wild(self, *arguments):
-                measure(self, *arguments)
-                self.coding.error += self.coding is coding
-
-            type(layer)._measure = wild
+            error, address = _Sample.error, layer.values.data_ptr()
+            _Sample.error = lambda self, kernels: (
+                error(self, kernels) + (self.weight.tensors["values"].data_ptr() == address)
+            )
         denoise(pipe, num_inference_steps=10)
         return summary(pipe)["cache"], [entry["module"] for entry in summary(pipe)["left_stock"]]
 
@@ -227,15 +224,14 @@ def test_the_ranks_skip_the_same_steps_and_leave_the_same_layers():
     assert first == second == ({"computed": 10, "skipped": 0}, ["transformer.transformer_blocks.1.ff.net.2"])
 
 
-@pytest.mark.parametrize("fault", ["gated_residual", "attention_and_log_sum"])
+@pytest.mark.parametrize("fault", ["gated_residual", "attention_with_lse"])
 def test_a_fault_on_one_rank_steps_all_down(fault):
     def work(rank):
         right = getattr(Kernels, fault)
         if rank and fault == "gated_residual":
             Kernels.gated_residual = lambda self, x, gate, y: right(self, x, 2 * gate, y)
         elif rank:
-            for kernels in (Kernels, NativeKernels):
-                kernels.attention_and_log_sum = lambda *x: (right(*x)[0], -3 * right(*x)[1])
+            Kernels.attention_with_lse = lambda *x: (right(*x)[0], -3 * right(*x)[1])
         model, stock = models.make_pair("flux", parallel=Parallel(ring=2))
         with pytest.warns(sd_npu.FallbackWarning):
             assert torch.equal(run(model), run(stock))

@@ -1,23 +1,29 @@
 """`quantize`, as a user meets it."""
 
 import copy
+import itertools
 import pickle
+import sys
+from functools import partial
+from pathlib import Path
 
 import diffusers
 import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import sd_npu
 from sd_npu.diagnostics.meters import peak_bytes_of
 from sd_npu.diagnostics.metrics import psnr
+from sd_npu.interop import hooks
+from sd_npu.ops.formats import FORMATS, EncodedWeight
 from sd_npu.ops.reference import Kernels
-from sd_npu.patching import hooks
-from sd_npu.quantize import weights
 from tests import models
 from tests.loras import make_lora
 from tests.models import STEADY, accelerate, assert_differs, denoise, error, make_model, make_pipeline, run, summary
+from tests.operators import noise
 
 FAMILIES = ["flux", "sd3.5", "qwen-image", "wan"]
 NEAR = 0.04
@@ -78,12 +84,9 @@ def test_at_real_width_it_takes_half_the_bytes():
 
 def test_converting_a_layer_needs_less_than_the_layer_gives_up():
     weight = torch.randn(32768, 1024, dtype=torch.half).to(models.DEVICE)  # resident memory moves by megabytes
-    rotation = weights.rotation_for(1024).to(weight)
 
     def convert():
-        weights.encode(
-            weight, rotation, torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight)).to(weight.device)
-        )
+        FORMATS["int8"].encode(weight, weight)
 
     assert weight.numel() / 2 < peak_bytes_of(convert, models.DEVICE) < weight.nbytes
 
@@ -165,7 +168,7 @@ def test_saving_writes_the_originals(tmp_path):
     model.save_pretrained(tmp_path)
     saved = type(stock).from_pretrained(tmp_path).to(models.DEVICE).state_dict()
     torch.testing.assert_close(saved, stock.state_dict(), rtol=0, atol=0)
-    assert b"sd_npu.quantize" not in (pickled := pickle.dumps(model.transformer_blocks[0].ff))
+    assert b"sd_npu.features.quantize" not in (pickled := pickle.dumps(model.transformer_blocks[0].ff))
     assert torch.equal(pickle.loads(pickled).net[2].weight, stock.transformer_blocks[0].ff.net[2].weight)
 
 
@@ -203,7 +206,7 @@ def test_data_that_was_set_aside_can_be_put_back():
 def test_layerwise_casting_quantises_nothing_again(monkeypatch):
     model = accelerate(make_model("flux"), quantize="int8", verify=False)
     model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
-    monkeypatch.setattr(weights, "encode", None)
+    monkeypatch.setattr(FORMATS["int8"], "encode", None)
     assert 0 < error(run(model), run(make_model("flux"))) < 3 * NEAR
 
 
@@ -258,16 +261,16 @@ def test_freed_originals_refuse_what_needs_them_before_anything_changes(tmp_path
 
 @pytest.mark.parametrize("before", [None, "int8-weights"])
 def test_a_failure_half_way_leaves_the_model_as_it_was(monkeypatch, before):
-    model, change_class, calls = accelerate(make_model("flux"), quantize=before, verify=False), hooks.change_class, []
+    model, follow_class, calls = accelerate(make_model("flux"), quantize=before, verify=False), hooks.follow_class, []
     want, was = run(model), summary(model)
 
     def failing(*arguments):
-        change_class(*arguments)
+        follow_class(*arguments)
         calls.append(None)
         if len(calls) == 9:
             raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(hooks, "change_class", failing)
+    monkeypatch.setattr(hooks, "follow_class", failing)
     with pytest.raises(torch.OutOfMemoryError):
         accelerate(model, quantize=None if before else "int8")
     assert summary(model) == was
@@ -302,7 +305,7 @@ def test_with_offloading(offload, offload_first):
 def test_what_has_no_such_layers_is_refused(tmp_path):
     with pytest.raises(sd_npu.OptionError, match="'int8', 'int8-weights'"):
         accelerate(make_model("flux"), quantize="fp8")
-    with pytest.raises(sd_npu.UnsupportedError, match="quantize needs blocks of Flux"):
+    with pytest.raises(sd_npu.UnsupportedError, match="quantize needs blocks of a transformer"):
         accelerate(models.make_vae("kl"), quantize="int8")
     with pytest.raises(sd_npu.UnsupportedError, match="no int8 layers"):
         sd_npu.free_originals(accelerate(make_model("flux")))
@@ -324,3 +327,44 @@ def test_with_the_cache_offloaded_modulation_a_lora_and_a_compiled_graph():
     assert (result["compiles"], result["modulation"]["passes"]) == (1, 1)
     assert [(x["graph"], x["checked"]) for x in result["blocks"]] == [("inductor", True)]
     assert result["cache"]["skipped"] > 0
+
+
+@pytest.mark.parametrize("mode", FORMATS)
+def test_a_formats_tensors_are_all_that_a_layer_needs(mode, tmp_path):
+    """Widths that need padding, through a safetensors file, with no original weight."""
+    layer, x, format = models.randomise(nn.Linear(40, 24)), noise(2, 5, 40), FORMATS[mode]
+    save_file(format.encode(layer.weight, layer.weight), tmp_path / "layer")
+    tensors = load_file(tmp_path / "layer", str(models.DEVICE))
+    assert sorted(tensors) == sorted(format.tensors)
+    with torch.no_grad():
+        assert_int8_of(EncodedWeight(format, tensors, layer.bias, 24).linear(Kernels(), x), layer(x))
+        assert_int8_of(format.decode(tensors)[:24, :40], layer.weight)
+
+
+@pytest.mark.parametrize("undoing", [False, True], ids=["accelerate", "restore"])
+def test_an_interrupt_at_any_point_changes_nothing(undoing):
+    def interrupted_at(count, action):
+        """Whether the action got as far as that call of our conversions and patches."""
+
+        def trace(frame, *_):
+            if (
+                Path(frame.f_code.co_filename).name in ("layers.py", "host_linear.py", "patch.py")
+                and next(calls) == count
+            ):
+                raise KeyboardInterrupt
+
+        calls = itertools.count()
+        sys.settrace(trace)
+        try:
+            action(model)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    model, quantize = make_model("flux", num_layers=1, num_single_layers=0), partial(accelerate, quantize="int8")
+    want, count = run(quantize(model) if undoing else model), 0
+    while interrupted_at(count := count + 7, sd_npu.restore if undoing else quantize):
+        assert torch.equal(run(model), want), count
+    assert count > 70

@@ -9,7 +9,8 @@ from torch.fx import Interpreter, Node
 
 from ...devices.ascend import current_chip
 from ...errors import UnsupportedError
-from ...ops.ascend import AscendKernels
+from ...ops.ascend import erf_gelu
+from ...ops.reference import Kernels
 from ..aten import arguments, source_line
 from .converters import interleaved_rotary, is_users
 
@@ -28,13 +29,12 @@ def _rotary(node: Node, given: dict[str, Any]) -> Any:
 
 def _gelu(node: Node, given: dict[str, Any]) -> Any:
     """The converter drops `approximate`."""
-    kernels = AscendKernels(current_chip())
-    if "npu_gelu" in kernels.operators:
+    kernels = Kernels(chip=current_chip())
+    if "npu_gelu" in kernels.vendor_operators:
         return kernels.npu.npu_gelu(given["self"], approximate=given["approximate"])
     if given["approximate"] == "tanh":
         return torch.nn.functional.gelu(given["self"], approximate="tanh")
-    wide = given["self"].float()
-    return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(given["self"].dtype)
+    return erf_gelu(given["self"])
 
 
 def _fusion_attention(node: Node, given: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .. import layers as _registers_the_operators  # noqa: F401
 from ..aten import arguments, aten
 from . import fused
 from .nodes import Match, calls, either_order, is_float, is_last_axis, is_number, same, shape, uncast, unscaled, value
@@ -74,7 +75,14 @@ def match_attention(node: Node, dtype: torch.dtype) -> Match | None:
 
 
 def match_linear(node: Node, dtype: torch.dtype) -> Match | None:
-    """Not a fusion in itself, but a device may have a faster product."""
+    """Matches a linear layer. That is no fusion in itself, but a device may have a faster product."""
+    if node.target is torch.ops.sd_npu.encoded_linear.default:
+        x, _, outputs, format, encoded, bias = arguments(node).values()
+        return (
+            Match(fused.encoded_linear, ([x], (format, encoded, outputs), bias, None))
+            if value(node).dtype == dtype
+            else None
+        )
     if not calls(node, aten.linear):
         return None
     x, weight, bias = arguments(node).values()

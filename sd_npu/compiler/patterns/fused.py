@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.formats import FORMATS, EncodedWeight
 from ...ops.reference import GeluForm, Kernels, RopeMode, RopeTables
 
 
@@ -68,8 +69,22 @@ def linear(site: Site, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | 
     return site.kernels.linear(inputs, weight, bias, "fast" if gelu and site.fast_gelu else gelu)
 
 
+def encoded_linear(
+    site: Site,
+    inputs: Sequence[Tensor],
+    weight: tuple[str, Sequence[Tensor], int],
+    bias: Tensor | None,
+    gelu: GeluForm | None,
+) -> Tensor:
+    """A quantised layer. `weight` is its format's name, that format's tensors, and the number of outputs."""
+    format, inputs = FORMATS[weight[0]], [_cast(x, site.dtype) for x in inputs]
+    encoded = EncodedWeight(format, dict(zip(format.tensors, weight[1], strict=True)), bias, weight[2])
+    prepared = site.once(inputs, (format.name,), lambda: encoded.prepare(site.kernels, inputs))
+    return encoded.multiply(site.kernels, prepared, "fast" if gelu and site.fast_gelu else gelu, inputs[0])
+
+
 def _tables(site: Site, tables: Sequence[Tensor], like: Tensor, tokens: int, mode: RopeMode) -> RopeTables:
-    """From cos and sin, at full or half width, or from one complex table."""
+    """RoPE tables from cos and sin, at full or half width, or from one complex table."""
 
     def full(table: Tensor) -> Tensor:
         if table.shape[-1] != like.shape[-1]:
@@ -112,7 +127,7 @@ def norm_rope(
 def attention(
     site: Site, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, inverted: bool = False
 ) -> Tensor:
-    """On (batch, heads, tokens, head size), or on the same without heads."""
+    """Attention on (batch, heads, tokens, head size), or on the same without heads."""
     headless = query.ndim == 3
     query, key, value = (x.unsqueeze(2) if headless else x.transpose(1, 2) for x in site.widen(query, key, value))
     sizes = query.shape[1], key.shape[1]
@@ -131,5 +146,5 @@ def attention(
 def softmax_attention(
     site: Site, query: Tensor, transposed_key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """As it is written out: a bool mask is True for the keys that are left out."""
+    """Attention as it is written out, where a bool mask is True for the keys that are left out."""
     return attention(site, query, transposed_key.transpose(-1, -2), value, mask, scale, inverted=True)

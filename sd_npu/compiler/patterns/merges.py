@@ -25,10 +25,11 @@ def _parts(node: Any, axis: int) -> list[Any]:
 
 def match_merge(node: Node) -> Match | None:
     args: Any = node.args
-    if node.target is fused.gelu and _is_only_for(args[0], fused.linear, node) and args[0].args[3] is None:
-        return Match(fused.linear, (*args[0].args[:3], args[1]))
-    if node.target is fused.linear and len(args[0]) == 1 and len(parts := _parts(args[0][0], -1)) > 1:
-        return Match(fused.linear, (parts, *args[1:]))
+    for linear in (fused.linear, fused.encoded_linear):
+        if node.target is fused.gelu and _is_only_for(args[0], linear, node) and args[0].args[3] is None:
+            return Match(linear, (*args[0].args[:3], args[1]))
+        if node.target is linear and len(args[0]) == 1 and len(parts := _parts(args[0][0], -1)) > 1:
+            return Match(linear, (parts, *args[1:]))
     if node.target is fused.rope and len(shape(node)) == 4 and not args[3]:
         norms = _parts(args[0], 1)
         if all(_is_only_for(norm, fused.rms_norm, node) for norm in norms):

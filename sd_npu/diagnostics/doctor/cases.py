@@ -12,7 +12,7 @@ from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBl
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
-from ..workloads import random_weights
+from ...models.workloads import random_weights
 
 _HEADS, _HEAD_SIZE, _IMAGE, _TEXT = 4, 128, 512, 64
 _WIDTH, _TOKENS = _HEADS * _HEAD_SIZE, _IMAGE + _TEXT

@@ -28,7 +28,7 @@ def _cuda() -> dict[str, Any]:
 
 def _npu() -> dict[str, Any]:
     from ...devices.ascend import current_chip
-    from ...ops.ascend import AscendKernels
+    from ...ops.reference import Kernels
 
     npu = import_module("torch_npu").npu
     if not npu.is_available():
@@ -37,7 +37,7 @@ def _npu() -> dict[str, Any]:
     return {
         "cards": [npu.get_device_name(0)] * npu.device_count(),
         "chip": chip.name if chip.operators else None,
-        "lacks": sorted(chip.operators - AscendKernels(chip).operators),
+        "lacks": sorted(chip.operators - Kernels(chip=chip).vendor_operators),
     }
 
 

@@ -18,12 +18,12 @@ from ...compiler.graph import Graph
 from ...compiler.runners import Runner
 from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype
 from ...errors import FallbackWarning, UnsupportedError, one_line
+from ...models.workloads import decode_inputs, random_weights
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
-from ...patching.compare import tensors_in
+from ...verify.compare import tensors_in
 from ..meters import seconds_of
 from ..metrics import relative_error
-from ..workloads import decode_inputs, random_weights
 from . import cases
 from .child import send
 

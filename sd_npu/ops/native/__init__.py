@@ -104,7 +104,7 @@ def linear(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: 
     return out
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, log_sums: Tensor | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, lse: Tensor | None) -> Tensor:
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     batch, queries, heads, head_size = query.shape
     threads, keys = torch.get_num_threads(), key.shape[1]
@@ -112,7 +112,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, log_sums: T
     scratch = _empty(query, library(query.dtype).attention_scratch(keys, head_size, threads) // query.itemsize)
     sizes = (batch, queries, keys, heads, head_size)
     library(query.dtype).attention(
-        *map(address, (query, key, value, out, log_sums)), *sizes, scale, address(scratch), threads
+        *map(address, (query, key, value, out, lse)), *sizes, scale, address(scratch), threads
     )
     return out
 
@@ -121,14 +121,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     return _attend(query, key, value, scale, None)
 
 
-def empty_log_sums(query: Tensor) -> Tensor:
+def empty_lse(query: Tensor) -> Tensor:
     batch, queries, heads, _ = query.shape
     return query.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-def attention_and_log_sum(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    log_sums = empty_log_sums(query)
-    return _attend(query, key, value, scale, log_sums), log_sums
+def attention_with_lse(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    lse = empty_lse(query)
+    return _attend(query, key, value, scale, lse), lse
 
 
 def norm_rope(

@@ -1,4 +1,4 @@
-// A VAE's kernels for x86 CPUs with AVX2 or AVX-512. Pictures are channels-last: [row][column][channel].
+// The kernels of VAEs and UNets, for x86 CPUs with AVX2 or AVX-512. Pictures are channels-last: [row][column][channel].
 #include <vector>
 
 #include "fp32.h"
@@ -9,6 +9,8 @@ namespace {
 // With these interpolation points it rounds several times less than with the usual 1 and 2.
 constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
 constexpr i64 POINTS = 36, DEPTH = 128, OUTPUTS = 128;
+// Up to FEW_TILES, transformed weights are used too seldom to be worth storing: they are made SLICE channels at a time.
+constexpr i64 FEW_TILES = 128, SLICE = 64, SLICE_STRIDE = SLICE * COLS + 16;
 
 inline void spread_input(const Vector* d, i64 stride, Vector* v) {
   const Vector d0 = d[0], d1 = d[stride], d2 = d[2 * stride], d3 = d[3 * stride], d4 = d[4 * stride], d5 = d[5 * stride];
@@ -47,16 +49,31 @@ inline void both_axes(const Vector* in, Vector* out) {
 
 // The products run over (frame tap, channel) in chunks of at most DEPTH channels.
 struct Plan {
-  i64 taps, inputs, outputs, chunks, tiles;
-  Plan(i64 taps, i64 inputs, i64 outputs)
-      : taps(taps), inputs(inputs), outputs(outputs), chunks(taps * ceil_div(inputs, DEPTH)),
-        tiles(chunks > 4 || (LANES == 16 && chunks <= 2) ? 48 : 96) {}
+  i64 height, width, taps, inputs, outputs, zoom, across, in_picture, total, chunks, tiles;
+  Plan(i64 pictures, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom)
+      : height(height), width(width), taps(taps), inputs(inputs), outputs(outputs), zoom(zoom), across(ceil_div(width, 4)),
+        in_picture(across * ceil_div(height, 4)), total(pictures * in_picture), chunks(taps * ceil_div(inputs, DEPTH)),
+        tiles(has_few() ? ceil_div(total, ROWS) * ROWS : chunks > 4 || (LANES == 16 && chunks <= 2) ? 48 : 96) {}
+  bool has_few() const { return total <= FEW_TILES; }
   // Each point's block is a cache line longer than it need be, or all 36 would share one cache set.
   i64 input_stride() const { return chunks * tiles * DEPTH + 16; }
-  i64 sum_stride() const { return tiles * OUTPUTS + 16; }
-  i64 weight_floats() const { return POINTS * taps * inputs * outputs; }
-  i64 thread_floats() const { return std::max(POINTS * (input_stride() + sum_stride()), inputs * taps * 9 * COLS); }
+  i64 sum_stride() const { return tiles * (has_few() ? COLS : OUTPUTS) + 16; }
+  i64 shared_floats() const { return POINTS * (has_few() ? input_stride() : taps * inputs * outputs); }
+  i64 thread_floats() const {
+    if (has_few()) return POINTS * (sum_stride() + SLICE_STRIDE) + SLICE * taps * 9 * COLS;
+    return std::max(POINTS * (input_stride() + sum_stride()), inputs * taps * 9 * COLS);
+  }
 };
+
+// One input channel's 3x3 weights for a panel of outputs, to its 36 points.
+inline void transform_weights(const float* packed, float* to, i64 point_stride) {
+  for (i64 lane = 0; lane < COLS; lane += LANES) {
+    Vector g[9], u[POINTS];
+    for (int i = 0; i < 9; i++) g[i] = load_vector(packed + i * COLS + lane);
+    both_axes<3, 6, spread_weight>(g, u);
+    for (int p = 0; p < POINTS; p++) store_vector(to + p * point_stride + lane, u[p]);
+  }
+}
 
 // Laid out in the order of use: [block of outputs][point][chunk][panel][depth][COLS].
 void transform_panel(const Plan& plan, const T* weight, i64 output, float* packed, float* weights) {
@@ -67,14 +84,100 @@ void transform_panel(const Plan& plan, const T* weight, i64 output, float* packe
     for (i64 c = 0; c < plan.inputs; c++) {
       const i64 start = c / DEPTH * DEPTH, depth = std::min(DEPTH, plan.inputs - start);
       float* to = weights + POINTS * plan.taps * plan.inputs * first + (tap * plan.inputs + start) * width;
-      to += (output - first) * depth + (c - start) * COLS;
-      for (i64 lane = 0; lane < COLS; lane += LANES) {
-        Vector g[9], u[POINTS];
-        for (int i = 0; i < 9; i++) g[i] = load_vector(packed + ((c * plan.taps + tap) * 9 + i) * COLS + lane);
-        both_axes<3, 6, spread_weight>(g, u);
-        for (int p = 0; p < POINTS; p++) store_vector(to + p * point_stride + lane, u[p]);
+      transform_weights(packed + (c * plan.taps + tap) * 9 * COLS, to + (output - first) * depth + (c - start) * COLS, point_stride);
+    }
+}
+
+// The input around tile `index`, to row `t` of each point's block. A tile past the last one is zeros.
+inline void transform_tile(const Plan& plan, const T* const* frames, const T* zeros, i64 tap, i64 index, i64 t, float* spread) {
+  const i64 at = index % plan.in_picture, top = at / plan.across * 4 - 1, left = at % plan.across * 4 - 1;
+  const i64 stride = plan.input_stride();
+  const T *frame = index < plan.total ? frames[index / plan.in_picture * plan.taps + tap] : nullptr, *pixels[POINTS];
+  for (i64 p = 0; p < POINTS; p++) {
+    const i64 y = top + p / 6, x = left + p % 6;
+    const bool inside = frame && y >= 0 && y < plan.height && x >= 0 && x < plan.width;
+    pixels[p] = inside ? frame + ((y >> plan.zoom) * (plan.width >> plan.zoom) + (x >> plan.zoom)) * plan.inputs : zeros;
+  }
+  for (i64 c = 0; c < plan.inputs; c += LANES) {
+    Vector d[POINTS], v[POINTS];
+    for (int p = 0; p < POINTS; p++) d[p] = load_vector(pixels[p] + c);
+    both_axes<6, 6, spread_input>(d, v);
+    float* to = spread + ((tap * (plan.chunks / plan.taps) + c / DEPTH) * plan.tiles + t) * DEPTH + c % DEPTH;
+    for (int p = 0; p < POINTS; p++) store_vector(to + p * stride, v[p]);
+  }
+}
+
+// Tile `index` of a panel of outputs, from its 36 sums.
+inline void write_tile(const Plan& plan, const float* sums, const T* bias, T* out, i64 index, i64 output) {
+  const i64 at = index % plan.in_picture, top = at / plan.across * 4, left = at % plan.across * 4;
+  const i64 stride = plan.sum_stride(), width = plan.width, outputs = plan.outputs;
+  const i64 rows = std::min<i64>(4, plan.height - top), columns = std::min<i64>(4, width - left);
+  T* corner = out + ((index / plan.in_picture * plan.height + top) * width + left) * outputs + output;
+  for (i64 lane = 0; lane < COLS; lane += LANES) {
+    Vector m[POINTS], y[16];
+    for (int p = 0; p < POINTS; p++) m[p] = load_vector(sums + p * stride + lane);
+    both_axes<6, 4, gather_output>(m, y);
+    const Vector offset = bias ? load_vector(bias + output + lane) : Vector{};
+    for (i64 i = 0; i < rows; i++)
+      for (i64 j = 0; j < columns; j++) store_vector(corner + (i * width + j) * outputs + lane, y[i * 4 + j] + offset);
+  }
+}
+
+// The threads share the transformed weights, and each takes runs of tiles.
+void by_tiles(const Plan& plan, const T* const* frames, const T* zeros, const T* weight, const T* bias, T* out, float* weights,
+              float* spread) {
+  const i64 threads = omp_get_num_threads(), tasks = ceil_div(ceil_div(plan.total, plan.tiles), threads) * threads;
+  const i64 share = ceil_div(ceil_div(plan.total, tasks), ROWS) * ROWS, input_stride = plan.input_stride(), sum_stride = plan.sum_stride();
+  float* sums = spread + POINTS * input_stride;
+#pragma omp for
+  for (i64 output = 0; output < plan.outputs; output += COLS) transform_panel(plan, weight, output, spread, weights);
+#pragma omp for schedule(dynamic)
+  for (i64 first = 0; first < plan.total; first += share) {
+    const i64 count = std::min(share, plan.total - first), rows = ceil_div(count, ROWS) * ROWS;
+    for (i64 tap = 0; tap < plan.taps; tap++)
+      for (i64 t = 0; t < rows; t++) transform_tile(plan, frames, zeros, tap, first + t, t, spread);
+    const float* panel = weights;
+    for (i64 block = 0; block < plan.outputs; block += OUTPUTS) {
+      const i64 columns = std::min(OUTPUTS, plan.outputs - block);
+      for (i64 p = 0; p < POINTS; p++)
+        for (i64 chunk = 0; chunk < plan.chunks; chunk++) {
+          const i64 depth = std::min(DEPTH, plan.inputs - chunk % (plan.chunks / plan.taps) * DEPTH);
+          const float* a = spread + p * input_stride + chunk * plan.tiles * DEPTH;
+          for (i64 n = 0; n < columns; n += COLS, panel += depth * COLS)
+            for (i64 m = 0; m < rows; m += ROWS)
+              tile<DEPTH>(a + m * DEPTH, panel, depth, sums + p * sum_stride + n * plan.tiles + m * COLS, COLS, chunk > 0,
+                          (const char*)(panel + depth * COLS + m / ROWS * depth * COLS / 16));
+        }
+      for (i64 n = 0; n < columns; n += COLS)
+        for (i64 t = 0; t < count; t++) write_tile(plan, sums + n * plan.tiles + t * COLS, bias, out, first + t, block + n);
+    }
+  }
+}
+
+// The threads share the transformed input, and each takes panels of outputs.
+void by_outputs(const Plan& plan, const T* const* frames, const T* zeros, const T* weight, const T* bias, T* out, float* spread,
+                float* sums) {
+  const i64 row = plan.inputs * plan.taps * 9, input_stride = plan.input_stride(), sum_stride = plan.sum_stride();
+  float *slice = sums + POINTS * sum_stride, *packed = slice + POINTS * SLICE_STRIDE;
+#pragma omp for collapse(2)
+  for (i64 tap = 0; tap < plan.taps; tap++)
+    for (i64 t = 0; t < plan.tiles; t++) transform_tile(plan, frames, zeros, tap, t, t, spread);
+#pragma omp for schedule(dynamic)
+  for (i64 output = 0; output < plan.outputs; output += COLS) {
+    for (i64 start = 0; start < plan.inputs; start += SLICE) {
+      const i64 depth = std::min(SLICE, plan.inputs - start);
+      pack_rows(weight + output * row + start * plan.taps * 9, row, COLS, depth * plan.taps * 9, packed);
+      for (i64 tap = 0; tap < plan.taps; tap++) {
+        for (i64 c = 0; c < depth; c++) transform_weights(packed + (c * plan.taps + tap) * 9 * COLS, slice + c * COLS, SLICE_STRIDE);
+        const float* a = spread + (tap * (plan.chunks / plan.taps) + start / DEPTH) * plan.tiles * DEPTH + start % DEPTH;
+        for (i64 p = 0; p < POINTS; p++)
+          for (i64 m = 0; m < plan.tiles; m += ROWS)
+            tile<DEPTH>(a + p * input_stride + m * DEPTH, slice + p * SLICE_STRIDE, depth, sums + p * sum_stride + m * COLS, COLS,
+                        start + tap > 0, (const char*)(slice + (p + 1) * SLICE_STRIDE));
       }
     }
+    for (i64 t = 0; t < plan.total; t++) write_tile(plan, sums + t * COLS, bias, out, t, output);
+  }
 }
 
 inline __m256 silu(__m256 x) { return gelu(x, 1, 0); }
@@ -83,9 +186,9 @@ inline __m256 silu(__m256 x) { return gelu(x, 1, 0); }
 
 extern "C" {
 
-i64 convolve_scratch(i64 taps, i64 inputs, i64 outputs, i64 threads) {
-  const Plan plan(taps, inputs, outputs);
-  return plan.weight_floats() + threads * plan.thread_floats();
+i64 convolve_scratch(i64 pictures, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom, i64 threads) {
+  const Plan plan(pictures, height, width, taps, inputs, outputs, zoom);
+  return plan.shared_floats() + threads * plan.thread_floats();
 }
 
 // A 3x3 convolution with a border of zeros. Output picture n is computed from frames[n * taps ...], where null is a
@@ -93,64 +196,12 @@ i64 convolve_scratch(i64 taps, i64 inputs, i64 outputs, i64 threads) {
 // The weight is [output][input][tap][3][3]. Inputs are a multiple of 16, and outputs of COLS.
 void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i64 pictures, i64 height, i64 width, i64 taps,
               i64 inputs, i64 outputs, i64 zoom, float* scratch, i64 threads) {
-  const Plan plan(taps, inputs, outputs);
-  const i64 across = ceil_div(width, 4), in_picture = across * ceil_div(height, 4), total = pictures * in_picture;
-  const i64 tasks = ceil_div(ceil_div(total, plan.tiles), threads) * threads, share = ceil_div(ceil_div(total, tasks), ROWS) * ROWS;
+  const Plan plan(pictures, height, width, taps, inputs, outputs, zoom);
   const std::vector<T> zeros(inputs);
 #pragma omp parallel num_threads(threads)
   {
-    float* spread = scratch + plan.weight_floats() + omp_get_thread_num() * plan.thread_floats();
-    float* sums = spread + POINTS * plan.input_stride();
-#pragma omp for
-    for (i64 output = 0; output < outputs; output += COLS) transform_panel(plan, weight, output, spread, scratch);
-#pragma omp for schedule(dynamic)
-    for (i64 first = 0; first < total; first += share) {
-      const i64 count = std::min(share, total - first), rows = ceil_div(count, ROWS) * ROWS;
-      for (i64 tap = 0; tap < taps; tap++)
-        for (i64 t = 0; t < rows; t++) {
-          const i64 at = (first + t) % in_picture, top = at / across * 4 - 1, left = at % across * 4 - 1;
-          const T *frame = t < count ? frames[(first + t) / in_picture * taps + tap] : nullptr, *pixels[POINTS];
-          for (i64 p = 0; p < POINTS; p++) {
-            const i64 y = top + p / 6, x = left + p % 6;
-            const bool inside = frame && y >= 0 && y < height && x >= 0 && x < width;
-            pixels[p] = inside ? frame + ((y >> zoom) * (width >> zoom) + (x >> zoom)) * inputs : zeros.data();
-          }
-          for (i64 c = 0; c < inputs; c += LANES) {
-            Vector d[POINTS], v[POINTS];
-            for (int p = 0; p < POINTS; p++) d[p] = load_vector(pixels[p] + c);
-            both_axes<6, 6, spread_input>(d, v);
-            float* to = spread + ((tap * (plan.chunks / taps) + c / DEPTH) * plan.tiles + t) * DEPTH + c % DEPTH;
-            for (int p = 0; p < POINTS; p++) store_vector(to + p * plan.input_stride(), v[p]);
-          }
-        }
-      const float* panel = scratch;
-      for (i64 block = 0; block < outputs; block += OUTPUTS) {
-        const i64 columns = std::min(OUTPUTS, outputs - block);
-        for (i64 p = 0; p < POINTS; p++)
-          for (i64 chunk = 0; chunk < plan.chunks; chunk++) {
-            const i64 depth = std::min(DEPTH, inputs - chunk % (plan.chunks / taps) * DEPTH);
-            const float* a = spread + p * plan.input_stride() + chunk * plan.tiles * DEPTH;
-            for (i64 n = 0; n < columns; n += COLS, panel += depth * COLS)
-              for (i64 m = 0; m < rows; m += ROWS)
-                tile<DEPTH>(a + m * DEPTH, panel, depth, sums + p * plan.sum_stride() + n * plan.tiles + m * COLS, COLS,
-                            chunk > 0, (const char*)(panel + depth * COLS + m / ROWS * depth * COLS / 16));
-          }
-        for (i64 n = 0; n < columns; n += COLS)
-          for (i64 t = 0; t < count; t++) {
-            const i64 at = (first + t) % in_picture, top = at / across * 4, left = at % across * 4;
-            T* corner = out + (((first + t) / in_picture * height + top) * width + left) * outputs + block + n;
-            for (i64 lane = 0; lane < COLS; lane += LANES) {
-              Vector m[POINTS], y[16];
-              for (int p = 0; p < POINTS; p++) m[p] = load_vector(sums + p * plan.sum_stride() + n * plan.tiles + t * COLS + lane);
-              both_axes<6, 4, gather_output>(m, y);
-              const Vector offset = bias ? load_vector(bias + block + n + lane) : Vector{};
-              for (i64 i = 0; i < std::min<i64>(4, height - top); i++)
-                for (i64 j = 0; j < std::min<i64>(4, width - left); j++)
-                  store_vector(corner + (i * width + j) * outputs + lane, y[i * 4 + j] + offset);
-            }
-          }
-      }
-    }
+    float* own = scratch + plan.shared_floats() + omp_get_thread_num() * plan.thread_floats();
+    (plan.has_few() ? by_outputs : by_tiles)(plan, frames, zeros.data(), weight, bias, out, scratch, own);
   }
 }
 

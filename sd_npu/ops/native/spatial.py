@@ -1,4 +1,4 @@
-"""Our own kernels for VAEs. They take and return channels-last tensors; callers check shapes and dtypes."""
+"""Our own kernels for VAEs and UNets. They return channels-last tensors; callers check shapes and dtypes."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     pointer, size = c_void_p, c_int64
     return declare(
         load_in_fp32("spatial.cpp", dtype),
-        ("convolve_scratch", size, [size] * 4),
+        ("convolve_scratch", size, [size] * 8),
         ("convolve", None, [*[pointer] * 4, *[size] * 7, pointer, size]),
         ("group_norm_silu", None, [*[pointer] * 4, *[size] * 3, c_float, size]),
         ("pixel_norm_silu", None, [*[pointer] * 3, *[size] * 2, c_float, size]),
@@ -46,9 +46,8 @@ def convolve(clips: Sequence[Tensor], frames: int, weight: Tensor, bias: Tensor 
             sources += timeline[end + 1 - taps : end + 1]
     kernels, threads = library(weight.dtype), torch.get_num_threads()
     out = with_huge_pages(weight.new_empty(batch, frames, height, width, len(weight)), kernels)
-    floats = kernels.convolve_scratch(taps, inputs, len(weight), threads)
-    scratch = with_huge_pages(weight.new_empty(floats, dtype=torch.float32), kernels)
     sizes = (batch * frames, height, width, taps, inputs, len(weight), doubled)
+    scratch = with_huge_pages(weight.new_empty(kernels.convolve_scratch(*sizes, threads), dtype=torch.float32), kernels)
     kernels.convolve(
         (c_void_p * len(sources))(*sources), *map(address, (weight, bias, out)), *sizes, address(scratch), threads
     )

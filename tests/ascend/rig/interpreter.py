@@ -103,6 +103,13 @@ def layer_norm(x, shape, gamma, beta, epsilon):
     return F.layer_norm(x.double(), shape.tolist(), gamma.double(), beta.double(), epsilon).to(x.dtype)
 
 
+def group_norm(x, gamma, beta, num_groups, eps, **_):
+    need(x.dtype == gamma.dtype == beta.dtype in (torch.half, torch.float32), "fp16 or fp32 throughout")
+    variance, mean = torch.var_mean(x.double().reshape(len(x), num_groups, -1), -1, correction=0)
+    out = F.group_norm(x.double(), num_groups, gamma.double(), beta.double(), eps)
+    return [part.to(x.dtype) for part in (out, mean, variance)]
+
+
 def rotary(x, cos, sin, rotate=None, mode=0):
     need(x.dtype == cos.dtype == sin.dtype, "tables in another dtype")
     return kernels.npu_rotary_mul(x, cos, sin, ("half", "interleave")[mode], rotate)
@@ -217,6 +224,8 @@ NODES = {
     "Conv2D": arithmetic(convolution),
     "Conv3D": arithmetic(convolution),
     "LayerNormV4": layer_norm,
+    "GroupNorm": group_norm,
+    "GeGluV2": kernels.npu_geglu,
     "FastGelu": kernels.npu_fast_gelu,
     "RmsNorm": kernels.npu_rms_norm,
     "RotaryMul": rotary,  # it has no mode: always halves

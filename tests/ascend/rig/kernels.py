@@ -100,6 +100,15 @@ def npu_gelu(x, *, approximate="none"):
 
 
 @operator("A2", "A3", "310P", "950")
+def npu_geglu(x, dim=-1, approximate=1, activate_left=False):
+    """diffusers' own GEGLU calls it wherever torch_npu is installed."""
+    need(x.ndim <= 8 and approximate == 1 and not activate_left, "the rig has the tanh form, of the second half")
+    values, gate = np.split(wide(x), 2, dim)
+    gate = 0.5 * gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
+    return rounded(values * gate, x.dtype), rounded(gate, x.dtype)
+
+
+@operator("A2", "A3", "310P", "950")
 def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
     """Taken as BSND, the only layout that sd_npu uses."""
     need(rotate is None, "the rig has no rotation matrix")

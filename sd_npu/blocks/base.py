@@ -1,0 +1,162 @@
+"""`FusedBlock`: a stock block's forward, written on the operators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..interop.lazy import compact_form
+from ..ops.reference import Kernels
+from .attention import DENSE, Attention, Position
+from .binding import Binder
+from .context import BlockContext, ForwardContext
+
+Arguments = dict[str, Any]
+_NOWHERE = Position()
+
+
+class Splitter(Protocol):
+    """Gives this rank's piece of a tensor."""
+
+    def batch(self, x: Tensor) -> Tensor: ...
+
+    def tokens(self, x: Tensor, dim: int, lengths: Sequence[int] | None = None) -> Tensor: ...
+
+
+def run_block(block: "FusedBlock", ctx: BlockContext, streams: tuple[Tensor, ...]) -> Any:
+    """The function that is compiled. Weights arrive inside `block`, as inputs of the graph."""
+    return block.forward(replace(ctx), *streams)  # a copy, or the graph would return what the block keeps in it
+
+
+class FusedBlock(ABC):
+    """A block is bound afresh for each call, and copies nothing. Its class names each stock argument by its role."""
+
+    stock: ClassVar[type[nn.Module]]
+    processor: ClassVar[type]
+    parameters: ClassVar[tuple[str, ...]]  # of the stock forward, in order
+    latent: ClassVar[str]  # the stream of the picture's tokens
+    streams: ClassVar[tuple[str, ...]]  # all that the block returns updated, in the order returned
+    contexts: ClassVar[tuple[str, ...]] = ()  # tokens that it reads and does not update
+    embedding: ClassVar[str]  # of the timestep
+    rope_tables: ClassVar[str | None] = None
+    extras: ClassVar[str | None] = None  # the keyword arguments for its attention processor
+    kept_extras: ClassVar[tuple[str, ...]] = ()  # those of them that the stock processor reads
+    passed_to_attention: ClassVar[tuple[str, ...]] = ()
+    activates_embedding: ClassVar[bool] = True
+    modulations: ClassVar[tuple[str, ...]] = ()  # the children that project the SiLU of the embedding
+    read_by_model: ClassVar[tuple[str, ...]] = ()  # attributes that the model's loop reads
+    kind: str  # blocks of one kind share a compiled graph and a first-call check
+
+    @abstractmethod
+    def __init__(self, block: Any, bind: Binder) -> None: ...
+
+    @abstractmethod
+    def forward(self, ctx: BlockContext, *streams: Any) -> Any:
+        """The part that is compiled."""
+
+    @staticmethod
+    def obstacle(block: Any) -> str | None:
+        """A setting of the block that only its stock forward honours."""
+        return None
+
+    @staticmethod
+    def mask(arguments: Arguments) -> Tensor | None:
+        return None
+
+    @staticmethod
+    def joint_mask(mask: Tensor, *streams: Tensor) -> Tensor:
+        """The mask over all keys. Like `real_rope`, it runs once in each forward of the model."""
+        return mask
+
+    @staticmethod
+    def real_rope(*given: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines for all streams, shaped (tokens, head size) or (batch, tokens, head size)."""
+        cos, sin = given
+        return cos, sin
+
+    @classmethod
+    def conditioning(cls, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
+        """The timestep's embedding, and where tokens differ in it, the row that each takes."""
+        return arguments[cls.embedding], None
+
+    @classmethod
+    def attended(cls) -> tuple[str, ...]:
+        """The streams, in the order in which attention joins them."""
+        return cls.streams
+
+    @classmethod
+    def split_arguments(cls, arguments: Arguments, split: Splitter, lengths: Sequence[int]) -> Arguments:
+        """One rank's piece of each argument that is no stream. `lengths` are those of the `attended` streams."""
+        return {cls.embedding: split.batch(arguments[cls.embedding])}
+
+    def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        """The inputs of `forward`. Contiguous, because a graph is compiled again for other strides."""
+        return tuple(arguments[name].contiguous() for name in (*self.streams, *self.contexts))
+
+    def leave(self, result: Any, arguments: Arguments) -> Any:
+        """What the stock block returns, from what `forward` returned."""
+        return result
+
+    @classmethod
+    def activations(cls) -> tuple[str, ...]:
+        return *cls.streams, *cls.contexts, cls.embedding
+
+    @classmethod
+    def by_name(cls, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        """A call's arguments, or None if they do not fit the signature that the block was written for."""
+        arguments = dict(zip(cls.parameters, args, strict=False)) | kwargs
+        fits = len(arguments) == len(args) + len(kwargs)
+        fits = fits and all(name in cls.parameters or x is None for name, x in arguments.items())
+        return arguments if fits and all(isinstance(arguments.get(x), Tensor) for x in cls.activations()) else None
+
+    @classmethod
+    def bind(
+        cls, module: nn.Module, arguments: Arguments, modulation: Callable[..., Tensor] | None = None
+    ) -> tuple["FusedBlock", Binder]:
+        """The block for this call. Arguments without the streams stand for a call to come from its own model."""
+        rotates = cls.rope_tables is not None and (cls.latent not in arguments or bool(arguments.get(cls.rope_tables)))
+        binder = Binder(arguments.get(cls.extras or "") or (), rotates, modulation)
+        binder.stands_in_for(type(module).forward)
+        return cls(module, binder), binder
+
+    def call(
+        self,
+        arguments: Arguments,
+        kernels: Kernels,
+        fast_gelu: bool,
+        forward: ForwardContext,
+        graph: Callable[..., Any] | None = None,
+        attention: Attention = DENSE,
+        position: Position = _NOWHERE,
+    ) -> Any:
+        """Runs on a stock block's arguments. RoPE tables and masks are prepared once for all blocks of `forward`."""
+        streams = self.enter(arguments)
+        if graph is not None:  # it would be compiled again for a stream that is a view
+            streams = tuple(stream.detach() for stream in streams)
+        like, tokens = streams[0], sum(stream.shape[1] for stream in streams)
+        attention_kwargs = dict(arguments.get(self.extras or "") or {})
+        attention_kwargs |= {name: arguments.get(name) for name in self.passed_to_attention}
+        given_tables, given_mask = arguments.get(self.rope_tables or ""), self.mask(arguments)
+        rope, mask, form = None, None, (kernels.dropped, kernels.label, like.dtype, like.device)
+        if given_tables is not None:
+            tables = tuple(compact_form(table) for table in given_tables)
+            rope = forward.once(
+                ("rope", *form), tables, lambda: kernels.rope_tables(*self.real_rope(*tables), like, "interleaved")
+            )
+        if given_mask is not None:
+            mask = forward.once(
+                ("mask", *form),
+                (given_mask,),
+                lambda: kernels.prepare_mask(self.joint_mask(given_mask, *streams), like, tokens, tokens),
+            )
+        embedding, rows = self.conditioning(arguments)
+        activated = (
+            forward.once("silu", (embedding,), lambda: F.silu(embedding)) if self.activates_embedding else embedding
+        )
+        ctx = BlockContext(
+            kernels, fast_gelu, embedding, activated, rows, rope, mask, attention_kwargs, attention, position
+        )
+        return self.leave((graph or run_block)(self, ctx, streams), arguments)

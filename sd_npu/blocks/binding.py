@@ -1,0 +1,250 @@
+"""Looks at a block's modules as they are now, and decides for each whether it may be fused or must be called.
+
+This happens on every call, outside any compiled graph, so a LoRA, a hook or a processor takes effect at once.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from diffusers.models import activations, attention, normalization
+from torch import Tensor, nn
+
+from ..interop.attention import attention_backend
+from ..interop.copies import PLAIN_TENSORS, descendants
+from ..interop.digests import Trust, diffusers_name, trust_in
+from ..interop.hooks import is_hooked
+from ..interop.lora import adapters_of
+from . import parts
+from .attention import Role
+from .host_linear import HostLinear
+
+HOOKED = "has a hook or a wrapped forward"
+
+_MODULATION_VECTORS = {
+    "AdaLayerNormContinuous": 2,
+    "AdaLayerNormZeroSingle": 3,
+    "AdaLayerNormZero": 6,
+    "SD35AdaLayerNormZeroX": 9,
+}
+_LAYER_NORMS = (nn.LayerNorm, normalization.FP32LayerNorm)
+
+
+def _is_dropping(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p > 0
+
+
+def is_traceable(module: nn.Module) -> bool:
+    """Whether it is free of hooks and unknown code, whose Python a graph would run once and then never again."""
+    return all(
+        type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not _is_dropping(inner)
+        for inner in descendants(module)
+    )
+
+
+def _inside(why: str | None) -> str | None:
+    return why and f"holds a module that {why}"
+
+
+class Binder:
+    """Builds the parts of one block, and notes what it fused and what it left alone."""
+
+    def __init__(
+        self,
+        attention_kwargs: Collection[str] = (),
+        rotates: bool = True,
+        modulation: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self._lookup = modulation  # of this step's projections of the timestep, where their weights are on the host
+        self.attention_kwargs = attention_kwargs
+        self.rotates = rotates
+        self.fusions: Counter[str] = Counter()
+        self.called: list[tuple[nn.Module, str]] = []
+        self.traceable = True
+        # The class of every projection, in order. Blocks that differ here cannot share a graph.
+        self.layers: list[type] = []
+        self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
+
+    def stands_in_for(self, *functions: Any) -> None:
+        for function in functions:
+            if (trust := trust_in(function)) is not Trust.KNOWN:
+                self.untrusted[getattr(function, "__qualname__", "a helper")] = trust
+
+    def obstacle(self, module: nn.Module, *classes: type) -> str | None:
+        """Why `module` must be called. If it need not be, we stand in for the forward of one of `classes`."""
+        cls = type(module)
+        if cls not in classes:
+            return f"is a {cls.__module__.partition('.')[0]} {cls.__name__}"
+        if is_hooked(module):
+            return HOOKED
+        self.stands_in_for(cls.forward)
+        return None
+
+    def processor_obstacle(self, module: Any, stock: type, unknown_kwargs: Collection[str]) -> str | None:
+        processor = module.processor
+        if type(processor) is not stock:
+            return f"uses the processor {type(processor).__name__}"
+        if unknown_kwargs:
+            return f"was passed {', '.join(sorted(unknown_kwargs))}"
+        if (backend := attention_backend(processor)) != "native":
+            return f"uses the attention backend {backend}"
+        if getattr(processor, "_parallel_config", None) is not None:
+            return "runs in parallel over several devices"
+        self.stands_in_for(stock.__call__)
+        return None
+
+    def _layer_norm_obstacle(self, norm: Any) -> str | None:
+        return self.obstacle(norm, *_LAYER_NORMS) or ("has weights of its own" if norm.weight is not None else None)
+
+    def _rms_norm_obstacle(self, norm: Any) -> str | None:
+        if why := self.obstacle(norm, nn.RMSNorm, normalization.RMSNorm):
+            return why
+        return "has a bias or no epsilon" if norm.eps is None or getattr(norm, "bias", None) is not None else None
+
+    def leave(self, module: nn.Module, why: str) -> None:
+        self.called.append((module, why))
+        self.traceable = False
+
+    def linear(self, layer: Any) -> parts.AnyLinear:
+        self.layers.append(type(layer))
+        if part := self._host_linear(layer):
+            return part
+        why = self.obstacle(layer, nn.Linear)
+        if why is None and type(weight := layer.weight) in PLAIN_TENSORS:
+            return parts.Linear(weight, layer.bias)
+        if isinstance(layer, HostLinear):
+            why = HOOKED if is_hooked(layer) else None
+        else:
+            why = why or f"has a {type(layer.weight).__name__} weight"
+        self.called += [(layer, why)] if why else []
+        self.traceable = self.traceable and is_traceable(layer)
+        return parts.CalledLinear(layer)
+
+    def _host_linear(self, layer: nn.Module) -> parts.AnyLinear | None:
+        base = layer._modules.get("base_layer", layer)
+        if base is not layer:
+            self.layers.append(type(base))
+        if not isinstance(base, HostLinear) or is_hooked(base):
+            return None
+        if base is layer:
+            return base.part(self._lookup)
+        adapters = adapters_of(layer)
+        part = None if adapters is None else base.part(self._lookup)
+        return None if adapters is None or part is None else parts.LoraLinear(part, adapters)
+
+    def dropout_obstacle(self, dropout: Any) -> str | None:
+        return _inside(self.obstacle(dropout, nn.Dropout) or ("is dropping values" if _is_dropping(dropout) else None))
+
+    def gates(self, count: int) -> None:
+        self.fusions["gated_residual"] += count
+
+    def modulation(self, module: Any, keyword: str | None = "emb") -> parts.Modulation | parts.CalledModulation:
+        vectors = _MODULATION_VECTORS.get(diffusers_name(type(module)) or "", 0)
+        why = self.obstacle(module, *[type(module)] if vectors else ()) or _inside(
+            self.obstacle(module.silu, nn.SiLU)
+            or self._layer_norm_obstacle(module.norm)
+            or ("embeds class labels" if "emb" in module._modules else None)
+        )
+        if why:
+            self.leave(module, why)
+            return parts.CalledModulation(module, keyword)
+        self.fusions["adaln"] += 2 if vectors == 9 else 1
+        return parts.Modulation(self.linear(module.linear), parts.AdaNorm(module.norm.eps), vectors)
+
+    def expansion(self, layer: nn.Module, activation: Any) -> parts.Expansion | parts.CalledActivation:
+        if why := self.obstacle(activation, nn.GELU):
+            self.leave(activation, why)
+            return parts.CalledActivation(self.linear(layer), activation)
+        self.fusions["gelu"] += 1
+        return parts.Expansion(self.linear(layer), activation.approximate)
+
+    def feed_forward(self, module: Any) -> parts.FeedForward | parts.Called:
+        why = self.obstacle(module, attention.FeedForward) or ("has extra layers" if len(module.net) != 3 else None)
+        if not why:
+            activation, dropout, contract = module.net
+            why = self.dropout_obstacle(dropout) or _inside(self.obstacle(activation, activations.GELU))
+        if why:
+            self.leave(module, why)
+            return parts.Called(module)
+        self.fusions["gelu"] += 1
+        self.stands_in_for(getattr(activation.gelu, "__func__", activation.gelu))
+        expand = parts.Expansion(self.linear(activation.proj), activation.approximate)
+        return parts.FeedForward(expand, self.linear(contract))
+
+    def projection(self, module: Any) -> parts.Projection | parts.CalledProjection:
+        why = self.obstacle(module, nn.Sequential) or ("has extra layers" if len(module) != 2 else None)
+        if why := why or _inside(self.obstacle(module[0], nn.SiLU)):
+            self.leave(module, why)
+            return parts.CalledProjection(module)
+        return parts.Projection(self.linear(module[1]))
+
+    def ada_norm(self, norm: Any) -> parts.AdaNorm | parts.CalledAdaNorm:
+        if why := self._layer_norm_obstacle(norm):
+            self.leave(norm, why)
+            return parts.CalledAdaNorm(norm)
+        self.fusions["adaln"] += 1
+        return parts.AdaNorm(norm.eps)
+
+    def layer_norm(self, norm: Any) -> parts.LayerNorm | parts.Called:
+        if why := self.obstacle(norm, *_LAYER_NORMS, nn.Identity):
+            self.leave(norm, why)
+        is_fused = why is None and type(norm) is not nn.Identity
+        return parts.LayerNorm(norm.weight, norm.bias, norm.eps) if is_fused else parts.Called(norm)
+
+    def rms_norm(self, norm: Any) -> parts.RmsNorm | parts.Called:
+        if why := self._rms_norm_obstacle(norm):
+            self.leave(norm, why)
+            return parts.Called(norm)
+        self.fusions["rms_norm"] += 1
+        return parts.RmsNorm(norm.weight, norm.eps)
+
+    def stream_update(self, norm: Any, feed_forward: nn.Module) -> parts.StreamUpdate:
+        self.gates(2)
+        return parts.StreamUpdate(self.ada_norm(norm), self.feed_forward(feed_forward))
+
+    def _head_norm(self, norms: list[Any], heads_first: bool) -> parts.HeadNorm | parts.CalledHeadNorm:
+        self.fusions["rope"] += self.rotates
+        present = [norm for norm in norms if norm is not None]
+        reasons = [self._rms_norm_obstacle(norm) for norm in present]
+        if len(present) == len(norms) and not any(reasons) and len({norm.eps for norm in norms}) == 1:
+            self.fusions["rms_norm"] += len(norms)
+            return parts.HeadNorm([norm.weight for norm in norms], norms[0].eps)
+        for norm, why in zip(present, reasons, strict=True):
+            self.leave(norm, why or "differs from the other stream's norm")
+        return parts.CalledHeadNorm(norms, heads_first)
+
+    def attention(
+        self,
+        module: Any,
+        own_obstacle: Callable[[Any, "Binder"], str | None],
+        *,
+        text_first: bool,
+        reads_merged: bool = False,
+        role: Role = "joint",
+    ) -> parts.JointAttention | parts.CalledAttention:
+        """Binds an attention module over one or two streams.
+
+        `own_obstacle` is the family's test that the module and its processor are the stock ones.
+        `reads_merged` is whether that processor uses the layers that `fuse_qkv_projections` adds.
+        """
+        why = own_obstacle(module, self)
+        to_out = None if why else module._modules.get("to_out")
+        if why := why or (self.dropout_obstacle(to_out[1]) if to_out else None):
+            self.leave(module, why)
+            return parts.CalledAttention(module)
+        merged = reads_merged and module.fused_projections
+        streams = [(["to_qkv"] if merged else ["to_q", "to_k", "to_v"], "norm_", to_out[0] if to_out else None)]
+        if module.added_kv_proj_dim is not None:
+            names = ["to_added_qkv"] if merged else ["add_q_proj", "add_k_proj", "add_v_proj"]
+            streams.insert(0 if text_first else 1, (names, "norm_added_", module._modules.get("to_add_out")))
+        self.fusions["attention"] += 1
+        heads_first = not text_first
+        return parts.JointAttention(
+            projections=[[self.linear(module._modules[name]) for name in names] for names, _, _ in streams],
+            query_norm=self._head_norm([getattr(module, f"{norm}q") for _, norm, _ in streams], heads_first),
+            key_norm=self._head_norm([getattr(module, f"{norm}k") for _, norm, _ in streams], heads_first),
+            outputs=[None if out is None else self.linear(out) for _, _, out in streams],
+            head_size=module.inner_dim // module.heads,
+            text_first=text_first,
+            role=role,
+        )

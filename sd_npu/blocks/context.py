@@ -1,0 +1,74 @@
+"""What a fused block is given besides its weights and streams: for one call, and for one forward of its model."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.reference import GeluForm, Kernels, Mask, RopeTables
+from .attention import Attention, AttentionSite, Position, Role
+
+
+@dataclass
+class BlockContext:
+    kernels: Kernels
+    fast_gelu: bool
+    embedding: Tensor  # of the timestep
+    activated: Tensor  # its SiLU, which most modulations start from
+    rows: Tensor | None  # (batch, tokens): the row of the embedding that each token takes, where they differ
+    rope: RopeTables | None
+    mask: Mask | None
+    attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
+    attention: Attention
+    position: Position
+    _prepared: tuple[Sequence[Tensor], Any] | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, role: Role = "joint") -> Tensor:
+        site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None, self.position)
+        return self.attention(self.kernels, query, key, value, site)
+
+    def gelu_form(self, own: GeluForm) -> GeluForm:
+        return "fast" if self.fast_gelu else own
+
+    def prepare_once(self, inputs: Sequence[Tensor], prepare: Callable[[], Any]) -> Any:
+        """`prepare()`, or its last result if that was for the same tensors. So q, k and v quantise their input once."""
+        last = () if self._prepared is None else self._prepared[0]
+        if self._prepared is None or len(last) != len(inputs) or any(a is not b for a, b in zip(last, inputs)):  # noqa: B905
+            self._prepared = inputs, prepare()
+        return self._prepared[1]
+
+
+class ForwardContext:
+    """What the blocks share during one forward of a model.
+
+    Nothing outlives it, so new position ids can never meet old tables, even at the same shape and address.
+    """
+
+    def __init__(self, call: Any = None, compiles_blocks: bool = True) -> None:
+        self.call = call  # the model's; None for a block that is called on its own
+        self.compiles_blocks = compiles_blocks
+        self._prepared: dict[Hashable, tuple[tuple[Tensor, ...], list[int], Any]] = {}
+
+    def once(self, key: Hashable, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
+        """`prepare()`, run again only if a hook has replaced one of its `sources` or edited it in place."""
+        versions = [] if torch.compiler.is_compiling() else [x._version for x in sources if not x.is_inference()]
+        known = self._prepared.get(key)
+        if known is None or known[1] != versions or not all(a is b for a, b in zip(known[0], sources, strict=True)):
+            known = self._prepared[key] = (sources, versions, prepare())
+        return known[2]
+
+    def forget(self) -> None:
+        self._prepared.clear()
+
+    def position(self, block: nn.Module) -> Position:
+        if self.call is None:
+            return Position()
+        layers, step, grid = self.once("position", (), self.call.locate)
+        return Position(layers.get(block), step, grid)
+
+
+# A context variable, since the loop over the blocks is diffusers' own.
+current_forward: ContextVar[ForwardContext | None] = ContextVar("sd_npu_forward", default=None)

@@ -1,0 +1,153 @@
+"""One call of a denoiser or of a block, as the features see it, and `Feature` itself."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..blocks.attention import DENSE, Attention, LocalAttention
+from ..blocks.context import ForwardContext
+from ..devices.setup import Setup
+from ..interop.schedulers import Loop, current_loop
+from ..models.spec import DenoiserSpec, Grid, blocks_of
+from ..ops.reference import Kernels
+from ..verify.ladder import Ladder
+from ..verify.log import Log
+
+if TYPE_CHECKING:
+    from .discovery import Found
+    from .session import Session
+
+
+def first_float(tree: Any) -> Tensor | None:
+    return next((x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()), None)
+
+
+@dataclass
+class DenoiserCall:
+    module: nn.Module
+    spec: DenoiserSpec
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """All of them by name, in the order of the signature."""
+        given = dict(zip(self.spec.parameters, self.args, strict=False)) | self.kwargs
+        return {name: given[name] for name in self.spec.parameters if name in given} | given
+
+    @cached_property
+    def latent(self) -> Any:
+        """The latents, or the first of them where a model takes a list. None in a call that has none."""
+        return first_float(list(self.arguments.values()))
+
+    @property
+    def timestep(self) -> Any:
+        return self.arguments.get(self.spec.timestep or "")
+
+    @cached_property
+    def loop(self) -> Loop:
+        return current_loop()
+
+    @property
+    def has_values(self) -> bool:
+        return self.latent is not None and Setup.of(self.latent).has_values
+
+    def locate(self) -> tuple[dict[nn.Module, int], int | None, Grid | None]:
+        """The number of each block, the step, and the grid of the latent's tokens."""
+        layers = {block: index for index, block in enumerate(blocks_of(self.module, self.spec.blocks))}
+        return layers, self.loop.step_index(self.timestep), self.spec.token_grid(self.module.config, self.arguments)
+
+
+class NeedsAllTokens(Exception):
+    """A block cannot run on one rank's piece of its tokens. The message says why."""
+
+    def __init__(self, why: str, runs_stock: bool = False) -> None:
+        super().__init__(why)
+        self.runs_stock = runs_stock
+
+
+class Shard(Protocol):
+    """Says that a block's arguments are one rank's piece."""
+
+    variant: Hashable  # sets its graphs apart
+    sizes: Hashable  # of the whole call, which all ranks share
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over the ranks."""
+
+    def attention(self, inner: LocalAttention, kernels: Kernels) -> Attention:
+        """`inner`, over the tokens of all ranks."""
+
+    def attention_alone(self, inner: LocalAttention, kernels: Kernels) -> Attention:
+        """For the check: the same arithmetic, with this rank's tokens taken for a whole sequence."""
+
+
+@dataclass
+class BlockCall:
+    patch: Any
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    forward: ForwardContext
+    attention: LocalAttention = DENSE
+    modulation: Callable[..., Tensor] | None = None  # looks up this step's projections of the timestep
+    shard: Shard | None = None
+
+    def stock(self) -> Any:
+        return type(self.module).forward(self.module, *self.args, **self.kwargs)
+
+
+class Change(NamedTuple):
+    """One change of the user's model. `undo` must also work if `apply` was cut short, or never began."""
+
+    apply: Callable[[], None]
+    undo: Callable[[], None]
+
+
+class Feature:
+    """An option that works on any denoiser. It owns its state, its check and its part of the report.
+
+    Every feature plans, also when it is off: it may have to take back what an earlier `accelerate` did.
+    """
+
+    # Why it needs each block to be called, which rules out one graph for a family's whole model.
+    needs_blocks: ClassVar[str | None] = None
+
+    def __init__(self, session: "Session") -> None:
+        self.session, self.options, self.log = session, session.options, Log()
+
+    @property
+    def is_on(self) -> bool:
+        raise NotImplementedError
+
+    def plan(self, found: "Found") -> list[Change]:
+        """What has to change in the target. It refuses what cannot work, and changes nothing."""
+        return []
+
+    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
+        return inner(call)
+
+    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        return inner(call)
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over the processes that this feature spreads a request on."""
+        return values
+
+    def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
+        """False while it has yet to look at the first call of one of these blocks."""
+        return True
+
+    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+        """Its fields of the report on these modules."""
+        return {}
+
+    def left_stock(self) -> dict[nn.Module, str]:
+        return {}
+
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+        return self.log.notes

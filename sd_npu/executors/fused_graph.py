@@ -1,0 +1,174 @@
+"""One graph of plain PyTorch that Dynamo captured: fused by patterns, lowered, checked, and run."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import RestartAnalysis
+from torch.fx import GraphModule
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..compiler import aten
+from ..compiler.dumps import Dump
+from ..compiler.layers import calls_layers
+from ..compiler.patterns import Fused, FusedInterpreter
+from ..compiler.patterns.nodes import FLOATS
+from ..devices.setup import Setup
+from ..errors import Error, UnsupportedError, one_line
+from ..ops.reference import TORCH, Kernels
+from ..verify.compare import GraphReference
+from ..verify.ladder import Candidate
+from .patch import GRADIENTS
+from .session import Session
+
+_clock = itertools.count()
+# For each graph's first weight, the graph that last ran with it. A report finds the graphs of unpatched code so.
+last_graph_of: Any = WeakIdKeyDictionary()
+
+
+@dataclass
+class PatchedCall:
+    """Collects the graphs that run during one call of a patched module."""
+
+    module: int
+    graphs: list["FusedGraph"] = field(default_factory=list)
+
+
+patched_call: ContextVar[PatchedCall | None] = ContextVar("sd_npu_patched_call", default=None)
+
+
+@dataclass
+class Lowered:
+    """A compiled function of a graph's inputs, as a ladder needs it."""
+
+    name: str
+    run: Callable[..., Any]
+    compiles = 1
+    at_limit = takes_kernels = False
+
+
+def _setup_of(graph: GraphModule) -> Setup:
+    """The set-up of the graph's narrowest floats, on a card if it has any there."""
+    values = [x for node in graph.graph.nodes if isinstance(x := node.meta.get("example_value"), Tensor)]
+    floats = [x for x in values if x.dtype in FLOATS[:3]] or [torch.empty(0)]
+    like = min(floats, key=lambda x: (x.device.type == "cpu", x.itemsize))
+    return Setup(like.device, like.dtype, autocast=False, has_values=like.device.type != "meta")
+
+
+class FusedGraph:
+    """Built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call."""
+
+    def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any]) -> None:
+        self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock), TORCH)
+        self.last_run = -1
+        self._stock = stock
+        self._fusions: Counter[str] = Counter()
+        self._written: list[int] = []
+        self._weight = next((index for index, x in enumerate(inputs) if isinstance(x, nn.Parameter)), None)
+        self._waiting: list[Callable[[], None]] = []
+        self._dump = Dump(session.options.debug, label)
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+            self._waiting.append(lambda: self.ladder.leave_stock(GRADIENTS, f"it {GRADIENTS}"))
+            return
+        try:
+            self._fuse()
+        except RestartAnalysis:
+            raise
+        except Exception as error:
+            self._waiting.append(functools.partial(self._fusing_failed, error))
+        else:
+            self._lower(inputs)
+
+    @property
+    def fusions(self) -> Counter[str]:
+        return Counter() if self.ladder.left_stock else self._fusions
+
+    def _interpreter(self, kernels: Kernels) -> FusedInterpreter:
+        setup, fast_gelu = self.ladder.setup, self.ladder.fast_gelu
+        return FusedInterpreter(self._fused, lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu))
+
+    def _fuse(self) -> None:
+        session, ladder = self.session, self.ladder
+        ladder.kernels = self._traced_kernels = session.kernels(ladder.setup)
+        ladder.fast_gelu = session.uses_fast_gelu(ladder.kernels)
+        self._waiting.append(lambda: session.announce(ladder.kernels))
+        aten.pin_floats(self._stock)
+        self._plain = aten.retrace(self._stock)
+        self._written = aten.written_inputs(self._plain)
+        self._fused = Fused(self._plain)
+        self._dump.graph("fx-before-patterns", self._plain)
+        self._dump.graph("fx-after-patterns", self._fused.graph)
+        self._dump.log(f"fused: {dict(self._fused.counts)}")
+        self._uncompiled = aten.retrace(self._fused.graph, self._interpreter(ladder.kernels))
+        self._fusions = self._fused.counts
+        if session.options.verify and any(map(aten.is_random, self._plain.graph.nodes)):
+            ladder.cases = 0
+            session.log.note(f"{ladder.label} draws random numbers, so it cannot be checked against stock")
+
+    def _fusing_failed(self, error: Exception) -> None:
+        if isinstance(error, Error):
+            raise error
+        self.ladder.leave_stock("patterns", f"its graph could not be fused: {one_line(error)}", UnsupportedError)
+
+    def _lower(self, inputs: list[Any]) -> None:
+        runner = self.session.runner(self.ladder.setup)
+        if runner is None or calls_layers(self._plain):
+            return
+        try:
+            why = runner.obstacle(self.ladder.setup.device)
+            if why is None:
+                self.ladder.graph = Lowered(
+                    runner.name, runner.lower(aten.copy_of(self._uncompiled), inputs, self._dump)
+                )
+                return
+        except RestartAnalysis:
+            raise
+        except Exception as error:
+            why = f"compiling failed: {one_line(getattr(error, 'inner_exception', error))}"
+        self._dump.log(why)
+        self._waiting.append(lambda: self.ladder.drop_graph("compiler", why))
+
+    def _function(self, kernels: Kernels, graph: Lowered | None) -> Callable[..., Any]:
+        if graph is not None:
+            return graph.run
+        return self._uncompiled if kernels is self._traced_kernels else self._interpreter(kernels).run
+
+    def _harmless(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """Runs `function` on copies of the inputs that it writes to, which count as further outputs."""
+        copies = [x.clone() if index in self._written else x for index, x in enumerate(inputs)]
+        return [*function(*copies), *(copies[index] for index in self._written)]
+
+    def _reference(self, inputs: Sequence[Any], *patterns: Sequence[str]) -> GraphReference:
+        """The graph with those patterns, or with all, on plain torch kernels. With none, it is stock itself."""
+        ladder, function = self.ladder, self._stock
+        if patterns != ([],):
+            function = FusedInterpreter(Fused(self._plain, *patterns), lambda _: (TORCH, ladder.fast_gelu)).run  # type: ignore[assignment]
+        return GraphReference(functools.partial(self._harmless, function), inputs, self.session.precision(ladder.setup))
+
+    def __call__(self, *inputs: Any) -> Any:
+        while self._waiting:
+            self._waiting[0]()  # if it raises, it does so on every call
+            self._waiting.pop(0)
+        self.last_run, ladder, module = next(_clock), self.ladder, 0
+        if (call := patched_call.get()) is not None:
+            call.graphs.append(self)
+            module = call.module
+        elif self._weight is not None:
+            last_graph_of[inputs[self._weight]], module = self, id(inputs[self._weight])
+        candidate = Candidate(
+            run=lambda kernels, graph: self._function(kernels, graph)(*inputs),
+            stock=lambda: self._stock(*inputs),
+            references=[lambda: self._reference(inputs, ["gelu"] * ladder.fast_gelu), lambda: self._reference(inputs)],
+            module=module,
+            rehearse=(lambda *path: self._harmless(self._function(*path), inputs)) if self._written else None,
+        )
+        checks, output = self.session.log.checks, ladder.run(candidate)
+        if self.session.log.checks != checks:
+            self._dump.log(ladder.left_stock or f"{'passed' if ladder.checked else 'awaits'} the first-call check")
+        return output

@@ -1,0 +1,150 @@
+"""What the patches of one `accelerate` share: the options, the features, the kernels and the ladders."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.dumps import Dump
+from ..compiler.graph import Graph
+from ..compiler.runners import Runner
+from ..devices.ascend import load_torch_npu
+from ..devices.setup import Setup
+from ..errors import OptionError, UnsupportedError
+from ..ops.formats import FORMATS
+from ..ops.reference import TORCH, Kernels
+from ..ops.selection import select_kernels, select_spatial_kernels
+from ..ops.spatial import SpatialKernels
+from ..options import KernelChoice, Options
+from ..verify.ladder import Ladder
+from ..verify.log import Log
+from .calls import Feature
+
+
+def refuse_unavailable(options: Options) -> None:
+    """Raises for what was asked for by name, and cannot work on any device of this host."""
+    if options.kernels == "ascend":
+        load_torch_npu()
+    runner = Runner(options.graph, options.graph_config)
+    if options.graph in ("ge", "aclgraph") and (why := runner.obstacle(torch.device("cpu"))):
+        raise UnsupportedError(f"graph={options.graph!r} cannot run: {why}")
+    if options.debug is not None:
+        try:
+            os.makedirs(options.debug, exist_ok=True)
+        except OSError as error:
+            raise OptionError(f"cannot make the debug folder {options.debug}: {error.strerror}") from error
+
+
+class Session:
+    def __init__(self, options: Options, features: Iterable[type[Feature]] = ()) -> None:
+        self.options, self.log = options, Log()
+        self.features = [feature(self) for feature in features]  # outermost first
+        self.ladders: dict[Hashable, Ladder] = {}
+        self.graphs: list[Graph] = []
+        # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
+        self.fused_graphs: dict[Any, list[Any]] = {}
+        self.traced: dict[Any, Any] = {}
+        self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
+        self._tables: dict[tuple[type, Setup], Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
+        """A session with the same options, so that a copied model compiles and checks for itself."""
+        return Session(self.options, map(type, self.features))
+
+    @property
+    def features_on(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.is_on]
+
+    def through_features(self, hook: str, call: Any, innermost: Callable[[Any], Any]) -> Any:
+        """Passes `call` through that method of each feature that is on."""
+        for feature in reversed(self.features_on):
+            innermost = functools.partial(getattr(feature, hook), inner=innermost)
+        return innermost(call)
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over all ranks: the way to take one decision."""
+        return functools.reduce(lambda agreed, feature: feature.agree(agreed), self.features_on, values)
+
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        """`kernels`, where "auto" follows a graph of Ascend's, which runs on nothing but its kernels."""
+        return "ascend" if self.options.kernels == "auto" and self.options.asks_for_ascend else self.options.kernels
+
+    def kernels(self, setup: Setup) -> Kernels:
+        if (Kernels, setup) not in self._tables:
+            self._tables[Kernels, setup] = select_kernels(self.kernel_choice, setup.device, setup.dtype)
+        return self._tables[Kernels, setup]
+
+    def spatial_kernels(self, setup: Setup) -> SpatialKernels:
+        if (SpatialKernels, setup) not in self._tables:
+            choice = self.kernel_choice if setup.has_values or setup.device.type != "cpu" else "torch"
+            self._tables[SpatialKernels, setup] = select_spatial_kernels(choice, setup.device, setup.dtype)
+        return self._tables[SpatialKernels, setup]
+
+    def kernels_for(self, result: Tensor, setup: Setup, main: Kernels) -> Kernels:
+        """The kernels for one operator of a graph on `main`, which may be in another dtype or on the host."""
+        if result.device != setup.device or result.dtype == setup.dtype:
+            return main if result.device == setup.device else TORCH
+        other = self.kernels(setup._replace(dtype=result.dtype))
+        return other.without([name for name in main.dropped if name not in other.dropped])
+
+    def precision(self, setup: Setup) -> torch.dtype:
+        """The dtype by which results are judged. With int8 activations the least change moves some to another step."""
+        quantize = self.options.quantize
+        return torch.bfloat16 if quantize and FORMATS[quantize].rounds_activations else setup.dtype
+
+    def uses_fast_gelu(self, kernels: Kernels) -> bool:
+        return self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)
+
+    def runner(self, setup: Setup) -> Runner | None:
+        options = self.options
+        if options.graph in ("ge", "aclgraph") and (setup.has_values or setup.device.type == "meta"):
+            return Runner(options.graph, options.graph_config)  # lowering needs no values
+        if not options.compile or options.graph == "none" or not setup.has_values:
+            return None
+        if options.graph == "inductor":
+            return Runner("inductor")
+        if setup.device.type == "npu":
+            return Runner("ge")
+        return None if self.kernels(setup).chip else Runner("inductor")
+
+    def new_ladder(self, label: str, setup: Setup, kernels: Any, **settings: Any) -> Ladder:
+        """A ladder whose wrong kernels are dropped for all that come after it."""
+
+        def distrust(fewer: Any) -> None:
+            self._tables[type(fewer), setup] = fewer
+            self.traced.clear()  # those graphs hold the kernels that they were traced with
+
+        return Ladder(label, setup, kernels, self.options, self.log, on_drop=distrust, **settings)
+
+    def announce(self, kernels: Any) -> None:
+        if kernels.fallback is not None:
+            self.log.fall_back("compiler", kernels.fallback)
+
+    def ladder(
+        self,
+        label: str,
+        setup: Setup,
+        variant: Hashable = None,
+        *,
+        kernels: Any = None,
+        to_compile: Callable[..., Any] | None = None,
+        **settings: Any,
+    ) -> Ladder:
+        """The ladder of that kind of module. `variant` is whatever else sets graphs and checks apart."""
+        key = (label, setup, variant, to_compile)
+        if key not in self.ladders:
+            self.announce(kernels := kernels or self.kernels(setup))
+            ladder = self.new_ladder(label, setup, kernels, **settings)
+            if to_compile is not None and (runner := self.runner(setup)):
+                if why := runner.obstacle(setup.device):
+                    ladder.drop_graph("compiler", why)
+                else:
+                    ladder.graph = Graph(to_compile, runner, lambda: Dump(self.options.debug, label))
+                    self.graphs.append(ladder.graph)
+            self.ladders[key] = ladder
+        return self.ladders[key]

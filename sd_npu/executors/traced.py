@@ -1,0 +1,185 @@
+"""Runs code that has no fused block through the backend: the blocks of any other model, and `@sd_npu.compile`."""
+
+import functools
+import inspect
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..blocks.context import ForwardContext, current_forward
+from ..compiler.graph import private_copy
+from ..compiler.layers import running_layers
+from ..compiler.runners import dynamo_obstacle
+from ..errors import OptionError, UnsupportedError, one_line
+from ..interop.copies import hookless_twin, is_repeatable
+from ..interop.hooks import weights_loaded
+from ..interop.lazy import materialize
+from ..interop.lora import call_with_scale_outside
+from ..options import GeluChoice, GraphChoice, KernelChoice, Options
+from .backend import backend_for
+from .calls import BlockCall
+from .fused_graph import PatchedCall, patched_call
+from .patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
+from .session import Session, refuse_unavailable
+from .traced_twin import TracedTwin
+
+BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"
+_HOOKS = "it has hooks inside, which a graph would not follow"
+decorated: "weakref.WeakKeyDictionary[Callable[..., Any], Traced]" = weakref.WeakKeyDictionary()
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The function that is compiled."""
+    return function(*args, **kwargs)
+
+
+class Traced:
+    """One function under torch.compile, with a compile budget of its own."""
+
+    def __init__(self, session: Session, label: str) -> None:
+        self.session, self.label = session, label
+        self._code = private_copy(_call)
+        self._compiled = torch.compile(self._code, backend=backend_for(session, label))
+        self._failure: str | None = None
+
+    def _obstacle(self, twin: TracedTwin) -> str | None:
+        return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Outcome]:
+        session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
+        twin = TracedTwin.of(args[0]) if is_method else TracedTwin()
+        if why := self._obstacle(twin):
+            session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
+        if why := why or (f"it {GRADIENTS}" if twin.layers and torch.is_grad_enabled() else None):
+            session.log.fall_back(why, f"{self.label}: running stock, because {why}")
+            return function(*args, **kwargs), Outcome(why)
+        traced = functools.partial(self._compiled, function, (twin.module, *args[1:]) if is_method else args)
+        token = running_layers.set(twin.layers)
+        try:
+            with weights_loaded(twin.to_load):
+                output = call_with_scale_outside(function, args, kwargs, traced)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            output = function(*args, **kwargs)  # if the input is at fault, this raises stock's own error
+            why = f"it could not be traced: {one_line(error)}"
+            session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
+            session.log.fall_back("patterns", f"{self.label}: running stock, because {why}")
+            self._failure = why
+            return output, Outcome(why)
+        finally:
+            running_layers.reset(token)
+        if len(session.fused_graphs.get(self._code.__code__, ())) >= torch._dynamo.config.recompile_limit:
+            session.log.fall_back("limit", f"{self.label}: torch's recompile limit was hit, so new variants run stock")
+        return output, Outcome(called=twin.called)
+
+    def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output, outcome = self.run(function, args, kwargs)
+        if args and isinstance(args[0], nn.Module):
+            self.session.left_stock.pop(args[0], None)
+            self.session.left_stock.update({args[0]: outcome.left_stock} if outcome.left_stock else {})
+        return output
+
+
+class TracedPatch(Patch):
+    """A block that is fused by graph patterns. Those of one class and shape share a compile."""
+
+    UNCOMPILED = "Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled"
+
+    def __init__(self, session: Session, family: str, module: nn.Module) -> None:
+        super().__init__(session, family)
+        # A UNet has its blocks at several widths, each of which needs a compile budget.
+        self._widths = tuple(getattr(x, "in_features", None) for x in module.modules() if isinstance(x, nn.Linear))
+
+    def outcome(self, module: nn.Module) -> Outcome:
+        return (self.last or Outcome(kind=type(module).__name__)) if self.installed else Outcome(REPLACED_FORWARD)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext())
+        return self.session.through_features("around_block", call, self.run)
+
+    def rehearse(self, call: BlockCall) -> Any:
+        """Runs the block unnoticed, in such a way that it calls each of its layers. None if that cannot be done."""
+        if not is_repeatable(call.module, (call.args, call.kwargs)):
+            return None
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, materialize((call.args, call.kwargs)))
+        return hookless_twin(call.module)(*args, **kwargs)
+
+    def run(self, call: BlockCall) -> Any:
+        session, cls = self.session, type(call.module)
+        if (traced := session.traced.get((cls, self._widths))) is None:
+            traced = session.traced[cls, self._widths] = Traced(session, cls.__name__)
+        args, kwargs = materialize((call.args, call.kwargs))
+        token = patched_call.set(ran := PatchedCall(id(call.module)))
+        try:
+            output, outcome = traced.run(cls.forward, (call.module, *args), kwargs)
+        finally:
+            patched_call.reset(token)
+        ladders = list(dict.fromkeys(graph.ladder for graph in ran.graphs))
+        fused = [ladder for ladder in ladders if not ladder.left_stock]
+        why = None if fused else ladders[0].left_stock if ladders else "torch captured no graph of it"
+        fusions = sum((graph.fusions for graph in ran.graphs), Counter[str]())
+        self.last = Outcome(outcome.left_stock or why, cls.__name__, fusions, outcome.called, fused)
+        if outcome.called and fused and session.runner(fused[0].setup):
+            session.log.note(self.UNCOMPILED)
+        return output
+
+
+def _decorate_function(function: Any, session: Session, label: str) -> Any:
+    function = function.__wrapped__ if function in decorated else function
+    traced = Traced(session, label)
+
+    @functools.wraps(function)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # an enclosing graph takes it in
+            return function(*args, **kwargs)
+        return traced(function, args, kwargs)
+
+    decorated[compiled] = traced
+    return compiled
+
+
+def _decorate(target: Any, options: Options) -> Any:
+    session = Session(options)
+    if isinstance(target, nn.Module):
+        set_patch(target, patch := TracedPatch(session, BY_DECORATOR, target))
+        if not patch.installed:
+            session.log.fall_back("hooks", f"{type(target).__name__} runs stock: it {REPLACED_FORWARD}")
+        return target
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        target.forward = _decorate_function(target.forward, session, target.__name__)
+        return target
+    if inspect.ismethod(target):
+        return _decorate(target.__func__, options).__get__(target.__self__)
+    if inspect.isfunction(target):
+        return _decorate_function(target, session, target.__qualname__.split("<locals>.")[-1].removesuffix(".forward"))
+    raise OptionError(
+        f"sd_npu.compile takes an nn.Module, its class, a forward or a function, not {target!r:.80}. "
+        "Options go by keyword, and a pipeline goes to sd_npu.accelerate"
+    )
+
+
+def compile(
+    target: Any = ...,
+    /,
+    *,
+    graph: GraphChoice = "auto",
+    kernels: KernelChoice = "auto",
+    gelu: GeluChoice = "auto",
+    verify: bool = True,
+    graph_config: Any = None,
+    debug: str | os.PathLike[str] | None = None,
+    **unknown: Any,
+) -> Any:
+    """Fuses and compiles a module class, a `forward`, a function or a module. A class or module is changed in place.
+
+    Use it bare, or with the options of `sd_npu.accelerate`: `@sd_npu.compile(graph="ge")`.
+    """
+    given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
+    options = Options.without_compile(**given, debug=debug, **unknown)
+    refuse_unavailable(options)
+    return functools.partial(_decorate, options=options) if target is ... else _decorate(target, options)

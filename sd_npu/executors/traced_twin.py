@@ -1,0 +1,106 @@
+"""Makes a module fit for tracing: a twin in which each linear layer that a graph cannot follow is a single node."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.binding import HOOKED
+from ..blocks.host_linear import HostLinear
+from ..blocks.parts import EncodedLinear
+from ..compiler import layers as _registers_the_operators  # noqa: F401
+from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
+from ..interop.hooks import has_global_hooks, has_only_weight_hooks, is_hooked_by_others
+from ..interop.lora import reads_base_weight
+from ..ops.formats import EncodedWeight
+
+_TRACEABLE_HOMES = ("torch.nn.", "diffusers.models.", "peft.")
+
+
+class _Node(nn.Module):
+    """In place of a linear layer, whose attributes it keeps for the code around it."""
+
+    slot: int
+    out_features: int
+    encoded: EncodedWeight | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.encoded is None:
+            return torch.ops.sd_npu.called_linear.default(x, self.slot, self.out_features)
+        operands = self.encoded.format.name, list(self.encoded.tensors.values()), self.encoded.bias
+        return torch.ops.sd_npu.encoded_linear.default(x, self.slot, self.out_features, *operands)
+
+
+def _why_called(layer: Any) -> str | None:
+    """Why a graph cannot trace this linear layer."""
+    if is_hooked_by_others(layer):
+        return HOOKED
+    if (base := layer._modules.get("base_layer")) is not None:
+        is_plain = type(base) is nn.Linear and not _why_called(base)
+        return "is an adapter that reads its base layer's weight" if not is_plain and reads_base_weight(layer) else None
+    cls = type(layer)
+    if isinstance(layer, nn.Linear) and not cls.__module__.startswith(_TRACEABLE_HOMES) and _is_quantised(layer):
+        return f"is a {cls.__module__.partition('.')[0]} {cls.__name__}"
+    weight = layer._parameters.get("weight")
+    return None if weight is None or type(weight) in PLAIN_TENSORS else f"has a {type(weight).__name__} weight"
+
+
+def _is_quantised(layer: nn.Module) -> bool:
+    """Whether the layer is more than a subclass of the user's, with an ordinary weight."""
+    weight = layer._parameters.get("weight")
+    return weight is None or type(weight) not in PLAIN_TENSORS or weight.itemsize == 1 or bool(layer._buffers)
+
+
+@dataclass
+class TracedTwin:
+    """The module itself, unless something inside it had to be swapped."""
+
+    module: Any = None
+    layers: list[nn.Module] = field(default_factory=list)  # by slot
+    called: list[tuple[nn.Module, str]] = field(default_factory=list)
+    # Other modules whose weights a hook fetches: norms, mostly. They are small, and are loaded for the whole call.
+    to_load: list[nn.Module] = field(default_factory=list)
+    has_user_hooks: bool = False  # a graph would run their Python once, and never notice one that is added later
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "TracedTwin":
+        twin = cls(has_user_hooks=has_global_hooks())
+        twin.module = twin._with_children_swapped(module)
+        return twin
+
+    def _with_children_swapped(self, module: nn.Module) -> nn.Module:
+        children = {name: self._swapped(child) for name, child in module._modules.items() if child is not None}
+        if all(child is module._modules[name] for name, child in children.items()):
+            return module
+        twin = shallow_copy(module)
+        twin._modules.update(children)
+        return twin
+
+    def _swapped(self, module: Any) -> nn.Module:
+        is_hooked = is_hooked_by_others(module)
+        self.has_user_hooks |= is_hooked and not has_only_weight_hooks(module)
+        is_linear = "out_features" in vars(module) and (
+            isinstance(module, nn.Linear) or "base_layer" in module._modules
+        )
+        part = module.part(None) if isinstance(module, HostLinear) and not is_hooked else None
+        if isinstance(part, EncodedLinear):
+            return self._node(module, encoded=part.weight)
+        if is_linear and (why := _why_called(module)):
+            self.has_user_hooks |= any(
+                is_hooked_by_others(x) and not has_only_weight_hooks(x) for x in descendants(module)
+            )
+            self.called.append((module, why))
+            return self._node(module, encoded=None)
+        if is_hooked:
+            self.to_load.append(module)
+        swapped = self._with_children_swapped(module)
+        return without_hooks(swapped) if is_hooked or (swapped is not module and "forward" in vars(module)) else swapped
+
+    def _node(self, layer: Any, **attributes: Any) -> nn.Module:
+        node = object.__new__(_Node)
+        vars(node).update(vars(without_hooks(layer)), slot=len(self.layers), **attributes)
+        if isinstance(layer, HostLinear):  # code that asks for the weight's dtype or device
+            vars(node)["weight"] = layer.placement
+        self.layers.append(layer)
+        return node

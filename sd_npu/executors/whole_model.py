@@ -1,0 +1,158 @@
+"""What only a family's model has: its blocks inlined in one graph, and a cheaper form of their inputs."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from ..blocks.base import Arguments, FusedBlock
+from ..blocks.binding import Binder
+from ..blocks.context import ForwardContext, current_forward
+from ..devices.setup import Setup
+from ..errors import VerificationError
+from ..interop.copies import shallow_copy
+from ..interop.hooks import is_hooked, is_hooked_by_others
+from ..interop.lora import call_with_scale_outside
+from ..models.family import InputEmbedder
+from ..ops.reference import Kernels
+from ..verify.compare import Reference, reference_on
+from ..verify.ladder import Candidate
+from .calls import DenoiserCall
+from .denoiser import DenoiserPatch
+from .fused_block import UNCHECKED, FusedBlockPatch
+from .patch import Outcome, Patch, patch_of
+from .session import Session
+
+_Bound = dict[nn.Module, tuple[FusedBlockPatch, FusedBlock, Binder]]
+
+
+class InputEmbedderPatch(Patch):
+    def __init__(self, session: Session, family: str, embedder: InputEmbedder) -> None:
+        super().__init__(session, family)
+        self.embedder = embedder
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_wanted = current_forward.get() is not None and not torch.is_grad_enabled()
+        return (self.embedder.run if is_wanted else type(module).forward)(module, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
+        twin: Any = super().__deepcopy__(memo)
+        twin.embedder = type(self.embedder)()
+        return twin
+
+
+class _InlineBlock:
+    """Stands in for a block while the model's own loop is traced."""
+
+    def __init__(self, module: nn.Module, block: FusedBlock, kernels: Kernels, fast_gelu: bool, forward: Any) -> None:
+        self.block, self.kernels, self.fast_gelu, self.forward = block, kernels, fast_gelu, forward
+        vars(self).update({name: getattr(module, name) for name in block.read_by_model})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = {self.block.parameters[index]: value for index, value in enumerate(args)} | kwargs
+        return self.block.call(arguments, self.kernels, self.fast_gelu, self.forward)
+
+
+def _run_model(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """The function that is compiled."""
+    output = type(model).forward(model, *args, **kwargs)
+    model.__dict__["_sd_npu_forward"].forget()  # or the graph would return every table and mask too
+    return output
+
+
+def _with_inline_blocks(call: DenoiserCall, bound: _Bound, kernels: Kernels, fast_gelu: bool) -> nn.Module:
+    twin, forward = shallow_copy(call.module), ForwardContext()
+    twin.__dict__["_sd_npu_forward"] = forward
+    for name, child in call.module.named_children():
+        if isinstance(patch := patch_of(child), InputEmbedderPatch):
+            del twin._modules[name]
+            twin.__dict__[name] = patch.embedder.inline(child, call.arguments)
+        elif isinstance(child, nn.ModuleList) and any(member in bound for member in child):
+            del twin._modules[name]
+            inlined = {x: _InlineBlock(x, bound[x][1], kernels, fast_gelu, forward) for x in child if x in bound}
+            twin.__dict__[name] = [inlined.get(member, member) for member in child]
+    return twin
+
+
+def _with_latent(call: DenoiserCall, x: Tensor) -> DenoiserCall:
+    if call.args:
+        return replace(call, args=(x, *call.args[1:]))
+    return replace(call, kwargs=call.kwargs | {call.spec.latents[0]: x})
+
+
+class WholeModelPatch(DenoiserPatch):
+    """For compile="model". The uncompiled run checks the blocks against stock, and is the reference for the graph."""
+
+    def run_model(self, call: DenoiserCall, compiles_blocks: bool = True) -> Any:
+        session, setup = self.session, Setup.of(call.latent)
+        if torch.is_grad_enabled() or not session.runner(setup):
+            return super().run_model(call)
+        why = next(filter(None, (feature.needs_blocks for feature in session.features_on)), None)
+        if why is None and (bound := self._bind_all(call)):
+            if setup.has_values and not all(feature.has_seen(bound) for feature in session.features_on):
+                super().run_model(call, compiles_blocks=False)  # a feature may change layers
+                bound = self._bind_all(call) or bound
+            return self._as_one_graph(call, bound, setup)
+        why = why or "has hooks, stock parts or changed code inside"
+        session.log.note(
+            f"{type(call.module).__name__} {why}, which one graph cannot hold: it ran as with compile='blocks'"
+        )
+        return super().run_model(call)
+
+    def _bind_all(self, call: DenoiserCall) -> _Bound | None:
+        """Every block, bound. None if anything inside the model has to run outside a graph."""
+        bound: _Bound = {}
+        extras = {key: None for key in call.arguments.get(call.spec.attention_kwargs or "") or () if key != "scale"}
+        for child in call.module.children():
+            for member in child if isinstance(child, nn.ModuleList) else [child]:
+                patch = patch_of(member)
+                if patch is not None and (is_hooked_by_others(member) or patch.session is not self.session):
+                    return None
+                if not isinstance(patch, FusedBlockPatch):
+                    ours = member if isinstance(patch, InputEmbedderPatch) else None
+                    if any(is_hooked(inner) for inner in member.modules() if inner is not ours):
+                        return None
+                    continue
+                if patch.obstacle(member):
+                    return None
+                try:
+                    block, binder = patch.fused.bind(member, {patch.fused.extras or "": extras})
+                except AttributeError:
+                    return None
+                if not binder.traceable or binder.untrusted:
+                    return None
+                bound[member] = (patch, block, binder)
+        return bound
+
+    def _as_one_graph(self, call: DenoiserCall, bound: _Bound, setup: Setup) -> Any:
+        session, model, x = self.session, call.module, call.latent
+        given = [keystr(path) for path, leaf in tree_leaves_with_path(call.arguments) if isinstance(leaf, Tensor)]
+        variant = (id(model), *(name for name in given if "mask" in name))
+        variant += tuple(layer for _, _, binder in bound.values() for layer in binder.layers)
+        fast_gelu = session.uses_fast_gelu(session.kernels(setup))
+        ladder = session.ladder(type(model).__name__, setup, variant, to_compile=_run_model, fast_gelu=fast_gelu)
+
+        def block_by_block(x: Any) -> Any:
+            return DenoiserPatch.run_model(self, _with_latent(call, x), compiles_blocks=False)
+
+        def run(kernels: Kernels, graph: Any) -> Any:
+            if graph is None:
+                return block_by_block(x)
+            compiled = functools.partial(graph, _with_inline_blocks(call, bound, kernels, fast_gelu), call.args)
+            return call_with_scale_outside(type(model).forward, (model,), call.kwargs, compiled)
+
+        def uncompiled() -> Reference:
+            reference = reference_on(block_by_block, x, session.precision(setup))
+            ladder.kernels = session.kernels(setup)  # without any that the blocks have found wrong
+            if any(patch.last and patch.last.left_stock not in (None, UNCHECKED) for patch, _, _ in bound.values()):
+                ladder.drop_graph("check", "some of its blocks run stock", VerificationError)
+            return reference
+
+        output = ladder.run(Candidate(run, lambda: block_by_block(x), (), case=len(x) > 1, graph_reference=uncompiled))
+        if ladder.graph is not None and (ladder.checked or not session.options.verify or not setup.has_values):
+            for patch, block, binder in bound.values():
+                patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
+        return output

@@ -1,0 +1,69 @@
+"""Turns a stock linear layer into a `HostLinear` of some class, and back. Quantising and modulation share it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..blocks.host_linear import FREED, HostLinear
+from ..errors import UnsupportedError
+from ..executors.calls import Change
+from ..interop import hooks
+from ..interop.copies import PLAIN_TENSORS
+
+
+def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The model's own, by path: not those of a LoRA, of an attention processor or of another quantiser."""
+    if isinstance(module, HostLinear) or (type(module) is nn.Linear and type(module.weight) in PLAIN_TENSORS):
+        yield path, module
+    elif "base_layer" in module._modules:
+        yield from linear_layers(module.get_submodule("base_layer"), path)
+    else:
+        for name, child in module.named_children():
+            yield from () if name == "processor" else linear_layers(child, f"{path}.{name}".lstrip("."))
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a layer is: its class, and the arguments of that class's `state_for`."""
+
+    cls: type[nn.Linear] = nn.Linear
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, layer: nn.Linear) -> "Form":
+        return cls(type(layer), layer.settings() if isinstance(layer, HostLinear) else {})
+
+
+def _swap(layer: Any, cls: type[nn.Linear], state: dict[str, Any]) -> None:
+    # One statement with no call in it, so that no interrupt falls between the two.
+    layer.__dict__, layer.__class__ = state, cls
+
+
+@torch.no_grad()
+def convert(layer: Any, form: Form) -> None:
+    """Each step leaves a working layer. The first frees its device memory, before the second takes any."""
+    before = type(layer)
+    if before is not form.cls and before is not HostLinear:
+        _swap(layer, HostLinear, HostLinear.state_of(layer))
+    if issubclass(form.cls, HostLinear):
+        _swap(layer, form.cls, form.cls.state_for(layer, **form.settings))
+    elif before is not nn.Linear:
+        _swap(layer, nn.Linear, layer.stock_state(stays_on_host=hooks.is_offloaded_sequentially(layer)))
+    hooks.follow_class(layer, (nn.Linear, HostLinear, *HostLinear.__subclasses__()))
+
+
+def plan_conversions(forms: Mapping[Any, Form], modules: list[nn.Module]) -> list[Change]:
+    """A change for each layer. It refuses what `convert` could not do."""
+    changing = [layer for layer, form in forms.items() if type(layer) is not form.cls]
+    if any(isinstance(layer, HostLinear) and layer.host.original is None for layer in changing):
+        raise UnsupportedError(f"this model must stay in int8, as {FREED}")
+    if changing and (hook := hooks.owner_of_weights(modules, any(type(x) is nn.Linear for x in changing))):
+        raise UnsupportedError(
+            f"{hook} has taken over the weights, so quantize and offload_modulation cannot change now: "
+            "set them before it is enabled"
+        )
+    return [Change(partial(convert, x, form), partial(convert, x, Form.of(x))) for x, form in forms.items()]

@@ -1,0 +1,93 @@
+"""Computes every step's modulation in one pass over the host's weights.
+
+The steps to come are a guess. A step uses a row only if that row was computed from the very embedding that the step
+has, and from the weights as they are now. So a wrong guess costs another pass, and never a wrong result.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...blocks.host_linear import HostLinear, HostWeight
+from ...executors.calls import DenoiserCall
+
+Lookup = Callable[[HostLinear], Tensor]  # gives a layer's output for one step
+_PASSES_KEPT = 4  # each branch of guidance may need its own
+
+
+def _timesteps_from(timestep: Tensor, scheduler: Any) -> list[Tensor]:
+    """This timestep and those to come, in whichever of the usual forms the caller gives them to the model."""
+    scheduled = getattr(scheduler, "timesteps", None)
+    if not isinstance(scheduled, Tensor):
+        return []
+    t, dtype = scheduled.float().to(timestep.device), timestep.dtype
+    for form in (t.to(dtype) / 1000, t / 1000, t, t * 1000):
+        matches = (form.to(dtype) == timestep.flatten()[0]).tolist()
+        if True in matches:
+            return [x.expand(timestep.shape) for x in form.to(dtype)[matches.index(True) :]]
+    return []
+
+
+class _Pass:
+    def __init__(self, setup: Hashable, embeddings: list[Tensor]) -> None:
+        self.setup, self.is_finished = setup, False
+        self._embeddings = torch.stack(embeddings).cpu()
+        self._activated = torch.stack([F.silu(x) for x in embeddings])
+        self._rows: weakref.WeakKeyDictionary[HostWeight, tuple[Hashable, Tensor, Any]] = weakref.WeakKeyDictionary()
+
+    def find(self, setup: Hashable, on_host: Tensor) -> int | None:
+        if setup != self.setup or on_host.shape != self._embeddings.shape[1:]:
+            return None
+        matches = (self._embeddings == on_host).flatten(1).all(1).tolist()
+        self.is_finished = self.is_finished or matches[-1]
+        return matches.index(True) if True in matches else None
+
+    def row(self, step: int, layer: HostLinear) -> Tensor:
+        """That step's output of the layer. The weights pass through the device a layer at a time, in the first step."""
+        known = self._rows.get(layer.host)
+        if known is None or known[0] != (layer.revision, layer.bias is None):
+            rows = HostLinear.forward(layer, self._activated.to(layer.placement.dtype))
+            bias = None if layer.bias is None else layer.bias.clone()
+            known = self._rows[layer.host] = ((layer.revision, bias is None), rows, bias)
+        _, rows, bias = known
+        # No view, for which a graph would be compiled again. An edit of `bias.data` shows nowhere but in its values.
+        return rows[step].clone() if bias is None else rows[step] + (layer.bias - bias).to(rows.dtype)
+
+
+class ModulationTables:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.passes = 0
+        self._note, self._lock = note, threading.Lock()
+        self._kept: weakref.WeakKeyDictionary[nn.Module, list[_Pass]] = weakref.WeakKeyDictionary()
+
+    def lookup(self, call: DenoiserCall, embed: Callable[[Tensor], Tensor], setup: Any, embedding: Tensor) -> Lookup:
+        """The modulations of the step with this embedding. `embed` gives that of another timestep. It syncs once."""
+        model = call.module
+        on_host = embedding.cpu()
+        with self._lock:
+            kept = self._kept.get(model, [])
+            for known in kept:
+                if (step := known.find(setup, on_host)) is not None:
+                    return partial(known.row, step)
+            fresh = _Pass(setup, [embedding, *self._to_come(call, embed, embedding)])
+            fresh.find(setup, on_host)
+            self._kept[model] = [fresh, *(x for x in kept if not x.is_finished)][:_PASSES_KEPT]
+            self.passes += 1
+            return partial(fresh.row, 0)
+
+    def _to_come(self, call: DenoiserCall, embed: Callable[[Tensor], Tensor], embedding: Tensor) -> list[Tensor]:
+        timesteps = _timesteps_from(call.timestep, call.loop.scheduler) if isinstance(call.timestep, Tensor) else []
+        if not timesteps:
+            why = "no schedule was found (put a hand-written loop in sd_npu.cached_steps)"
+        elif not torch.equal(embed(timesteps[0]), embedding):
+            why = "other code changes the timestep's embedding"
+        else:
+            return [embed(x) for x in timesteps[1:]]
+        self._note(f"The modulation weights go to the device on every step, which is slow: {why}")
+        return []

@@ -1,0 +1,57 @@
+"""A model of one step's time on Atlas 800I A2 servers, from counted FLOPs and bytes. Nothing here is measured."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...options.parallel import Parallel
+
+FLOPS = 195e12  # Wan 14B's counted FLOPs over its published 860.2 s on one card
+LINK = 20e9  # bytes a second, one way: 70% of the 28 GB/s between any two cards of a server
+NETWORK = 17e9  # and of a card's 200 Gb/s to other servers
+LATENCY = 50e-6  # of a collective; assumed
+CARDS_IN_A_SERVER = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokens: int
+    heads: int
+    head_size: int
+    blocks: int
+    weights: float  # that a token meets in one block
+    branches: int = 1  # 2 with classifier-free guidance
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], tokens: int, branches: int) -> "Workload":
+        """The workload of a transformer with this config."""
+        heads, head_size = config["num_attention_heads"], config["attention_head_dim"]
+        width, blocks = heads * head_size, config["num_layers"] + config.get("num_single_layers", 0)
+        weights = 6 * width**2 + 2 * width * config["ffn_dim"] if "ffn_dim" in config else 12 * width**2
+        return cls(tokens, heads, head_size, blocks, weights, branches)
+
+
+def step_seconds(work: Workload, layout: Parallel) -> float:
+    ulysses, ring = layout.ulysses, layout.ring
+    tokens = math.ceil(work.tokens / (ulysses * ring))  # on a rank
+    width = math.ceil(work.heads / ulysses) * work.head_size  # of a rank's heads
+    piece = 2 * tokens * width  # the bytes of q, k, v or the output that go to one other rank
+    strangers = max(0, ulysses - CARDS_IN_A_SERVER)
+    all_to_all = (ulysses > 1) * (4 * max(piece / LINK, strangers * piece / NETWORK) + 2 * LATENCY)
+    attention = 4 * (tokens * ulysses) ** 2 * width / FLOPS  # for one place in the ring
+    hop = 2 * ulysses * piece / (LINK if ulysses * ring <= CARDS_IN_A_SERVER else NETWORK) + LATENCY
+    merge = 10 * ulysses * piece / 1.6e12  # passes over the float32 result, at the memory's rate
+    block = 2 * tokens * work.weights / FLOPS + all_to_all + attention + (ring - 1) * (max(attention, hop) + merge)
+    return math.ceil(work.branches / layout.batch) * work.blocks * block
+
+
+def layouts(cards: int) -> Iterator[Parallel]:
+    for batch in (1, 2):
+        for ring in range(1, cards + 1):
+            if cards % (batch * ring) == 0:
+                yield Parallel(cards // (batch * ring), ring, batch)
+
+
+def best_layout(work: Workload, cards: int) -> Parallel:
+    return min((x for x in layouts(cards) if x.batch <= work.branches), key=lambda x: step_seconds(work, x))

@@ -1,0 +1,123 @@
+"""Opens each forward of a model on several ranks, and decides how it is split."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ...devices.setup import Setup
+from ...errors import UnsupportedError
+from ...executors.calls import BlockCall, Change, DenoiserCall, Feature, first_float
+from ...executors.discovery import Found
+from ...executors.patch import patch_of
+from ...executors.traced import BY_PATTERNS
+from ...interop.copies import holds_objects
+from ...verify.ladder import Ladder
+from .batch import run_own_samples, samples_of
+from .block import run_own_tokens
+from .cfg import CfgParallel
+from .mesh import Mesh, all_reduce_max, mesh_for, naming_lost_ranks, require_same, world_size
+from .shards import Split, gathered
+from .vae import set_tile_sharing, tile_sharing
+
+_split: ContextVar[Split | None] = ContextVar("sd_npu_split", default=None)  # of the family's model that is running
+
+
+def _has_family(patch: Any) -> bool:
+    return patch.family != BY_PATTERNS
+
+
+def _compared(call: DenoiserCall) -> dict[str, Any]:
+    """What all ranks must have been given alike, by what to call it in an error."""
+    spec, given = call.spec, call.arguments
+    named = {"starting noise or latents": call.latent, "timesteps": call.timestep, "guidance": given.get("guidance")}
+    return named | {f"prompts ({name})": first_float(given.get(name)) for name in spec.prompts}
+
+
+def _output_kind(call: DenoiserCall) -> tuple[Any, ...]:
+    """What the structure and the shapes of the output go by."""
+    shapes = [x.shape for name in call.spec.latents for x in tree_leaves(call.arguments.get(name)) if x is not None]
+    switches = [(name, x) for name, x in call.arguments.items() if isinstance(x, (bool, str))]
+    return id(call.module), Setup.of(call.latent), *shapes, *switches
+
+
+class SeveralRanks(Feature):
+    needs_blocks = "runs on several ranks"
+
+    @property
+    def is_on(self) -> bool:
+        return self.options.parallel is not None and self.options.parallel.ranks > 1
+
+    @property
+    def _mesh(self) -> Mesh:
+        return mesh_for(self.options.parallel)  # type: ignore[arg-type]
+
+    @cached_property
+    def _cfg(self) -> CfgParallel:
+        return CfgParallel(self._mesh, self.log.note)
+
+    def plan(self, found: Found) -> list[Change]:
+        changes, settings = [], self.options.parallel
+        if settings is not None:
+            self._refuse_what_cannot_be_split(found, splits_tokens=settings.ulysses * settings.ring > 1)
+        if settings is not None and (self.is_on or world_size() > 1):
+            devices = {weight.device for module in found.patches for weight in module.parameters()}
+            changes.append(Change(partial(mesh_for, settings, devices), lambda: None))  # type: ignore[arg-type]
+        for vae in found.vaes:
+            wanted, before = settings if self.is_on else None, tile_sharing(vae)
+            changes.append(Change(partial(set_tile_sharing, vae, wanted), partial(set_tile_sharing, vae, before)))
+        return changes
+
+    @staticmethod
+    def _refuse_what_cannot_be_split(found: Found, splits_tokens: bool) -> None:
+        if not (found.models or found.vaes):
+            raise UnsupportedError(f"parallel needs a pipeline or a transformer, UNet or VAE, not a {found.name}")
+        for model in found.models if splits_tokens else ():
+            if not _has_family(found.patches[model]):
+                raise UnsupportedError(
+                    f"ulysses and ring split the tokens of Flux, SD3, Qwen-Image and Wan, and not those of a "
+                    f"{type(model).__name__}: use Parallel(batch=...)"
+                )
+
+    def agree(self, values: list[float]) -> list[float]:
+        with naming_lost_ranks():
+            return all_reduce_max(values)
+
+    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
+        if not call.has_values or torch.is_grad_enabled():
+            return inner(call)
+        mesh, split = self._mesh, Split(self._mesh, samples_of(call))
+        with mesh.in_step():
+            if not self._cfg.waiting:  # or the groups would wait for each other
+                require_same(_compared(call))
+            if mesh.batch.size() == split.batch_parts or call.spec.is_controlnet:
+                return self._compute(call, split, inner)
+            # Another caller may use the result on one rank alone, and a cache among the arguments is filled on one.
+            if call.loop.scheduler is None or holds_objects(call.arguments):
+                self._cfg.nothing_to_split()
+                return self._compute(call, split, inner)
+            return self._cfg.call(_output_kind(call), call.latent.device, partial(self._compute, call, split, inner))
+
+    def _compute(self, call: DenoiserCall, split: Split, inner: Callable[[DenoiserCall], Any]) -> Any:
+        """The model's output, whole on every rank that has shared the work."""
+        if split.token_parts * split.batch_parts == 1:
+            return inner(call)
+        if not _has_family(patch_of(call.module)):
+            return run_own_samples(self.session, call, split, inner)
+        token = _split.set(split)
+        try:
+            return gathered(inner(call))
+        finally:
+            _split.reset(token)
+
+    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        return inner(call) if (split := _split.get()) is None else run_own_tokens(call, split, inner, self.log)
+
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+        is_untiled = any(tile_sharing(module) and not module.use_tiling for module in modules)
+        advice = "Every rank decodes the whole picture: vae.enable_tiling() gives them tiles to share"
+        return self.log.notes + [advice] * is_untiled

@@ -1,0 +1,136 @@
+"""Cuts one forward's tensors into a piece for each rank, and lets the pieces pass through the model's own loop.
+
+All pieces have one size: the last is filled up with copies of the last token or sample. Such copies are no keys in
+attention, and are dropped when the pieces are gathered.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...interop.lazy import LazyTensor, compact_form, name_of
+from ...ops.reference import Kernels
+from .attention import Exchange, Keys
+from .mesh import Mesh
+
+# What the models do to the stream between blocks and after them. Anything else gathers it first.
+_ELEMENTWISE = {"add", "__add__", "__radd__", "sub", "__sub__", "mul", "__mul__", "__rmul__"}
+_ON_EACH_TOKEN = {"linear", "layer_norm", "to", "float", "type_as", "contiguous"}
+
+
+def _piece(length: int, parts: int, part: int) -> Tensor:
+    """The positions of one piece, of which those from `length` on are padding."""
+    size = -(-length // parts)
+    return torch.arange(part * size, (part + 1) * size, device="cpu")
+
+
+def _positions(lengths: Sequence[int], parts: int, part: int) -> tuple[Tensor, Tensor]:
+    """For streams that are joined: where each token of a piece is in the whole, and whether it is real."""
+    pieces = [(_piece(length, parts, part), length, sum(lengths[:index])) for index, length in enumerate(lengths)]
+    positions = torch.cat([piece.clamp_max(length - 1) + start for piece, length, start in pieces])
+    return positions, torch.cat([piece < length for piece, length, _ in pieces])
+
+
+class Split:
+    """One forward's share for this rank."""
+
+    def __init__(self, mesh: Mesh, samples: int) -> None:
+        self.mesh, self.samples = mesh, samples
+        self.token_parts = mesh.sequence.size()
+        self.batch_parts = mesh.batch.size() if samples > 1 else 1
+        # The ranks that share this forward.
+        self.group = dist.group.WORLD if self.batch_parts > 1 else mesh.sequence
+
+    def batch(self, x: Tensor) -> Tensor:
+        """This rank's samples. x may also hold several batches one after another, or one row that serves all."""
+        if self.batch_parts == 1 or len(x) == 1:
+            return x
+        own, _ = _positions([self.samples] * (len(x) // self.samples), self.batch_parts, self.mesh.batch.rank())
+        return x.index_select(0, own.to(x.device))
+
+    def tokens(self, x: Tensor, dim: int, lengths: Sequence[int] | None = None) -> Tensor:
+        """This rank's tokens. `lengths` are those of the streams that are joined along `dim`."""
+        if self.token_parts == 1 or x.shape[dim] == 1:
+            return x
+        own, _ = _positions(lengths or [x.shape[dim]], self.token_parts, self.mesh.sequence.rank())
+        return x.index_select(dim, own.to(x.device))
+
+    def stream(self, x: Tensor) -> Tensor:
+        if isinstance(x, Sharded) and x.owner is self and compact_form(x) is x.compact:
+            return x.compact
+        return self.tokens(self.batch(gathered(x)), 1)
+
+    def gather_samples(self, piece: Tensor) -> Tensor:
+        pieces = piece.new_empty(self.batch_parts * len(piece), *piece.shape[1:])
+        dist.all_gather(list(pieces.split(len(piece))), piece.contiguous(), self.mesh.batch)
+        return pieces[: self.samples]
+
+    def _gather(self, piece: Tensor, tokens: int) -> Tensor:
+        pieces = piece.new_empty(self.batch_parts * self.token_parts * len(piece), *piece.shape[1:])
+        dist.all_gather(list(pieces.split(len(piece))), piece.contiguous(), self.group)
+        whole = (
+            pieces.unflatten(0, (self.batch_parts, self.token_parts, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+        )
+        return whole[: self.samples, :tokens]
+
+    def as_sharded(self, piece: Tensor, tokens: int) -> "Sharded":
+        like = piece.new_empty(self.samples, tokens, piece.shape[2], device="meta")
+        sharded: Any = Sharded.of(piece, like, piece.device, lambda: self._gather(piece, tokens))
+        sharded.owner = self
+        return sharded
+
+    def exchange(self, lengths: Sequence[int], mask: Tensor | None, kernels: Kernels, like: Tensor) -> Exchange:
+        """The plan of attention across ranks. `mask` is over the joined streams' keys: (batch or 1, 1, 1, keys)."""
+        ring, ulysses = self.mesh.for_attention(like.device)
+
+        def keys_of(place: int) -> Keys | None:
+            parts = range(place * ulysses.size(), (place + 1) * ulysses.size())
+            positions, is_real = map(
+                torch.cat, zip(*(_positions(lengths, self.token_parts, x) for x in parts), strict=True)
+            )
+            if not is_real.any():
+                return None
+            real = None if is_real.all() else is_real.nonzero()[:, 0].to(like.device)
+            if mask is None:
+                return Keys(real, None)
+            theirs = self.batch(mask).index_select(3, positions[is_real].to(mask.device))
+            return Keys(real, kernels.prepare_mask(theirs, like, len(positions), theirs.shape[3]))
+
+        hops = [keys_of((ring.rank() - hop) % ring.size()) for hop in range(ring.size())]
+        return Exchange(ulysses.group_name, ulysses.size(), ring.group_name, ring.rank(), hops)
+
+
+class Sharded(LazyTensor):
+    """A (batch, tokens, width) stream of which this rank holds a piece. Gathering it takes every rank."""
+
+    owner: Split
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        stream = (
+            next((x for x in args[:2] if isinstance(x, cls)), None) if name in _ELEMENTWISE | _ON_EACH_TOKEN else None
+        )
+        if stream is None or compact_form(stream) is not stream.compact or "out" in kwargs:
+            return super().__torch_function__(func, types, args, kwargs)
+        split, tokens = stream.owner, stream.shape[1]
+
+        def fits(x: Any) -> bool:
+            if not isinstance(x, Tensor) or x.ndim <= 1:
+                return True
+            return x.ndim == 3 and x.shape[0] in (1, split.samples) and x.shape[1] in (1, tokens)
+
+        if name in _ELEMENTWISE and all(map(fits, args)):
+            pieces = (split.stream(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in args)
+            return split.as_sharded(func(*pieces, **kwargs), tokens)
+        if name in _ON_EACH_TOKEN and stream is args[0] and (name != "layer_norm" or len(args[1]) == 1):
+            return split.as_sharded(func(*(x.compact if isinstance(x, cls) else x for x in args), **kwargs), tokens)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def gathered(tree: Any) -> Any:
+    return tree_map_only(Sharded, lambda x: x.materialized, tree)

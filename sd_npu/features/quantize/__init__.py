@@ -1,0 +1,1 @@
+"""`quantize`: the blocks' linear layers keep their weights in a smaller format."""

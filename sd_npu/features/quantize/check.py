@@ -1,0 +1,94 @@
+"""Holds each quantised layer against its original, on a sample of the first input that it is given."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...blocks.host_linear import HostLinear, HostWeight
+from ...devices.setup import Setup
+from ...executors.session import Session
+from ...ops.formats import EncodedWeight
+from ...ops.reference import Kernels
+from ...verify.compare import reference_on
+from ...verify.ladder import Agree, Candidate
+from .layer import QuantizedLinear, observer
+
+# Of a layer's output. Well-behaved layers are near 1%, or 2% with 7-bit activations.
+ERROR_LIMIT = 0.05
+_SAMPLED_TOKENS = 48
+
+
+class _Sample:
+    """A few tokens of a layer's input, with the original's result. It keeps tensors that offloading may take."""
+
+    def __init__(self, layer: QuantizedLinear, x: Tensor) -> None:
+        self.setup, x = Setup.of(x), x.flatten(0, -2)
+        self.x = x[:: math.ceil(len(x) / _SAMPLED_TOKENS)].clone()
+        tensors = {name: tensor.detach() for name, tensor in layer.encoded().items()}
+        self.bias = None if layer.bias is None else layer.bias.clone()
+        self.weight = EncodedWeight(layer.format, tensors, self.bias, layer.out_features)
+        weight = layer.dense_weight() if layer.host.original is None else layer.host.original
+        with torch.autocast(x.device.type, enabled=False):
+            self.product = torch.cat(
+                [F.linear(self.x.float(), rows.to(x.device).float()) for rows in weight.chunk(8)], 1
+            )
+
+    def error(self, kernels: Kernels) -> float:
+        """Beyond rounding, and at most 1. It is 0 where the original overflows, which says nothing of the format."""
+        got, want = (
+            self.weight.linear(kernels, self.x),
+            self.product if self.bias is None else self.product + self.bias.float(),
+        )
+        if not want.to(got.dtype).isfinite().all():
+            return 0.0
+        rounding = torch.finfo(got.dtype).eps * want.norm()
+        error = (((got.float() - want).norm() - rounding) / self.product.norm().clamp_min(1e-30)).item()
+        return 1.0 if math.isnan(error) else min(error, 1.0)
+
+
+class LayerCheck:
+    """The check of one block's layers."""
+
+    def __init__(self, session: Session, agree: Agree | None) -> None:
+        self._session, self._agree = session, agree
+        self._samples: dict[HostWeight, tuple[_Sample, float]] = {}  # by what a layer shares with its twins
+
+    def observing(self, run: Callable[[], Any]) -> Any:
+        """`run()`, during which each layer that is called is measured."""
+        token = observer.set(self._observe)
+        try:
+            return run()
+        finally:
+            observer.reset(token)
+
+    def _observe(self, layer: QuantizedLinear, x: Tensor, output: Tensor) -> Tensor:
+        if layer.host not in self._samples and x.numel():
+            sample = _Sample(layer, x)
+            self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.setup))
+        is_off = layer.host in self._samples and self._samples[layer.host][1] > ERROR_LIMIT
+        return HostLinear.forward(layer, x).to(output.dtype) if is_off else output
+
+    def _exceeds(self, error: float) -> bool:
+        return (error if self._agree is None else self._agree([error])[0]) > ERROR_LIMIT
+
+    def is_sensitive(self, layer: QuantizedLinear) -> bool:
+        """Whether the format itself loses too much of this layer. A kernel that is at fault steps down instead."""
+        if layer.host not in self._samples:
+            return False
+        sample, error = self._samples[layer.host]
+        if not self._exceeds(error):
+            return False
+        session, setup = self._session, sample.setup
+        ladder = session.ladder("Quantised layers", setup, modules=math.inf, subject="the {kernels} int8 kernels")
+        plain = ladder.kernels.without(ladder.kernels.suspects)
+        references = [lambda: reference_on(lambda x: sample.weight.linear(plain, x), sample.x, torch.bfloat16)]
+        ladder.verify(
+            Candidate(
+                lambda k, _: sample.weight.linear(k, sample.x), lambda: None, references, layer.host, agree=self._agree
+            )
+        )
+        return self._exceeds(sample.error(ladder.kernels))

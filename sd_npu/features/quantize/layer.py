@@ -1,0 +1,88 @@
+"""The quantised linear layer. Its buffers are its format's tensors, and its original weight waits on the host."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...blocks import parts
+from ...blocks.host_linear import HostLinear
+from ...devices.setup import Setup
+from ...executors.session import Session
+from ...ops.formats import Encoded, EncodedWeight, WeightFormat
+
+# While a block is checked: is given each layer with its input and output, and returns the output to go on with.
+observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | None] = ContextVar(
+    "sd_npu_observer", default=None
+)
+
+
+def _as_buffers(encoded: Encoded) -> dict[str, nn.Parameter]:
+    """Wraps them as Parameters, since a captured graph copies every other input on each call."""
+    return {name: nn.Parameter(x, False) for name, x in encoded.items()}
+
+
+class QuantizedLinear(HostLinear):
+    format: WeightFormat
+    session: Session  # whose kernels it runs on
+    own_attributes = (*HostLinear.own_attributes, "format", "session")
+
+    @classmethod
+    def state_for(  # type: ignore[override]
+        cls, layer: HostLinear, format: WeightFormat, session: Session, encoded: Encoded | None = None
+    ) -> dict[str, Any]:
+        """`encoded` is the weight in that format, if it is at hand: kept from before, or read from a file."""
+        if isinstance(layer, QuantizedLinear) and layer.format.tensors == format.tensors:
+            return vars(layer) | {"format": format, "session": session}
+        like = layer.placement
+        encoded = {name: x.to(like.device) for name, x in (encoded or format.encode(layer.original(), like)).items()}
+        layer.host.encoded_revision = layer.revision
+        buffers = {"placement": like} | _as_buffers(encoded)
+        # `state_dict` holds the original, so that a saved model is a stock one.
+        state = {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers), "format": format, "session": session}
+        return HostLinear.state_of(layer) | state
+
+    def settings(self) -> dict[str, Any]:
+        return {"format": self.format, "session": self.session}
+
+    def encoded(self) -> Encoded:
+        """The buffers, brought up to date with an edited weight: in place, since graphs hold their addresses."""
+        encoded: Any = {name: self._buffers[name] for name in self.format.tensors}
+        if self.host.original is not None and self.host.encoded_revision != self.revision:
+            if not (first := next(iter(encoded.values()))).is_meta:
+                with torch.inference_mode(first.is_inference()), torch.no_grad():
+                    for name, x in self.format.encode(self.host.original, self.placement).items():
+                        encoded[name].copy_(x)
+            self.host.encoded_revision = self.revision
+        return encoded
+
+    def free_original(self) -> None:
+        self.encoded()
+        self.host.original = None
+
+    def dense_weight(self) -> Tensor:
+        if self.host.original is not None:
+            return super().dense_weight()
+        return self.format.decode(self.encoded())[: self.out_features, : self.in_features].to(self.placement.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.get_buffer(name).nbytes for name in self.format.tensors)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        uncast = {name: self.get_buffer(name) for name in self.format.float32_tensors}
+        super()._apply(fn, recurse)
+        moved = {name: self.get_buffer(name) for name in self.format.tensors}
+        self._buffers.update(_as_buffers(moved | {name: x.to(moved[name].device) for name, x in uncast.items()}))
+        return self
+
+    def part(self, modulation: Any = None) -> parts.EncodedLinear:
+        return parts.EncodedLinear(EncodedWeight(self.format, self.encoded(), self.bias, self.out_features))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # rounding has no gradient
+            return super().forward(input)
+        output = self.part().weight.linear(self.session.kernels(Setup.of(input)), input)
+        return output if (observe := observer.get()) is None else observe(self, input, output)

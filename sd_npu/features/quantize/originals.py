@@ -1,0 +1,38 @@
+"""Frees the original weights of quantised layers, after which whatever needs them is refused before it starts."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ...blocks.host_linear import FREED
+from ...errors import UnsupportedError
+from .layer import QuantizedLinear
+
+_NEED_ORIGINALS = ("save_pretrained", "fuse_lora", "unfuse_lora")
+
+
+def _refuse(name: str, *_: Any, **__: Any) -> None:
+    raise UnsupportedError(f"{name} cannot work on this int8 model, as {FREED}")
+
+
+def _refuse_freed_weights(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Refuses a state dict that holds a freed weight. One without, such as a LoRA's, loads."""
+    for name, layer in model.named_modules():
+        if (
+            isinstance(layer, QuantizedLinear)
+            and layer.host.original is None
+            and f"{prefix}{name}.weight" in state_dict
+        ):
+            _refuse("load_state_dict")
+
+
+def free(layers: Iterable[QuantizedLinear], owners: Iterable[Any]) -> None:
+    """Frees the layers' originals. `owners` are the pipeline and the models that hold them."""
+    for layer in layers:
+        layer.free_original()
+    for owner in owners:
+        vars(owner).update({name: partial(_refuse, name) for name in _NEED_ORIGINALS if hasattr(owner, name)})
+        if isinstance(owner, nn.Module):
+            owner.register_load_state_dict_pre_hook(_refuse_freed_weights)

@@ -1,0 +1,13 @@
+"""diffusers' attention backends."""
+
+from typing import Any
+
+from diffusers.models import attention_dispatch
+
+
+def attention_backend(processor: Any) -> str:
+    """The backend that a processor would dispatch to. One that calls SDPA itself counts as "native"."""
+    if not hasattr(processor, "_attention_backend"):
+        return "native"
+    backend = processor._attention_backend or attention_dispatch._AttentionBackendRegistry._active_backend
+    return getattr(backend, "value", backend)

@@ -1,0 +1,78 @@
+"""Copies of modules that cost no memory, called twins.
+
+A twin shares its original's parameters and buffers, and sees when they are replaced. Its children and its other
+attributes are its own, so they can be swapped without touching the user's model.
+"""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .hooks import compute_dtype, weight_hooks, weights_loaded
+
+PLAIN_TENSORS = (nn.Parameter, Tensor, torch._subclasses.FakeTensor)
+PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def descendants(module: nn.Module) -> Iterator[nn.Module]:
+    """`module.modules()` without the names and the memo, which take most of its time."""
+    yield module
+    for child in module._modules.values():
+        if child is not None:
+            yield from descendants(child)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A twin with the same children."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
+    return twin
+
+
+def without_hooks(module: nn.Module) -> nn.Module:
+    """A twin with the same children, that runs its class's forward and nothing else."""
+    twin = shallow_copy(module)
+    twin.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
+    for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_sd_npu"):
+        twin.__dict__.pop(name, None)
+    return twin
+
+
+def _forward_with_weights(module: nn.Module, bare: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with weights_loaded([module]):
+        return type(bare).forward(bare, *args, **kwargs)
+
+
+def hookless_twin(module: nn.Module) -> nn.Module:
+    """A twin of the whole tree that can be run again and again unnoticed: in eval mode, with no patch or user's hook.
+
+    Offloaded layers inside still fetch their weights. The module's own must be there, as they are beneath its hooks.
+    """
+    twin = without_hooks(module)
+    twin.training = False
+    if "base_layer" in module._modules and compute_dtype(module.get_submodule("base_layer")):
+        twin.__dict__["cast_input_dtype_enabled"] = False  # or PEFT would cast the input to the storage dtype
+    for name, child in module._modules.items():
+        if child is not None:
+            bare = twin._modules[name] = hookless_twin(child)
+            if weight_hooks(child):
+                twin._modules[name] = hooked = copy.copy(bare)
+                hooked.__dict__["forward"] = partial(_forward_with_weights, child, bare)
+    return twin
+
+
+def holds_objects(tree: Any) -> bool:
+    """Whether it has more than tensors and plain values: a key-value cache, say, which a call may write to."""
+    return not all(isinstance(leaf, (Tensor, *PLAIN_VALUES)) for leaf in tree_leaves(tree))
+
+
+def is_repeatable(module: nn.Module, arguments: Any) -> bool:
+    """Whether the module's hookless twin can take this call without anyone noticing."""
+    processors = (getattr(x, "processor", None) for x in descendants(module))
+    is_stock = all(x is None or type(x).__module__.startswith("diffusers.") for x in processors)
+    return is_stock and not holds_objects(arguments)

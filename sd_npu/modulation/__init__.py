@@ -1,1 +1,0 @@
-"""Keeps the projections of the timestep off the device."""

@@ -1,0 +1,177 @@
+"""What ran, what was left stock, and why."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .devices.choice import dtype_name
+from .executors.denoiser import DenoiserPatch
+from .executors.discovery import components_of, named_modules
+from .executors.graph_lookup import graphs_of, sessions_of
+from .executors.patch import Outcome, patch_of
+from .executors.spatial import VaePatch, describe_layers
+from .executors.text_layers import describe_text_encoder
+from .executors.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
+from .verify.ladder import Ladder
+
+FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
+_NAMES_SHOWN = 3
+_INT8 = "{layers} layers take {bytes} in place of {original_bytes}; {kept_bytes} of originals are on the host"
+_MODULATION = "{layers} layers, {host_bytes}, stay on the host; passes over them so far: {passes}"
+
+
+@dataclass(frozen=True)
+class BlockGroup:
+    """Blocks that run alike. The fields that only a call can settle are None before the first one."""
+
+    kind: str
+    count: int
+    device: str | None = None
+    dtype: str | None = None
+    kernels: str | None = None
+    graph: str | None = None
+    gelu: str | None = None
+    checked: bool = False
+
+    def __str__(self) -> str:
+        if self.device is None:
+            return f"{self.count} x {self.kind}: not run yet"
+        graph = "uncompiled" if self.graph == "none" else f"compiled by {self.graph}"
+        checked = "checked" if self.checked else "not checked"
+        return f"{self.count} x {self.kind}: {self.device}, {self.dtype}, {self.kernels} kernels, {graph}, {checked}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """A snapshot of the most recent forward. Print it, or call `to_dict()`."""
+
+    target: str
+    accelerated: bool = False
+    families: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    blocks: list[BlockGroup] = field(default_factory=list)
+    fusions: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FUSIONS, 0))
+    compiles: int = 0
+    left_stock: list[dict[str, str]] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    components: dict[str, str] = field(default_factory=dict)
+    cache: dict[str, int] | None = None  # the steps of the most recent request: "computed" and "skipped"
+    quantize: dict[str, int] | None = None  # "layers", "bytes", "original_bytes", and "kept_bytes" on the host
+    modulation: dict[str, int] | None = None  # "layers", their "host_bytes", and the "passes" over them so far
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as values that `json.dumps` takes."""
+        return {"format_version": 1, **asdict(self)}
+
+    def __str__(self) -> str:
+        if not self.accelerated:
+            return f"sd_npu: {self.target} is not accelerated"
+        by_reason = defaultdict(list)
+        for entry in self.left_stock:
+            by_reason[entry["reason"]].append(entry["module"])
+        sections = {
+            "options": [", ".join(f"{name}={value!r}" for name, value in self.options.items())],
+            "blocks": [str(group) for group in self.blocks],
+            "fused": [", ".join(f"{count} {name}" for name, count in self.fusions.items()) + " in each forward"],
+            "components": [f"{name}: {how}" for name, how in self.components.items()],
+            "cache": ["{computed} steps computed, {skipped} skipped".format(**self.cache)] if self.cache else [],
+            "int8": [_INT8.format(**_in_megabytes(self.quantize))] if self.quantize else [],
+            "modulation": [_MODULATION.format(**_in_megabytes(self.modulation))] if self.modulation else [],
+            "compiles": [str(self.compiles)],
+            "left stock": [f"{_abridged(names)}: {reason}" for reason, names in by_reason.items()],
+            "fallbacks": self.fallbacks,
+            "notes": self.notes,
+        }
+        lines = [f"sd_npu: {self.target} ({', '.join(self.families)})"]
+        for title, entries in sections.items():
+            lines += [f"  {'' if index else title:<11}{entry}" for index, entry in enumerate(entries)]
+        return "\n".join(lines)
+
+
+def _in_megabytes(figures: dict[str, int]) -> dict[str, Any]:
+    return {name: f"{x / 1e6:,.1f} MB" if name.endswith("bytes") else x for name, x in figures.items()}
+
+
+def _abridged(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _description(ladders: Sequence[Ladder]) -> tuple[Any, ...]:
+    """The fields of a BlockGroup after its kind and count. A block has a ladder for each of its graphs."""
+    if not ladders:
+        return ()
+    first = min(ladders, key=lambda ladder: (ladder.setup.device.type == "cpu", ladder.setup.dtype.itemsize))
+    runner = first.graph.name if all(ladder.graph for ladder in ladders) else "none"
+    dtype, gelu = dtype_name(first.setup.dtype), "fast" if first.fast_gelu else "exact"
+    return str(first.setup.device), dtype, first.kernels.name, runner, gelu, all(ladder.checked for ladder in ladders)
+
+
+def _describe_components(components: dict[str, nn.Module]) -> dict[str, str]:
+    """A line for each half of a VAE, each UNet and each text encoder."""
+    lines: dict[str, str] = {}
+    for name, component in components.items():
+        own = {name: line} if (line := describe_text_encoder(component)) else {}
+        for path, module in component.named_modules(prefix=name):
+            patch = patch_of(module)
+            is_unet = type(patch) is DenoiserPatch and patch.spec.is_convolutional
+            if patch is not None and (is_unet or isinstance(patch, VaePatch)):
+                own[path] = describe_layers(module, patch)
+        lines |= own or ({name: "stock"} if name.startswith(("vae", "text_encoder")) else {})
+    return lines
+
+
+def build_report(target: Any) -> Report:
+    target_name = getattr(target, "__name__", type(getattr(target, "_orig_mod", target)).__name__)
+    names = {module: name or type(module).__name__ for name, module in named_modules(target)}
+    patches = {module: patch for module in names if (patch := patch_of(module)) is not None}
+    own_sessions = [*(patch.session for patch in patches.values()), *sessions_of(target, names)]
+    blocks = {module: outcome for module, patch in patches.items() if (outcome := patch.outcome(module))}
+    graphs = graphs_of(target, names, own_sessions)
+    sessions = list(dict.fromkeys([*own_sessions, *(graph.session for graph in graphs)]))
+    if not sessions:
+        return Report(target_name)
+
+    outcomes = [(names[module], outcome) for module, outcome in blocks.items()]
+    for graph in graphs.elements():
+        ladder = graph.ladder
+        outcomes.append((ladder.label, Outcome(ladder.left_stock, ladder.label, graph.fusions, ladders=[ladder])))
+    fused = [outcome for _, outcome in outcomes if not outcome.left_stock]
+    ran = [ladder for outcome in fused for ladder in outcome.ladders]
+    features = [feature for session in sessions for feature in session.features_on]
+
+    stock = [(name, outcome.left_stock) for name, outcome in outcomes if outcome.left_stock]
+    parts = [part for outcome in fused for part in outcome.called]
+    parts += [part for session in sessions for part in session.left_stock.items()]
+    parts += [part for feature in features for part in feature.left_stock().items()]
+    stock += [(names[part], why) for part, why in parts if part in names]  # a LoRA may have been unloaded since
+
+    notes = [note for session in sessions for note in session.log.notes]
+    if any(ladder.fast_gelu for ladder in ran) or any(session.options.gelu == "fast" for session in sessions):
+        notes.append("GELU is fast_gelu, x * sigmoid(1.702 x): an approximation. gelu='exact' keeps the model's own")
+    notes += [note for feature in features for note in feature.notes(list(names), ran)]
+    notes += sorted({why for ladder in ran for why in ladder.kernels.declined})
+
+    main = [x for x in patches.values() if isinstance(x, (TracedPatch, DenoiserPatch))] or patches.values()
+    families = {BY_PATTERNS if patch.family == BY_DECORATOR else patch.family for patch in main}
+    by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
+    groups = Counter((outcome.kind, _description(outcome.ladders)) for outcome in fused)
+    traced_compiles = sum(len(found) for session in sessions for found in session.fused_graphs.values())
+    return Report(
+        target=target_name,
+        accelerated=True,
+        families=sorted(families | ({BY_PATTERNS} if graphs or not families else set())),
+        options={name: x for name, x in sessions[0].options.to_dict().items() if name != "compile" or by_accelerate},
+        blocks=[BlockGroup(kind, count, *description) for (kind, description), count in groups.items()],
+        fusions={name: sum(outcome.fusions[name] for outcome in fused) for name in FUSIONS},
+        components=_describe_components(components_of(target)),
+        compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
+        left_stock=[{"module": name, "reason": why} for name, why in dict.fromkeys(stock)],
+        fallbacks=[message for owner in (*sessions, *features) for message in owner.log.fallbacks],  # type: ignore[attr-defined]
+        notes=list(dict.fromkeys(notes)),
+        **{name: figures for feature in reversed(features) for name, figures in feature.figures(list(names)).items()},
+    )

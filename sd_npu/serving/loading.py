@@ -1,0 +1,67 @@
+"""Picks the device and the dtype, and loads a pipeline onto it."""
+
+import os
+from typing import Any
+
+import diffusers
+import torch
+
+from ..api import accelerate
+from ..devices import ascend
+from ..devices.choice import pick_device, pick_dtype
+from ..errors import OptionError, UnsupportedError
+from ..options import DTYPE_NAMES, Options
+from .hubs import fetch_lora
+from .lora import check_lora, load_lora
+from .schedulers import SchedulerChoice, choose_scheduler
+from .source import ModelSource
+
+
+def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torch.device, torch.dtype]:
+    device = pick_device(device_name)
+    if device.type != "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        cards, needed = torch.get_device_module(device).device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if cards < needed:
+            raise UnsupportedError(f"{needed} ranks need {needed} cards on this host, which has {cards}")
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", "0")))
+    dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, DTYPE_NAMES.get(dtype_name, dtype_name))
+    if device.type == "npu" or options.asks_for_ascend:
+        ascend.require_dtype(ascend.current_chip(), dtype)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    return device, dtype
+
+
+def ready_pipeline(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    lora: str | None,
+    lora_scale: float,
+    offload: bool,
+    before_moving: Options | None = None,
+    scheduler: SchedulerChoice | None = None,
+    tile_vae: bool = False,
+) -> Any:
+    """Loads the pipeline onto the device. With `before_moving` it is accelerated first: it may fit only so."""
+    solver = scheduler and choose_scheduler(source, scheduler)
+    if tile_vae and not source.vae_config:
+        raise OptionError(f"this {source.pipeline.__name__} has no VAE, so it takes no --tile-vae")
+    if lora and not hasattr(source.pipeline, "load_lora_weights"):
+        raise OptionError(f"{source.pipeline.__name__} takes no --lora")
+    if lora:
+        check_lora(lora := fetch_lora(lora, source.hub))
+    pipe = source.load(dtype)
+    if solver:
+        pipe.scheduler = getattr(diffusers, solver[0]).from_config(pipe.scheduler.config, **solver[1])
+    if tile_vae:
+        pipe.vae.enable_tiling()
+    if lora:
+        load_lora(pipe, lora, lora_scale)
+    if before_moving is not None:
+        accelerate(pipe, **vars(before_moving))
+    if offload:
+        pipe.enable_model_cpu_offload(device=device)
+    else:
+        pipe.to(device)
+    return pipe

@@ -1,0 +1,47 @@
+"""For comparing settings on one pipeline, while it keeps what it has compiled and checked."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from .blocks.host_linear import HostLinear
+from .executors.discovery import denoisers_of, named_modules
+from .executors.patch import patch_of, set_patch
+from .executors.session import Session
+from .features.cache.feature import StepCache
+from .features.layers import Form, convert
+from .features.quantize.layer import QuantizedLinear
+from .options.cache import Cache, CacheChoice
+
+
+def _sessions(pipe: Any) -> set[Session]:
+    return {patch.session for model in denoisers_of(pipe) if (patch := patch_of(model))}
+
+
+def switch_cache(pipe: Any, choice: CacheChoice | Cache | None) -> None:
+    """Gives the pipeline another cache. What the earlier one has reported goes with it."""
+    for session in _sessions(pipe):
+        session.options = replace(session.options, cache=choice)
+        session.features = [StepCache(session) if isinstance(x, StepCache) else x for x in session.features]
+
+
+def step_caches(pipe: Any) -> list[StepCache]:
+    return [x for session in _sessions(pipe) for x in session.features_on if isinstance(x, StepCache)]
+
+
+@contextmanager
+def temporarily_stock(pipe: Any) -> Iterator[None]:
+    """Takes the patches and the quantised layers off, and puts them back. The weights must not change in between."""
+    with ExitStack() as undo:
+        for _, module in list(named_modules(pipe)):
+            if patch := patch_of(module):
+                undo.callback(set_patch, module, patch)
+                set_patch(module, None)
+            if isinstance(module, HostLinear):
+                form = Form.of(module)
+                if isinstance(module, QuantizedLinear):  # sooner than encoding again
+                    form.settings["encoded"] = {name: x.cpu() for name, x in module.encoded().items()}
+                undo.callback(convert, module, form)
+                convert(module, Form())
+        yield
