@@ -120,6 +120,7 @@ def bench(
 
         where, precision = loading.placement(device, dtype, options)
         source = None if name is None else ModelSource.inspect(name, hub)
+        precision = source.runnable_dtype(precision, dtype) if source else precision
         family = family or "flux"
         pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
         frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None

@@ -73,6 +73,7 @@ def demo(
 
         where, precision = loading.placement(device, dtype, Options())
         source = ModelSource.inspect(name, hub, with_picture=image)
+        precision = source.runnable_dtype(precision, dtype)
         form = Form(source, where, precision, max_size)
         lora = lora and fetch_lora(lora, hub)  # the code that visitors are shown names the folder
         pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, None, scheduler, tile_vae)

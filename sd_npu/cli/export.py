@@ -74,6 +74,7 @@ def export(
             options = Options(graph="ge" if format == "air" else "auto", kernels=kernels)
             where, precision = loading.placement(device, dtype, options)
             source = ModelSource.inspect(name, hub)
+            precision = source.runnable_dtype(precision, dtype)
             for pixels in sizes:
                 require_multiple(pixels, source.pixels_per_token)
             if frames is not None:

@@ -95,6 +95,7 @@ def generate(
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, with_picture=picture is not None)
+        precision = source.runnable_dtype(precision, dtype)
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
         sheet = output.with_stem(f"{output.stem}.compare")

@@ -75,6 +75,7 @@ def tune(
 
         where, precision = loading.placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, with_picture=picture is not None)
+        precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(
             source, pixels, picture, prompt=lines[0], strength=strength, num_frames=frames, **settings

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.cpu import has_vnni
+from ..devices import cpu
 from ..errors import OptionError
 from .registry import KernelTable, operator
 
@@ -19,7 +19,7 @@ GeluForm = Literal["none", "tanh", "fast"]
 RopeMode = Literal["interleaved", "half"]
 FAST_GELU_SLOPE = 1.702
 # Elsewhere torch has no int8 product, or a plain loop that float32 beats many times over.
-_MULTIPLIES_INT8 = ("cuda", "meta", *(["cpu"] if has_vnni() else []))
+_MULTIPLIES_INT8 = ("cuda", "meta", *(["cpu"] if cpu.has_vnni() else []))
 NO_KEYS = -1e30  # the log-sum-exp of a query that has none; two infinities would give NaN
 
 
@@ -78,7 +78,7 @@ class Kernels(KernelTable):
         super().__post_init__()
         self.prefers_fast_gelu = "npu_fast_gelu" in self.vendor_operators
         # The largest int8 activation. Without VNNI, the sums of our CPU kernel would saturate above 7 bits.
-        self.activation_levels = 63 if any(x.name == "cpu int8" for x in self.available) and not has_vnni() else 127
+        self.activation_levels = 63 if any(x.name == "cpu int8" for x in self.available) and not cpu.has_vnni() else 127
 
     @operator
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:

@@ -150,6 +150,15 @@ class ModelSource:
         tokens = frames * area // self.pixels_per_token**2
         return best_layout(Workload.of(self.config, tokens, 1 + guides), ranks)
 
+    def runnable_dtype(self, dtype: torch.dtype, flag: str) -> torch.dtype:
+        """`dtype`, which --dtype `flag` stands for. Early pipelines hand it to NumPy, which has no bfloat16."""
+        names = inspect.unwrap(self.pipeline.__call__).__code__.co_names
+        if dtype != torch.bfloat16 or "numpy" not in names or "float" in names:
+            return dtype
+        if flag != "auto":
+            raise OptionError(f"{self.pipeline.__name__} cannot return a picture in bfloat16: use --dtype fp32 or fp16")
+        return torch.float32
+
     def dtypes(self, dtype: torch.dtype) -> Any:
         wants_float32 = self.vae_config.get("_class_name") == "AutoencoderKLWan"  # as its authors advise
         return {"default": dtype, "vae": torch.float32} if wants_float32 else dtype
