@@ -12,8 +12,7 @@ import torch
 import typer
 
 import sd_npu
-from sd_npu.devices.choice import device_name, pick_device
-from sd_npu.diagnostics.meters import seconds_of
+from sd_npu.devices.choice import device_name, pick_device, seconds_of
 from sd_npu.interop.copies import hookless_twin
 from sd_npu.models import workloads
 

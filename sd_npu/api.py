@@ -20,6 +20,7 @@ from .executors.patch import patch_of, set_patch
 from .executors.session import Session, refuse_unavailable
 from .executors.traced import BY_DECORATOR
 from .features.cache.feature import StepCache
+from .features.layers import tell_of_host_weights
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks
 from .features.quantize import originals
@@ -59,14 +60,17 @@ def _patching(modules: Iterable[nn.Module], found: Found) -> list[Change]:
     return [Change(partial(set_patch, x, found.patches.get(x)), partial(set_patch, x, patch_of(x))) for x in changing]
 
 
-def _apply(changes: list[Change], modules: list[nn.Module]) -> None:
+def _apply(changes: list[Change], found: Found) -> None:
     """Makes all the changes, or on any error or interrupt none."""
+    tell = partial(tell_of_host_weights, [*found.models, *found.blocks])
     with ExitStack() as undo:
+        undo.callback(tell)
         for change in changes:
             undo.callback(change.undo)
             change.apply()
+        tell()
         undo.pop_all()
-    for weight in (weight for module in modules for weight in module.parameters(recurse=False)):
+    for weight in (weight for module in found.modules for weight in module.parameters(recurse=False)):
         last_graph_of.pop(weight, None)
 
 
@@ -115,7 +119,7 @@ def accelerate(
     _refuse_what_cannot_run(found, options)
     # What the user has compiled with the decorator stays so, unless it is a block of ours.
     ours = [x for x in found.modules if x in found.patches or getattr(patch_of(x), "family", None) != BY_DECORATOR]
-    _apply(changes + _patching(ours, found), found.modules)
+    _apply(changes + _patching(ours, found), found)
     return target
 
 
@@ -123,7 +127,7 @@ def restore(target: Target) -> Target:
     """Undoes `accelerate`, or `compile` on a module: bit-identical to stock again. Hooks, LoRAs and offloading stay."""
     found = Found.within(target)
     changes = [change for feature in Session(Options(), FEATURES).features for change in feature.plan(found)]
-    _apply(changes + _patching(found.modules, found), found.modules)
+    _apply(changes + _patching(found.modules, found), found)
     return target
 
 

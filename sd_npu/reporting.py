@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from . import ops
 from .devices.choice import dtype_name
 from .executors.denoiser import DenoiserPatch
 from .executors.discovery import components_of, named_modules
@@ -15,6 +16,7 @@ from .executors.patch import Outcome, patch_of
 from .executors.spatial import VaePatch, describe_layers
 from .executors.text_layers import describe_text_encoder
 from .executors.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
+from .ops import functional
 from .verify.ladder import Ladder
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
@@ -106,7 +108,7 @@ def _description(ladders: Sequence[Ladder]) -> tuple[Any, ...]:
     if not ladders:
         return ()
     first = min(ladders, key=lambda ladder: (ladder.setup.device.type == "cpu", ladder.setup.dtype.itemsize))
-    runner = first.graph.name if all(ladder.graph for ladder in ladders) else "none"
+    runner = first.last_runner if all(x.graph and x.last_runner != "none" for x in ladders) else "none"
     dtype, gelu = dtype_name(first.setup.dtype), "fast" if first.fast_gelu else "exact"
     return str(first.setup.device), dtype, first.kernels.name, runner, gelu, all(ladder.checked for ladder in ladders)
 
@@ -126,6 +128,8 @@ def _describe_components(components: dict[str, nn.Module]) -> dict[str, str]:
 
 
 def build_report(target: Any) -> Report:
+    if target is ops:
+        return Report(ops.__name__, accelerated=True, families=["operators"], notes=functional.notes())
     target_name = getattr(target, "__name__", type(getattr(target, "_orig_mod", target)).__name__)
     names = {module: name or type(module).__name__ for name, module in named_modules(target)}
     patches = {module: patch for module in names if (patch := patch_of(module)) is not None}
@@ -147,7 +151,7 @@ def build_report(target: Any) -> Report:
     stock = [(name, outcome.left_stock) for name, outcome in outcomes if outcome.left_stock]
     parts = [part for outcome in fused for part in outcome.called]
     parts += [part for session in sessions for part in session.left_stock.items()]
-    parts += [part for feature in features for part in feature.left_stock().items()]
+    parts += [part for feature in features for part in feature.left_stock(list(names)).items()]
     stock += [(names[part], why) for part, why in parts if part in names]  # a LoRA may have been unloaded since
 
     notes = [note for session in sessions for note in session.log.notes]
@@ -160,7 +164,7 @@ def build_report(target: Any) -> Report:
     families = {BY_PATTERNS if patch.family == BY_DECORATOR else patch.family for patch in main}
     by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
     groups = Counter((outcome.kind, _description(outcome.ladders)) for outcome in fused)
-    traced_compiles = sum(len(found) for session in sessions for found in session.fused_graphs.values())
+    traced_compiles = sum(x.compiles for session in sessions for found in session.fused_graphs.values() for x in found)
     return Report(
         target=target_name,
         accelerated=True,

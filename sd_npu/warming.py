@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .compiler.static import warming
 from .errors import OptionError
 from .reporting import Report, build_report
 from .sizes import Size, to_sizes
@@ -44,6 +45,7 @@ def warm_up(pipe: Any, sizes: Iterable[Size] | Size, **request: Any) -> Report:
     requests = [request_for(pipe, size, request) for size in to_sizes(sizes)]
     if not build_report(pipe).accelerated:
         raise OptionError(f"{type(pipe).__name__} is not accelerated: call sd_npu.accelerate first")
-    for arguments in requests:
-        pipe(**arguments)
+    with warming():
+        for arguments in requests:
+            pipe(**arguments)
     return build_report(pipe)

@@ -13,6 +13,7 @@ import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from torch._inductor import config as inductor_config
 
+from sd_npu.compiler.runners import torch_obstacle
 from sd_npu.devices.choice import pick_device
 from tests import models
 
@@ -29,6 +30,7 @@ def pytest_configure(config):
     models.DEVICE = pick_device(config.getoption("--device"))
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which an NPU does not use")
     config.addinivalue_line("markers", "codegen: is about the kernels that Inductor generates")
+    config.addinivalue_line("markers", "graphs: needs a torch on which we compile")
     config.addinivalue_line("markers", "slow: costs too much for CI, and is run by --full")
     config.addinivalue_line("markers", "cpu_only: is about the CPU, or stands it in for a chip")
 
@@ -55,6 +57,8 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with --full")
     if item.get_closest_marker("inductor") and models.DEVICE.type == "npu":
         pytest.skip("Inductor is not used on an NPU")
+    if torch_obstacle() and any(map(item.get_closest_marker, ("inductor", "codegen", "graphs"))):
+        pytest.skip(torch_obstacle())
     if item.get_closest_marker("cpu_only") and models.DEVICE.type != "cpu":
         pytest.skip("runs with --device cpu")
 
@@ -83,7 +87,7 @@ def _quick_inductor(request):
 @pytest.fixture
 def no_inductor(request, monkeypatch):
     """For a test that is not about Inductor: Dynamo's graphs run as they are, unless --full is given."""
-    if not request.config.getoption("--full"):
+    if not request.config.getoption("--full") and not torch_obstacle():
         monkeypatch.setattr("sd_npu.compiler.inductor.lower", lambda graph, _: graph.forward)
 
 

@@ -63,6 +63,7 @@ def test_a_bad_option_is_named_and_the_earlier_ones_stay(options, cause):
 
 
 @pytest.mark.parametrize("options", [{"kernels": "ascend"}, {"graph": "ge"}, {"graph": "aclgraph"}], ids=str)
+@pytest.mark.graphs
 def test_ascend_without_torch_npu_is_refused(monkeypatch, options):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     model = make_model("flux")
@@ -101,9 +102,11 @@ def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     tensors = [x.tolist() for x in (torch.get_rng_state(), models.run(other))]
     return dict(os.environ), configs, handlers, torch.get_num_threads(), tensors
-model, other = models.make_model("flux").bfloat16(), models.make_model("flux")
+model, other = models.make_model("flux", num_layers=0).bfloat16(), models.make_model("flux")
+torch.compile(lambda x: x + 1, disable=torch.__version__ < "2.9")(torch.ones(3))  # a first compile changes things
 before = state()
-models.run(sd_npu.accelerate(sd_npu.accelerate(model), compile=False))
+models.run(sd_npu.accelerate(model))
+assert sd_npu.report(model).compiles or torch.__version__ < "2.9"
 assert state() == before
 assert not sd_npu.report(other).accelerated
 """

@@ -153,10 +153,8 @@ class FusedBlock(ABC):
                 lambda: kernels.prepare_mask(self.joint_mask(given_mask, *streams), like, tokens, tokens),
             )
         embedding, rows = self.conditioning(arguments)
-        activated = (
-            forward.once("silu", (embedding,), lambda: F.silu(embedding)) if self.activates_embedding else embedding
-        )
-        ctx = BlockContext(
-            kernels, fast_gelu, embedding, activated, rows, rope, mask, attention_kwargs, attention, position
-        )
+        silu = None
+        if self.activates_embedding and (graph is not None or not forward.meets_other_code):
+            silu = forward.once("silu", (embedding,), lambda: F.silu(embedding))
+        ctx = BlockContext(kernels, fast_gelu, embedding, silu, rows, rope, mask, attention_kwargs, attention, position)
         return self.leave((graph or run_block)(self, ctx, streams), arguments)

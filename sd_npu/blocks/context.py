@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.reference import GeluForm, Kernels, Mask, RopeTables
@@ -17,7 +18,7 @@ class BlockContext:
     kernels: Kernels
     fast_gelu: bool
     embedding: Tensor  # of the timestep
-    activated: Tensor  # its SiLU, which most modulations start from
+    shared_silu: Tensor | None  # of the embedding; None where other code inside the block may edit that
     rows: Tensor | None  # (batch, tokens): the row of the embedding that each token takes, where they differ
     rope: RopeTables | None
     mask: Mask | None
@@ -25,6 +26,11 @@ class BlockContext:
     attention: Attention
     position: Position
     _prepared: tuple[Sequence[Tensor], Any] | None = None
+
+    @property
+    def activated(self) -> Tensor:
+        """The SiLU of the embedding, which most modulations start from."""
+        return F.silu(self.embedding) if self.shared_silu is None else self.shared_silu
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, role: Role = "joint") -> Tensor:
         site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None, self.position)
@@ -47,13 +53,17 @@ class ForwardContext:
     Nothing outlives it, so new position ids can never meet old tables, even at the same shape and address.
     """
 
-    def __init__(self, call: Any = None, compiles_blocks: bool = True) -> None:
+    def __init__(self, call: Any = None, compiles_blocks: bool = True, meets_other_code: bool = False) -> None:
         self.call = call  # the model's; None for a block that is called on its own
         self.compiles_blocks = compiles_blocks
+        # Such code may edit a tensor in place, which under inference mode or through `.data` leaves no trace.
+        self.meets_other_code = meets_other_code
         self._prepared: dict[Hashable, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: Hashable, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
-        """`prepare()`, run again only if a hook has replaced one of its `sources` or edited it in place."""
+        """`prepare()`, run again only if one of its `sources` may have been replaced or edited in place."""
+        if self.meets_other_code and sources:
+            return prepare()
         versions = [] if torch.compiler.is_compiling() else [x._version for x in sources if not x.is_inference()]
         known = self._prepared.get(key)
         if known is None or known[1] != versions or not all(a is b for a, b in zip(known[0], sources, strict=True)):

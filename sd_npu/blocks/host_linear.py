@@ -2,22 +2,21 @@
 
 import copy
 import copyreg
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedError
-from ..interop.lazy import METADATA, name_of
 from . import parts
+from .weight_view import FreedWeightView, WeightView, on_host, require_shape
 
 FREED = "its original weights were freed by sd_npu.free_originals: load the model again"
-_WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
-_OF_AUTOGRAD = {"grad", "requires_grad", "requires_grad_"}
+_VALUES_WATCHED = 61
 
 
 @dataclass(eq=False)
@@ -26,63 +25,23 @@ class HostWeight:
 
     original: nn.Parameter | None
     writes: int = 0
-    encoded_revision: tuple[int, int] | None = None  # that which a quantised layer's buffers hold
+    encoded_revision: Hashable = None  # that which a quantised layer's buffers hold
+
+    def before_write(self) -> None:
+        if self.original is None:
+            raise UnsupportedError(f"this int8 layer cannot be changed, as {FREED}")
+        self.writes += 1
 
 
-def _parameter(x: Tensor, like: Tensor, device: Any = None, dtype: torch.dtype | None = None) -> nn.Parameter:
-    """A copy of `x`. One that is made during a request must not be an inference tensor ever after."""
-    with torch.inference_mode(like.is_inference()), torch.no_grad():
-        return nn.Parameter(x.to(device, dtype, copy=True), like.requires_grad)
+def _host_parameter(x: Tensor, requires_grad: bool) -> nn.Parameter:
+    with torch.inference_mode(False):
+        return values if isinstance(values := on_host(x), nn.Parameter) else nn.Parameter(values, requires_grad)
 
 
-class _WeightView(Tensor):
-    """What `layer.weight` is: it looks like the stock weight, reads as it, and passes writes on. PEFT fuses so."""
-
-    layer: "HostLinear"
-    held: Tensor | None = None  # by `.data`, which keeps its values when the layer is given others
-
-    def _is_current(self) -> bool:
-        return self.held is None or self.held is self.layer.host.original
-
-    def _read(self) -> Tensor:
-        return (self.layer.dense_weight() if self.held is None else self.held.to(self.device)).detach()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if name in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if not args or not isinstance(weight := args[0], cls):
-            return cls.__torch_dispatch__(func, types, args, kwargs)
-        layer = weight.layer
-        if name in _OF_AUTOGRAD and weight.held is None and layer.host.original is not None:
-            return func(layer.host.original, *args[1:], **kwargs)
-        if name == "data" and func.__name__ == "__set__":
-            return setattr(layer, "weight", args[1])
-        if name in ("data", "detach"):
-            data: Any = layer.weight
-            data.held = layer.host.original if weight.held is None else weight.held
-            return data
-        if name == "requires_grad_":
-            return weight
-        if name in _WRITING or (name.endswith("_") and not name.endswith("__")):
-            edited = weight._read().clone()
-            cls.__torch_dispatch__(func, types, (edited, *args[1:]), kwargs)
-            if weight._is_current():
-                layer.assign(edited)
-            else:
-                weight.held = edited
-            return weight
-        return cls.__torch_dispatch__(func, types, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls._read, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().__reduce_ex__(protocol)
+def _copy(weight: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:
+    """One that is made during a request must not be an inference tensor ever after."""
+    with torch.inference_mode(False), torch.no_grad():
+        return nn.Parameter(weight.to(device, dtype, copy=True), weight.requires_grad)
 
 
 class HostLinear(nn.Linear):
@@ -104,8 +63,10 @@ class HostLinear(nn.Linear):
         else:  # new containers, since twins of the stock layer share the old ones
             parameters = dict(layer._parameters)
             weight: Any = parameters.pop("weight")
-            on_host = weight if weight.is_cpu or weight.is_meta else _parameter(weight, weight, "cpu")
-            state = vars(layer) | {"_parameters": parameters, "host": HostWeight(on_host)}
+            state = vars(layer) | {
+                "_parameters": parameters,
+                "host": HostWeight(_host_parameter(weight, weight.requires_grad)),
+            }
             placement = weight.detach().new_empty(0)
         return state | {"_buffers": {"placement": placement}, "_non_persistent_buffers_set": {"placement"}}
 
@@ -125,7 +86,7 @@ class HostLinear(nn.Linear):
         """The `__dict__` of the stock layer."""
         weight = self.original()
         if weight.device != self.placement.device and not weight.is_meta and not stays_on_host:
-            weight = _parameter(weight, weight, self.placement.device)
+            weight = _copy(weight, self.placement.device, weight.dtype)
         parameters = {"weight": weight} | self._parameters
         return self.stock_attributes() | {
             "_parameters": parameters,
@@ -142,34 +103,48 @@ class HostLinear(nn.Linear):
         return self.original().to(self.placement.device)
 
     @property
-    def revision(self) -> tuple[int, int]:
-        """A value that changes with the weight, also when that is edited through `state_dict()`."""
+    def revision(self) -> Hashable:
+        """A value that changes with the weight. Nothing counts an edit through `.data`, so it holds some values."""
         original = self.host.original
-        return self.host.writes, 0 if original is None or original.is_inference() else original._version
+        if original is None or type(original) not in (nn.Parameter, Tensor) or original.is_meta:
+            return self.host.writes
+        count, address, size = original.numel(), original.data_ptr(), original.itemsize
+        if not original.is_contiguous():
+            return self.host.writes, original._version, address
+        memory = memoryview((ctypes.c_char * (count * size)).from_address(address)).cast("B")
+        return (
+            self.host.writes,
+            original._version,
+            address,
+            memory[size - 2 :: size * (count // _VALUES_WATCHED | 1)].tobytes(),
+        )
 
-    def assign(self, weight: Tensor, in_place: bool = True) -> None:
-        original = self.original()
-        if weight.shape != original.shape:
-            raise UnsupportedError("a layer whose weight is off the device cannot change shape: call sd_npu.restore")
-        if in_place:
-            with torch.inference_mode(original.is_inference()), torch.no_grad():
-                original.copy_(weight)
-        else:
-            self.host.original = _parameter(weight, original, original.device, original.dtype)
-        self.host.writes += 1
+    def replace_weight(self, weight: Tensor) -> None:
+        """Takes `weight` as its own, with its dtype and device. The earlier one keeps its values."""
+        require_shape(weight, original := self.original())
+        self.host.before_write()
+        is_plain = weight.requires_grad and type(weight) is Tensor  # `functional_call`'s, which wants its gradient
+        self.host.original = on_host(weight) if is_plain else _host_parameter(weight, original.requires_grad)  # type: ignore[assignment]
+        if (weight.device, weight.dtype) != (self.placement.device, self.placement.dtype):
+            self.placement = torch.empty(0, dtype=weight.dtype, device=weight.device)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape, like = (self.out_features, self.in_features), self.placement
-        weight = Tensor._make_wrapper_subclass(_WeightView, shape, dtype=like.dtype, device=like.device)
-        weight.layer = self
-        return weight
+        host = self.host
+        if host.original is None:
+            shape = self.out_features, self.in_features
+            return FreedWeightView.of_decoded(shape, self.placement, self.dense_weight, host.before_write)
+        return WeightView.of(host.original, self.placement, host.before_write)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif not (isinstance(value, _WeightView) and value.layer is self and value._is_current()):
-            self.assign(value, in_place=False)
+        elif not (
+            isinstance(value, WeightView)
+            and value.source is self.host.original
+            and value.device == self.placement.device
+        ):
+            self.replace_weight(value)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.dense_weight(), self.bias)
@@ -180,11 +155,16 @@ class HostLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
+        original, like = self.host.original, self.placement
+        if original is None:
+            return self
         # Layerwise casting would round it to float8 and back on every call, and it is off the device already.
-        original, dtype = self.host.original, self.placement.dtype
-        if original is not None and original.dtype != dtype and dtype.itemsize > 1:
-            self.host.original = _parameter(original, original, dtype=dtype)
-            self.host.writes += 1
+        dtype = like.dtype if like.itemsize > 1 else original.dtype
+        if "to_empty" in getattr(fn, "__qualname__", ""):  # new memory, which a state dict will fill
+            empty = torch.empty(original.shape, dtype=dtype, device="meta" if like.is_meta else "cpu")
+            self.host.original, self.host.writes = _host_parameter(empty, original.requires_grad), self.host.writes + 1
+        elif original.dtype != dtype:
+            original.data, self.host.writes = _copy(original, original.device, dtype).data, self.host.writes + 1
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -193,12 +173,19 @@ class HostLinear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: list[str]
     ) -> None:
-        if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
-            self.assign(weight)
-        elif strict:
-            missing.append(f"{prefix}weight")
+        key, shape, errors = f"{prefix}weight", (self.out_features, self.in_features), rest[-1]
+        if (weight := state_dict.pop(key, None)) is None:
+            missing.extend([key] if strict else [])
+        elif weight.shape != shape:
+            errors.append(f"size mismatch for {key}: the checkpoint has {tuple(weight.shape)}, and the model {shape}")
+        elif metadata.get("assign_to_params_buffers"):
+            self.replace_weight(weight)
+        else:
+            self.host.before_write()
+            with torch.no_grad():
+                self.original().copy_(weight)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HostLinear":

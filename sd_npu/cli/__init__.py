@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 import time
 import warnings
@@ -18,12 +19,13 @@ from .demo import demo
 from .doctor import doctor
 from .export import export
 from .generate import generate
+from .strict import StrictCommand
 from .terminal import warn
 from .tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, demo, bench, tune, export, doctor, audit):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -58,6 +60,8 @@ def main() -> None:
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt that the terminal cannot show must not lose the result
         sys.stdout.reconfigure(errors="backslashreplace")
+    # So that a command which is stopped tidies up, as after Ctrl-C.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status = app(prog_name="sd-npu", standalone_mode=False)
     except typer.Abort:
@@ -69,4 +73,6 @@ def main() -> None:
             time.sleep(5)  # if the first rank fails too, the launcher ends this one before it repeats the message
         typer.echo(f"error: {_explain(error)}", err=True)
         status = getattr(error, "exit_code", 1)
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
     sys.exit(status or 0)

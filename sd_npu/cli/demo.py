@@ -1,12 +1,12 @@
 """`sd-npu demo`: stock and accelerated, side by side in a browser."""
 
 import ipaddress
-import math
 import os
 import signal
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -14,7 +14,7 @@ import typer
 
 from ..errors import OptionError, UnsupportedError
 from ..options import Options
-from ..serving.hubs import fetch_lora, local_or_hub, model_or_toy
+from ..serving.hubs import fetch_lora, model_or_toy
 from ..sizes import MAX_SIDE
 from . import flags
 from .terminal import progress_bars, quieten_libraries, warn
@@ -42,8 +42,9 @@ def demo(
     scheduler: flags.Scheduler = None,
     offload: flags.Offload = False,
     tile_vae: flags.TileVae = False,
-    lora: flags.Lora = None,
-    lora_scale: flags.LoraScale = 1.0,
+    lora: flags.Loras = None,
+    lora_scale: flags.LoraScale = None,
+    lora_expert: flags.LoraExpert = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
 ) -> None:
@@ -51,12 +52,10 @@ def demo(
     user, _, password = (auth or "").partition(":")
     if auth is not None and not (user and password):
         raise OptionError("--auth takes USER:PASSWORD")
-    if not math.isfinite(lora_scale):
-        raise OptionError("--lora-scale must be a finite number")
     if not find_spec("gradio"):
         raise UnsupportedError("the demo needs the extra of that name, or: pip install 'gradio>=6.34,<7'")
     name = model_or_toy(model)
-    lora = lora and local_or_hub(lora, "LoRA")
+    loras = flags.to_loras(lora, lora_scale, lora_expert)
     if not _listens_on_loopback(host, port) and auth is None:
         warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
 
@@ -75,12 +74,13 @@ def demo(
         source = ModelSource.inspect(name, hub, with_picture=image)
         precision = source.runnable_dtype(precision, dtype)
         form = Form(source, where, precision, max_size)
-        lora = lora and fetch_lora(lora, hub)  # the code that visitors are shown names the folder
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, None, scheduler, tile_vae)
+        # The code that visitors are shown names the folder.
+        loras = [replace(x, name=fetch_lora(x.name, hub)) for x in loras]
+        pipe = loading.ready_pipeline(source, where, precision, loras, offload, None, scheduler, tile_vae)
         bars.advance(task)
     studio, loaded = (
         Studio(pipe, where, max_queue),
-        Loaded(where, precision, lora, lora_scale, offload, tile_vae, scheduler),
+        Loaded(where, precision, loras, offload, tile_vae, scheduler),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

@@ -8,6 +8,7 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE
 from ..errors import OptionError
+from ..exporting.folders import is_unfinished
 from ..options import Options
 from ..serving.hubs import model_or_toy
 from ..sizes import require_frames, require_multiple, to_sizes
@@ -48,7 +49,7 @@ def export(
     folder = folder.expanduser()
     if check:
         return _describe(folder)
-    if os.path.lexists(folder) or not folder.absolute().parent.is_dir():
+    if (os.path.lexists(folder) and not is_unfinished(folder)) or not folder.absolute().parent.is_dir():
         raise OptionError(f"cannot make the folder {folder}: it exists already, or its parent does not")
     is_callable = model is not None and flags.names_a_callable(model)
     if model is not None and is_callable == bool(size):
@@ -71,7 +72,7 @@ def export(
             target, args, kwargs = load_example(name)
             example = {"args": args, "kwargs": kwargs}
         else:
-            options = Options(graph="ge" if format == "air" else "auto", kernels=kernels)
+            options = Options(graph="ge" if format == "air" else "inductor", kernels=kernels)
             where, precision = loading.placement(device, dtype, options)
             source = ModelSource.inspect(name, hub)
             precision = source.runnable_dtype(precision, dtype)

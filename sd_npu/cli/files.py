@@ -6,22 +6,27 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from ..errors import Error, OptionError
 
 _PROBE_BYTES = 64 << 10
+# Among all encodings, a short Chinese text passes for Korean.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 
 
-def read_lines(path: Path) -> list[str]:
-    """Those that are not blank, in whatever encoding the file was saved."""
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    """Those that are not blank."""
     try:
-        text = charset_normalizer.from_path(path.expanduser()).best()
+        content = path.expanduser().read_bytes()
+        text = content.decode(encoding) if encoding else from_bytes(content, cp_isolation=_ENCODINGS).best()
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from error
+    except (LookupError, UnicodeError) as error:
+        raise OptionError(f"cannot read {path} as {encoding}: {error}") from error
     if text is None:
-        raise OptionError(f"{path} is not text. Save it as UTF-8")
-    if not (lines := [line.strip() for line in str(text).splitlines() if line.strip()]):
+        raise OptionError(f"{path} is not text. Save it as UTF-8, or give --encoding")
+    if not (lines := [line.strip() for line in str(text).lstrip("\ufeff").splitlines() if line.strip()]):
         raise OptionError(f"{path} is empty")
     return lines
 

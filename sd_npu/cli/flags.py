@@ -1,15 +1,19 @@
 """The flags that the commands share."""
 
+import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
+from ..errors import OptionError
+from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import CacheChoice
-from ..serving.hubs import HubChoice
+from ..serving.hubs import HubChoice, local_or_hub
+from ..serving.lora import ExpertChoice, Lora
+from ..serving.pictures import VIDEOS, read_picture, read_video
 from ..serving.schedulers import SchedulerChoice
 
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
@@ -29,8 +33,20 @@ Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")]
 Strength = Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")]
 TileVae = Annotated[bool, typer.Option("--tile-vae", help="Decode in tiles, which take less memory.")]
-Lora = Annotated[str | None, typer.Option(help="A .safetensors file, a folder or a hub id.")]
-LoraScale = Annotated[float, typer.Option(help="The LoRA's strength.")]
+Mask = Annotated[Path | None, typer.Option(help="A picture that is white where --image is to be redrawn.")]
+LastImage = Annotated[Path | None, typer.Option(help="A video's last frame.")]
+Input = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE", help="Any other picture or video, by the pipeline's name for it."),
+]
+Loras = Annotated[
+    list[str] | None, typer.Option(help="A .safetensors file, a folder or a hub id. Repeat it for several.")
+]
+LoraScale = Annotated[list[float] | None, typer.Option(help="The strength: one for all, or one for each. Default: 1.")]
+LoraExpert = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[both|high|low]", help="Which of Wan 2.2's experts: one for all, or one for each."),
+]
 Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
 Cards = Annotated[
     int | None, typer.Option(min=1, max=64, help="Share the work among this many cards, or processes on a CPU.")
@@ -68,6 +84,30 @@ def to_options(
     compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, **rest: Any
 ) -> Options:
     return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, **rest)
+
+
+def to_loras(names: Loras, scales: LoraScale, experts: LoraExpert) -> list[Lora]:
+    def for_each(flag: str, values: list[Any]) -> list[Any]:
+        if len(values) not in (1, len(names or ())):
+            raise OptionError(f"{flag} is given {len(values)} times for {len(names or ())} LoRAs")
+        return values * len(names or ()) if len(values) == 1 else values
+
+    if not all(map(math.isfinite, scales or ())):
+        raise OptionError("--lora-scale must be a finite number")
+    for expert in experts or ():
+        check_choice("--lora-expert", expert, get_args(ExpertChoice))
+    settings = for_each("--lora-scale", scales or [1.0]), for_each("--lora-expert", experts or ["both"])
+    return [Lora(local_or_hub(name, "LoRA"), *rest) for name, *rest in zip(names or (), *settings, strict=True)]
+
+
+def to_inputs(mask: Mask, last_image: LastImage, named: Input) -> dict[str, Any]:
+    """The pictures and videos besides --image, by the pipelines' names for them."""
+    files = {name: path for name, path in (("mask_image", mask), ("last_image", last_image)) if path is not None}
+    for name, _, file in (text.partition("=") for text in named or ()):
+        if not name.isidentifier() or not file or name in files:
+            raise OptionError(f"--input takes NAME=FILE, once for each name, and not {name!r} here")
+        files[name] = Path(file)
+    return {name: (read_video if x.suffix.lower() in VIDEOS else read_picture)(x) for name, x in files.items()}
 
 
 def names_a_callable(model: str) -> bool:

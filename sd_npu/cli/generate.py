@@ -10,7 +10,7 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
 from ..options import Options
-from ..serving.hubs import local_or_hub, model_or_toy
+from ..serving.hubs import model_or_toy
 from ..serving.pictures import FPS, STILLS, VIDEOS, encode, read_picture
 from ..sizes import to_size
 from . import flags
@@ -34,13 +34,17 @@ def generate(
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
+    mask: flags.Mask = None,
+    last_image: flags.LastImage = None,
+    named_inputs: flags.Input = None,
     strength: flags.Strength = None,
     frames: flags.Frames = None,
     fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = FPS,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
-    lora: flags.Lora = None,
-    lora_scale: flags.LoraScale = 1.0,
+    lora: flags.Loras = None,
+    lora_scale: flags.LoraScale = None,
+    lora_expert: flags.LoraExpert = None,
     compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
     exported: Annotated[Path | None, typer.Option(help="Run this folder from `sd-npu export`.")] = None,
     hub: flags.Hub = "huggingface",
@@ -63,18 +67,19 @@ def generate(
     if prompt is None and model is None:
         raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)
-    if not (math.isfinite(lora_scale) and math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
-        raise OptionError("--guidance, --strength and --lora-scale must be finite numbers")
+    if not (math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
+        raise OptionError("--guidance and --strength must be finite numbers")
     if exported is not None and (lora or options != Options(verify=verify)):
         raise OptionError(
             "an export is compiled already: it takes no --lora, and no option of acceleration but --verify"
         )
     name = model_or_toy(model)
-    lora = lora and local_or_hub(lora, "LoRA")
+    loras = flags.to_loras(lora, lora_scale, lora_expert)
     output = output and output.expanduser()
     if is_first():
         check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
     picture = None if image is None else read_picture(image)
+    inputs = flags.to_inputs(mask, last_image, named_inputs)
     ranks = as_ranks(cards, device)
     if exported is not None and ranks > 1:
         raise OptionError("an export runs on one card")
@@ -94,7 +99,7 @@ def generate(
 
         bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
-        source = ModelSource.inspect(name, hub, with_picture=picture is not None)
+        source = ModelSource.inspect(name, hub, with_picture=bool(picture or mask), with_mask=bool(mask))
         precision = source.runnable_dtype(precision, dtype)
         is_video = source.frames_per_token is not None
         output = output or Path("out.mp4" if is_video else "out.png")
@@ -103,7 +108,7 @@ def generate(
             check_writable(path, (*VIDEOS, *(STILLS if frames == 1 else ())) if is_video else STILLS)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(
-            source, pixels, picture, prompt=prompt, strength=strength, num_frames=frames, **settings
+            source, pixels, picture, inputs, prompt=prompt, strength=strength, num_frames=frames, **settings
         )
         if exported is not None:
             manifest.read(exported.expanduser())
@@ -111,7 +116,7 @@ def generate(
             options = replace(options, parallel=source.layout(request, ranks))
         shrinks = bool(quantize or offload_modulation) and not compare
         pipe = loading.ready_pipeline(
-            source, where, precision, lora, lora_scale, offload, options if shrinks else None, scheduler, tile_vae
+            source, where, precision, loras, offload, options if shrinks else None, scheduler, tile_vae
         )
         bars.advance(loading_task)
         if (

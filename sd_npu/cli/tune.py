@@ -9,7 +9,7 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
-from ..serving.hubs import local_or_hub, model_or_toy
+from ..serving.hubs import model_or_toy
 from ..serving.pictures import read_picture
 from ..sizes import to_size
 from . import flags
@@ -23,6 +23,10 @@ def tune(
     prompts: Annotated[
         Path | None, typer.Argument(help="A text file with one prompt a line, if the model takes prompts.")
     ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(help="Of the prompts, such as big5. Default: UTF-8, UTF-16, GBK or cp1252, as it looks."),
+    ] = None,
     min_psnr: Annotated[float, typer.Option(min=0, help="What every picture must reach against stock, in dB.")] = 30,
     output: Annotated[Path, typer.Option("--output", "-o", help="The curve. The contact sheet goes beside it.")] = Path(
         "tune.png"
@@ -34,12 +38,16 @@ def tune(
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
     image: flags.Picture = None,
+    mask: flags.Mask = None,
+    last_image: flags.LastImage = None,
+    named_inputs: flags.Input = None,
     strength: flags.Strength = None,
     frames: flags.Frames = None,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
-    lora: flags.Lora = None,
-    lora_scale: flags.LoraScale = 1.0,
+    lora: flags.Loras = None,
+    lora_scale: flags.LoraScale = None,
+    lora_expert: flags.LoraExpert = None,
     hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -52,16 +60,17 @@ def tune(
     """Measure the speed and the quality of each cache preset, with and without int8, on your own model and prompts."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
     pixels = None if size is None else to_size(size)
-    if not all(map(math.isfinite, (min_psnr, lora_scale, guidance or 0, strength or 0))):
-        raise OptionError("--min-psnr, --guidance, --strength and --lora-scale must be finite numbers")
+    if not all(map(math.isfinite, (min_psnr, guidance or 0, strength or 0))):
+        raise OptionError("--min-psnr, --guidance and --strength must be finite numbers")
     if prompts is None and model is None:
         raise typer.BadParameter("give a text file with one prompt a line", param_hint="PROMPTS")
-    lines: Sequence[str | None] = [None] * _UNCONDITIONAL_PICTURES if prompts is None else read_lines(prompts)
+    lines: Sequence[str | None] = [None] * _UNCONDITIONAL_PICTURES if prompts is None else read_lines(prompts, encoding)
     name = model_or_toy(model)
-    lora = lora and local_or_hub(lora, "LoRA")
+    loras = flags.to_loras(lora, lora_scale, lora_expert)
     check_writable(output := output.expanduser(), (".png",))
     check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
     picture = None if image is None else read_picture(image)
+    inputs = flags.to_inputs(mask, last_image, named_inputs)
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -74,13 +83,13 @@ def tune(
         from . import charts
 
         where, precision = loading.placement(device, dtype, options)
-        source = ModelSource.inspect(name, hub, with_picture=picture is not None)
+        source = ModelSource.inspect(name, hub, with_picture=bool(picture or mask), with_mask=bool(mask))
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(
-            source, pixels, picture, prompt=lines[0], strength=strength, num_frames=frames, **settings
+            source, pixels, picture, inputs, prompt=lines[0], strength=strength, num_frames=frames, **settings
         )
-        pipe = loading.ready_pipeline(source, where, precision, lora, lora_scale, offload, scheduler=scheduler)
+        pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
         bars.update(task, total=(len(SETTINGS) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
             pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1), warn

@@ -65,9 +65,10 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
     return graph
 
 
-def with_inputs_of(graph: GraphModule, new: GraphModule) -> GraphModule:
+def with_inputs_of(graph: GraphModule, new: GraphModule, kept: Callable[[Any], list[Any]] = list) -> GraphModule:
     """Hands on what Dynamo knows of each input: above all whether it is a weight, whose address a capture relies on."""
-    for old, node in zip(*(x.graph.find_nodes(op="placeholder") for x in (graph, new)), strict=True):
+    before, after = (x.graph.find_nodes(op="placeholder") for x in (graph, new))
+    for old, node in zip(kept(before), after, strict=True):
         node.meta.update({key: old.meta[key] for key in ("tensor_dict",) if key in old.meta})
         if hasattr(old, "_dynamo_source"):
             node._dynamo_source = old._dynamo_source

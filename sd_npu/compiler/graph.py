@@ -10,7 +10,7 @@ import torch._dynamo.exc
 
 from ..errors import GraphError
 from .dumps import Dump
-from .runners import Runner
+from .runners import Runner, limit_of
 
 _serial = itertools.count()
 
@@ -32,7 +32,8 @@ class Graph:
     def __init__(self, function: Callable[..., Any], runner: Runner, dump: Callable[[], Dump]) -> None:
         self.name, self._runner, self._dump = runner.name, runner, dump
         self.compiles = 0
-        self.at_limit = False
+        self._hit_recompile_limit = False
+        self._lowered: list[Callable[..., Any]] = []
         self._function = private_copy(function)
         self._call = torch.compile(self._function, backend=self._lower, fullgraph=True)
 
@@ -40,14 +41,26 @@ class Graph:
         dump = self._dump()
         dump.graph("fx-fused", graph)
         compiled = self._runner.lower(graph, inputs, dump)
+        self._lowered.append(compiled)
         self.compiles += 1
         return compiled
+
+    @property
+    def has_run(self) -> bool:
+        return self.compiles > 0
+
+    @property
+    def limit(self) -> str | None:
+        """Why some calls run uncompiled."""
+        if self._hit_recompile_limit:
+            return "torch's recompile limit was hit"
+        return next(filter(None, map(limit_of, self._lowered)), None)
 
     def __call__(self, *arguments: Any) -> Any:
         try:
             return self._call(*arguments)
         except torch._dynamo.exc.FailOnRecompileLimitHit:
-            self.at_limit = True
+            self._hit_recompile_limit = True
             self._call = torch._dynamo.run(self._function)  # the graphs that exist, and eager for anything else
             return self._call(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:

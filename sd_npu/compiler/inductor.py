@@ -4,15 +4,16 @@ import functools
 import struct
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
 from torch._dynamo.exc import RestartAnalysis
+from torch._inductor import utils
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._inductor.utils import fresh_cache
 
 # Weights must stay inputs, since blocks share the graph; and replay would overwrite earlier outputs.
 _SETTINGS = {"freezing": False, "triton.cudagraphs": False}
@@ -36,6 +37,12 @@ def _discard_broken_libraries(folder: str) -> None:
                     library.unlink()
 
 
+def register_back_end(device: torch.device) -> None:
+    """torch_npu registers its own only from inside torch.compile's "inductor", which we go round."""
+    if device.type == "npu":
+        import_module("torch_npu.utils._dynamo").register_inductor_npu()
+
+
 def lower(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     if sys.platform == "linux":
         _discard_broken_libraries(cache_dir())
@@ -44,5 +51,5 @@ def lower(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     except RestartAnalysis:
         raise
     except Exception:  # any other cached file may be the cause; if it is not, this fails the same way
-        with fresh_cache():
+        with utils.fresh_cache():
             return compile_fx(graph, inputs, config_patches=_SETTINGS)

@@ -1,12 +1,16 @@
 """The lines of Python that draw what the page draws."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..serving import folders
+from ..serving.lora import Lora, adapter_name, experts_for
 from ..serving.pictures import FPS
 from ..serving.schedulers import SchedulerChoice, choose_scheduler
+from ..serving.source import ModelSource
 from .form import Form, Order
 
 
@@ -16,8 +20,7 @@ class Loaded:
 
     device: torch.device
     dtype: torch.dtype
-    lora: str | None = None
-    lora_scale: float = 1.0
+    loras: Sequence[Lora] = ()
     offload: bool = False
     tile_vae: bool = False
     scheduler: SchedulerChoice | None = None
@@ -27,6 +30,28 @@ def _keywords(given: dict[str, Any]) -> str:
     return "".join(f", {name}={value!r}" for name, value in given.items())
 
 
+def _loading(source: ModelSource, model: str, dtype: torch.dtype) -> list[str]:
+    settings, pipeline = {"torch_dtype": source.dtypes(dtype)}, source.pipeline.__name__
+    settings |= {"variant": variant} if (variant := folders.variant_of(source.folder(source.denoiser))) else {}
+    if not folders.is_modular(source.configs):
+        return [f"pipe = {pipeline}.from_pretrained({model}{_keywords(settings | source.absent)})"]
+    parts = ", ".join(f"{name}=parts.{name}" for name in source.parts)
+    return [
+        f"parts = ModularPipeline.from_pretrained({model})",
+        f"parts.load_components({_keywords(settings)[2:]})",
+        f"pipe = {pipeline}({parts}{_keywords(source.absent | source.settings)})",
+    ]
+
+
+def _adapting(source: ModelSource, loras: Sequence[Lora]) -> list[str]:
+    lines, names = [], [adapter_name(index) for index in range(len(loras))]
+    for name, lora in zip(names, loras, strict=True):
+        for expert in experts_for(lora, list(source.parts)) or [source.denoiser]:
+            second = ", load_into_transformer_2=True" * (expert == "transformer_2")
+            lines.append(f"pipe.load_lora_weights({lora.name!r}, adapter_name={name!r}{second})")
+    return lines + [f"pipe.set_adapters({names!r}, {[lora.scale for lora in loras]!r})"] * bool(loras)
+
+
 def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str:
     """The code for one order. Whatever a visitor has typed goes through `repr`."""
     source, request = form.source, {name: repr(value) for name, value in order.request.items()}
@@ -34,6 +59,7 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)
     solver = loaded.scheduler and choose_scheduler(source, loaded.scheduler)
     classes = [source.pipeline.__name__, *(solver[:1] if solver else ())]
+    classes += ["ModularPipeline"] * folders.is_modular(source.configs)
     imports = ["import torch", f"from diffusers import {', '.join(classes)}"]
     if form.is_video:
         imports.append("from diffusers.utils import export_to_video")
@@ -42,13 +68,10 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
         picture = "ImageOps.exif_transpose(Image.open('input.png')).convert('RGB')"
         request[str(source.picture_argument)] = picture if source.edits else f"ImageOps.fit({picture}, {order.size})"
     lines = [*imports, "", "import sd_npu", ""]
-    settings = _keywords({"torch_dtype": source.dtypes(loaded.dtype), **source.absent})
-    lines.append(f"pipe = {source.pipeline.__name__}.from_pretrained({model}{settings})")
+    lines += _loading(source, model, loaded.dtype)
     if solver:
         lines.append(f"pipe.scheduler = {solver[0]}.from_config(pipe.scheduler.config{_keywords(solver[1])})")
-    if loaded.lora:
-        lines.append(f"pipe.load_lora_weights({loaded.lora!r}, adapter_name='lora')")
-        lines.append(f"pipe.set_adapters('lora', {loaded.lora_scale!r})")
+    lines += _adapting(source, loaded.loras)
     lines.append(f"pipe.{'enable_model_cpu_offload(device=' if loaded.offload else 'to('}{str(loaded.device)!r})")
     lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
     lines += [order.options.as_call().replace('"', "'"), "result = pipe("]

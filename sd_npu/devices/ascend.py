@@ -21,16 +21,18 @@ class Chip:
     legacy_rope: bool = False
     # The values of `quantize` that its documented operators allow.
     int8_modes: tuple[str, ...] = ()
+    # Whether TorchAir lists it. Elsewhere GE runs only if it is named.
+    has_graphs: bool = False
 
 
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
 _BOTH_MODES = ("int8", "int8-weights")
 
-A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES)
-A3 = Chip("A3", operators=_FROM_A2, int8_modes=_BOTH_MODES)
+A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES, has_graphs=True)
+A3 = Chip("A3", operators=_FROM_A2, int8_modes=_BOTH_MODES, has_graphs=True)
 # fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`.
-ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"})
+ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, has_graphs=True)
 ASCEND_310P = Chip(
     "310P",
     bfloat16=False,
@@ -70,6 +72,12 @@ def current_chip() -> Chip:
     """The chip of this host; an A2 when there is none to ask."""
     npu = load_torch_npu().npu
     return chip_named(npu.get_device_name(0)) if npu.is_available() else A2
+
+
+def installed_operators(chip: Chip) -> frozenset[str]:
+    """The vendor's operators that are documented for the chip, and that this torch_npu has."""
+    npu = load_torch_npu()
+    return frozenset(name for name in chip.operators if hasattr(npu, name))
 
 
 def require_dtype(chip: Chip, dtype: torch.dtype) -> None:

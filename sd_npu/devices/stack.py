@@ -13,7 +13,8 @@ from ..errors import UnsupportedError
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
 # Not in the package's requirements, or pip would replace a torch that matches the user's torch_npu.
-OLDEST_TORCH, UNTESTED_TORCH = "2.9", "2.15"
+OLDEST_TORCH, UNTESTED_TORCH = "2.7.1", "2.15"
+OLDEST_TORCH_FOR_GRAPHS = "2.9"
 
 
 def package_version(name: str) -> str | None:
@@ -23,8 +24,14 @@ def package_version(name: str) -> str | None:
         return None
 
 
+def torch_before(release: str) -> str | None:
+    """The installed torch's version, if it is older than that."""
+    version = package_version("torch")
+    return version if version and Version(version).release < Version(release).release else None
+
+
 def require_torch() -> None:
-    if (version := package_version("torch")) and Version(version).release < Version(OLDEST_TORCH).release:
+    if version := torch_before(OLDEST_TORCH):
         raise UnsupportedError(
             f"sd_npu needs torch {OLDEST_TORCH} or later, and this is {version}. "
             "On Ascend, upgrade torch_npu and CANN with it"

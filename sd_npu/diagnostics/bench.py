@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from .. import __version__
 from ..api import accelerate, report
-from ..devices.choice import device_name, dtype_name
+from ..compiler.static import warming
+from ..devices.choice import device_name, dtype_name, seconds_of
 from ..errors import Error, one_line
 from ..executors.backend import Backend
 from ..executors.calls import first_float
@@ -24,7 +25,7 @@ from ..models.spec import blocks_of, is_vae, spec_of
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import ACCELERATE_ONLY, Options
-from .meters import ProductCounter, peak_bytes_of, seconds_of
+from .meters import ProductCounter, peak_bytes_of
 from .metrics import relative_error
 
 EAGER, COMPILED, OURS, BACKEND = "eager diffusers", "torch.compile", "sd_npu", "sd_npu.Backend"
@@ -133,7 +134,8 @@ def run_benchmark(
         contenders.remove(compiled)
         skipped[COMPILED] = one_line(error)
     announce(f"First call: {OURS}")
-    ours.first_call = seconds_of(ours.step, device)
+    with warming():  # as a server would, so on Ascend a graph is tried
+        ours.first_call = seconds_of(ours.step, device)
     if report(ours.model).compiles:
         ours.first_call += start_up
     if options.quantize:

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 
 from ..api import accelerate, report
-from ..devices.choice import device_name, dtype_name
+from ..devices.choice import device_name, dtype_name, seconds_of
 from ..errors import one_line
 from ..features.parallel.mesh import all_reduce_max
 from ..interop.copies import hookless_twin
 from ..options import Options
-from .meters import peak_bytes_of, seconds_of
+from .meters import peak_bytes_of
 from .metrics import relative_error
 
 ALONE, PEER = "sd_npu, one rank", "diffusers, Ulysses"

@@ -45,7 +45,7 @@ class Backend:
         frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
         owner = frame.f_locals.get("self")
         label = self._label or (type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name)
-        fused = FusedGraph(self._session, label, graph, inputs)
+        fused = FusedGraph(self._session, label, graph, inputs, frame.f_code)
         self._session.fused_graphs.setdefault(frame.f_code, []).append(fused)
         return fused.__call__
 

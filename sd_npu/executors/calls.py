@@ -146,7 +146,7 @@ class Feature:
         """Its fields of the report on these modules."""
         return {}
 
-    def left_stock(self) -> dict[nn.Module, str]:
+    def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
         return {}
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:

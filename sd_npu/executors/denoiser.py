@@ -1,5 +1,6 @@
 """The patch on a denoiser or ControlNet: passes each call through the features, then runs the model's own forward."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from ..blocks.context import ForwardContext, current_forward
+from ..interop.hooks import has_global_hooks, runs_users_code
 from ..models.spec import DenoiserSpec
 from ..verify.compare import is_finite
 from ..verify.ladder import NON_FINITE
@@ -15,6 +17,14 @@ from .patch import Patch
 from .session import Session
 from .spatial import with_fused_layers
 from .traced import BY_PATTERNS, TracedPatch
+
+
+def _meets_other_code(call: DenoiserCall) -> bool:
+    """Whether the user's code runs between the blocks. Each block knows of any that runs inside it."""
+    model = call.module
+    members = (x for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
+    has_own_loop = not getattr(inspect.unwrap(type(model).forward), "__module__", "").startswith("diffusers.")
+    return call.has_values and (has_own_loop or has_global_hooks() or any(map(runs_users_code, members)))
 
 
 class DenoiserPatch(Patch):
@@ -46,7 +56,7 @@ class DenoiserPatch(Patch):
 
     def run_model(self, call: DenoiserCall, compiles_blocks: bool = True) -> Any:
         forward = partial(type(call.module).forward, call.module, *call.args, **call.kwargs)
-        token = current_forward.set(ForwardContext(call, compiles_blocks))
+        token = current_forward.set(ForwardContext(call, compiles_blocks, _meets_other_code(call)))
         try:
             return with_fused_layers(self, call.latent, forward) if self.spec.is_convolutional else forward()
         finally:

@@ -12,13 +12,13 @@ from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext
 from ..devices.setup import Setup
 from ..errors import Error, is_out_of_memory, one_line
-from ..interop.copies import hookless_twin
+from ..interop.copies import descendants, hookless_twin
 from ..interop.digests import Trust
-from ..interop.hooks import has_global_hooks
+from ..interop.hooks import has_global_hooks, runs_users_code
 from ..ops.reference import TORCH, Kernels
 from ..verify.compare import Reference
 from ..verify.ladder import Candidate, Ladder
-from .calls import BlockCall, NeedsAllTokens
+from .calls import BlockCall, NeedsAllTokens, first_float
 from .patch import GRADIENTS, REPLACED_FORWARD, Outcome
 from .session import Session
 from .traced import TracedPatch
@@ -31,6 +31,11 @@ _SIZES_CHECKED_ON_RANKS = 3
 class _FastGelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return TORCH.gelu(x, "fast")
+
+
+def _note_users_code(call: BlockCall) -> None:
+    if not call.forward.meets_other_code and any(map(runs_users_code, descendants(call.module))):
+        call.forward.meets_other_code = Setup.of(first_float((call.args, call.kwargs))).has_values  # type: ignore[arg-type]
 
 
 class FusedBlockPatch(TracedPatch):
@@ -97,12 +102,14 @@ class FusedBlockPatch(TracedPatch):
         if call.shard is not None:
             raise NeedsAllTokens(why, runs_stock=True)
         self.last = Outcome(why)
+        _note_users_code(call)
         return call.stock()
 
     def _run_by_patterns(self, call: BlockCall, why: str) -> Any:
         if call.shard is not None:
             raise NeedsAllTokens(why)
         self.session.log.note(f"{type(call.module).__name__} is fused by graph patterns: it {why}")
+        _note_users_code(call)
         return super().run(call)
 
     def run(self, call: BlockCall) -> Any:
@@ -124,6 +131,8 @@ class FusedBlockPatch(TracedPatch):
             return self._run_by_patterns(call, f"calls {', '.join(replaced)}, which other code has replaced")
         if not binder.traceable and call.shard is not None:
             raise NeedsAllTokens("has hooks, offloaded layers or other code inside, which may need all tokens")
+        if not binder.traceable:
+            _note_users_code(call)
         ladder = self._ladder(call, block, binder, arguments)
         return ladder.run(self._candidate(call, block, binder, arguments, ladder))
 
@@ -179,11 +188,16 @@ class FusedBlockPatch(TracedPatch):
             lambda: reference(lambda given: self._stock_twin(module, fast_gelu)(**given)),
             lambda: reference(lambda given: run_twin(TORCH, None, given)),
         ]
+        # The inputs of its graph that have tokens, and those that vary apart from them.
+        sized = (*(arguments[name] for name in (*block.streams, *block.contexts)), *block.conditioning(arguments))
+        shapes = tuple(x.shape for x in (*sized, block.mask(arguments)) if x is not None)
         if shard is None:
             batched = len(arguments[block.latent]) > 1  # one sample takes other kernels
-            return Candidate(run, last_rung, references, id(module), batched, None if binder.traceable else run_twin)
+            rehearse = None if binder.traceable else run_twin
+            return Candidate(run, last_rung, references, id(module), batched, rehearse, shapes=shapes)
 
         def uncompiled() -> Reference:
             return reference(lambda given: run(ladder.kernels, None, given), arguments)
 
-        return Candidate(run, last_rung, references, id(module), shard.sizes, run_twin, uncompiled, shard.agree)
+        on_ranks = shard.sizes, run_twin, uncompiled, shard.agree
+        return Candidate(run, last_rung, references, id(module), *on_ranks, shapes=shapes, scalars=shard.sizes)

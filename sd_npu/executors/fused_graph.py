@@ -19,6 +19,9 @@ from ..compiler.dumps import Dump
 from ..compiler.layers import calls_layers
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..compiler.patterns.nodes import FLOATS
+from ..compiler.runners import Runner
+from ..compiler.specialised import Specialised, number, scalar_inputs
+from ..compiler.static import StaticGraphs
 from ..devices.setup import Setup
 from ..errors import Error, UnsupportedError, one_line
 from ..ops.reference import TORCH, Kernels
@@ -50,7 +53,8 @@ class Lowered:
     name: str
     run: Callable[..., Any]
     compiles = 1
-    at_limit = takes_kernels = False
+    takes_kernels = False
+    limit = None
 
 
 def _setup_of(graph: GraphModule) -> Setup:
@@ -64,14 +68,18 @@ def _setup_of(graph: GraphModule) -> Setup:
 class FusedGraph:
     """Built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call."""
 
-    def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any]) -> None:
+    def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any], frame: Any) -> None:
         self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock), TORCH)
         self.last_run = -1
         self._stock = stock
         self._fusions: Counter[str] = Counter()
         self._written: list[int] = []
         self._weight = next((index for index, x in enumerate(inputs) if isinstance(x, nn.Parameter)), None)
-        self._waiting: list[Callable[[], None]] = []
+        self._activations = [
+            i for i, x in enumerate(inputs) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
+        ]
+        self._scalars: list[int] = []
+        self._waiting: list[Callable[[], Any]] = []
         self._dump = Dump(session.options.debug, label)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
             self._waiting.append(lambda: self.ladder.leave_stock(GRADIENTS, f"it {GRADIENTS}"))
@@ -83,11 +91,15 @@ class FusedGraph:
         except Exception as error:
             self._waiting.append(functools.partial(self._fusing_failed, error))
         else:
-            self._lower(inputs)
+            self._lower(inputs, frame)
 
     @property
     def fusions(self) -> Counter[str]:
         return Counter() if self.ladder.left_stock else self._fusions
+
+    @property
+    def compiles(self) -> int:
+        return max(1, self.ladder.static.compiles if self.ladder.static else 0)
 
     def _interpreter(self, kernels: Kernels) -> FusedInterpreter:
         setup, fast_gelu = self.ladder.setup, self.ladder.fast_gelu
@@ -116,16 +128,17 @@ class FusedGraph:
             raise error
         self.ladder.leave_stock("patterns", f"its graph could not be fused: {one_line(error)}", UnsupportedError)
 
-    def _lower(self, inputs: list[Any]) -> None:
-        runner = self.session.runner(self.ladder.setup)
+    def _lower(self, inputs: list[Any], frame: Any) -> None:
+        ladder, runner = self.ladder, self.session.runner(self.ladder.setup)
         if runner is None or calls_layers(self._plain):
             return
+        if runner.is_static:
+            self._lower_for_each_shape(runner, inputs, frame)
+            return
         try:
-            why = runner.obstacle(self.ladder.setup.device)
-            if why is None:
-                self.ladder.graph = Lowered(
-                    runner.name, runner.lower(aten.copy_of(self._uncompiled), inputs, self._dump)
-                )
+            if (why := runner.obstacle(ladder.setup.device)) is None:
+                self._waiting.append(lambda: self.session.can_compile(ladder, runner))
+                ladder.graph = Lowered(runner.name, runner.lower(aten.copy_of(self._uncompiled), inputs, self._dump))
                 return
         except RestartAnalysis:
             raise
@@ -134,7 +147,20 @@ class FusedGraph:
         self._dump.log(why)
         self._waiting.append(lambda: self.ladder.drop_graph("compiler", why))
 
-    def _function(self, kernels: Kernels, graph: Lowered | None) -> Callable[..., Any]:
+    def _lower_for_each_shape(self, runner: Runner, inputs: list[Any], frame: Any) -> None:
+        ladder, tensors = self.ladder, [x for x in inputs if isinstance(x, Tensor)]
+        if len(cards := {str(x.device) for x in tensors if x.device.type == "npu"}) > 1:
+            self._waiting.append(lambda: ladder.drop_graph("compiler", f"it spans {' and '.join(sorted(cards))}"))
+            return
+        self._scalars = scalar_inputs(self._uncompiled)
+        self._activations = [index for index in self._activations if index not in self._scalars]
+        admitted, known = self.session.specialised.setdefault(frame, (set(), {}))
+        weights = [x.shape for x in tensors if isinstance(x, nn.Parameter)]
+        identity = ladder.label, ladder.setup.dtype, ladder.kernels.name, ladder.fast_gelu, *weights
+        build = functools.partial(Specialised, self._uncompiled, runner, self._dump, known)
+        ladder.graph = ladder.static = StaticGraphs(runner, ladder.setup.device, build, identity, admitted, False)
+
+    def _function(self, kernels: Kernels, graph: Lowered | Specialised | None) -> Callable[..., Any]:
         if graph is not None:
             return graph.run
         return self._uncompiled if kernels is self._traced_kernels else self._interpreter(kernels).run
@@ -149,7 +175,10 @@ class FusedGraph:
         ladder, function = self.ladder, self._stock
         if patterns != ([],):
             function = FusedInterpreter(Fused(self._plain, *patterns), lambda _: (TORCH, ladder.fast_gelu)).run  # type: ignore[assignment]
-        return GraphReference(functools.partial(self._harmless, function), inputs, self.session.precision(ladder.setup))
+        precision = self.session.precision(ladder.setup)
+        if any("conv" in str(node.target) for node in self._plain.graph.nodes):
+            precision = max(precision, self.session.precision(ladder.setup, True), key=lambda x: torch.finfo(x).eps)
+        return GraphReference(functools.partial(self._harmless, function), inputs, precision)
 
     def __call__(self, *inputs: Any) -> Any:
         while self._waiting:
@@ -167,6 +196,9 @@ class FusedGraph:
             references=[lambda: self._reference(inputs, ["gelu"] * ladder.fast_gelu), lambda: self._reference(inputs)],
             module=module,
             rehearse=(lambda *path: self._harmless(self._function(*path), inputs)) if self._written else None,
+            shapes=tuple(inputs[index].shape for index in self._activations),
+            scalars=tuple(number(inputs[index]) for index in self._scalars),
+            compile=lambda graph: graph.compile(inputs),
         )
         checks, output = self.session.log.checks, ladder.run(candidate)
         if self.session.log.checks != checks:

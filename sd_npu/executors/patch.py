@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import nn
 
+from ..compiler.runners import torch_obstacle
 from ..interop import hooks
 from ..verify.ladder import Ladder
 
 if TYPE_CHECKING:
     from .session import Session
 
-_ATTRIBUTE = "_sd_npu"
+_ATTRIBUTE = "_fused_patch"
+_COMPILES_ITSELF = "sd_npu.accelerate compiles this module itself; use compile='model' for one graph"
 REPLACED_FORWARD = "has a forward that other code replaced"
 GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
 
@@ -71,7 +73,7 @@ def _forward_for(stock: Callable[..., Any], yields_to_compilers: bool) -> Callab
     """A forward with the signature of `stock`, that calls whichever patch the module has."""
 
     # A user's own torch.compile must not trace this: it would freeze one call's decisions, and skip the check.
-    @torch.compiler.disable(reason="sd_npu.accelerate compiles this module itself; use compile='model' for one graph")
+    @torch.compiler.disable(**{} if torch_obstacle() else {"reason": _COMPILES_ITSELF})
     @functools.wraps(stock)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = patch_of(module)

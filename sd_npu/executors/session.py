@@ -1,6 +1,7 @@
 """What the patches of one `accelerate` share: the options, the features, the kernels and the ladders."""
 
 import functools
+import math
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
-from ..compiler.runners import Runner
-from ..devices.ascend import load_torch_npu
+from ..compiler.runners import Runner, torch_obstacle
+from ..compiler.static import StaticGraphs
+from ..devices.ascend import current_chip, load_torch_npu
+from ..devices.choice import rounding_dtype
 from ..devices.setup import Setup
 from ..errors import OptionError, UnsupportedError
 from ..ops.formats import FORMATS
@@ -44,10 +47,11 @@ class Session:
         self.options, self.log = options, Log()
         self.features = [feature(self) for feature in features]  # outermost first
         self.ladders: dict[Hashable, Ladder] = {}
-        self.graphs: list[Graph] = []
+        self.graphs: list[Graph | StaticGraphs] = []
         # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
         self.fused_graphs: dict[Any, list[Any]] = {}
         self.traced: dict[Any, Any] = {}
+        self.specialised: dict[Any, tuple[set[Hashable], dict[str, Any]]] = {}  # the shapes and static graphs, by frame
         self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self._tables: dict[tuple[type, Setup], Any] = {}
 
@@ -92,10 +96,11 @@ class Session:
         other = self.kernels(setup._replace(dtype=result.dtype))
         return other.without([name for name in main.dropped if name not in other.dropped])
 
-    def precision(self, setup: Setup) -> torch.dtype:
+    def precision(self, setup: Setup, convolves: bool = False) -> torch.dtype:
         """The dtype by which results are judged. With int8 activations the least change moves some to another step."""
-        quantize = self.options.quantize
-        return torch.bfloat16 if quantize and FORMATS[quantize].rounds_activations else setup.dtype
+        if not convolves and self.options.quantize and FORMATS[self.options.quantize].rounds_activations:
+            return torch.bfloat16
+        return rounding_dtype(setup.device, setup.dtype, convolves)
 
     def uses_fast_gelu(self, kernels: Kernels) -> bool:
         return self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)
@@ -108,9 +113,25 @@ class Session:
             return None
         if options.graph == "inductor":
             return Runner("inductor")
-        if setup.device.type == "npu":
-            return Runner("ge")
-        return None if self.kernels(setup).chip else Runner("inductor")
+        if why := torch_obstacle():
+            self.log.note(f"Nothing is compiled, because {why}")
+            return None
+        # With no features, this is `compile` or `Backend`, whose user has asked for a graph.
+        if setup.device.type != "npu" and not (self.features and self.kernels(setup).chip):
+            return None if self.kernels(setup).chip else Runner("inductor")
+        if (chip := self.kernels(setup).chip or current_chip()).has_graphs:
+            return Runner("ge", is_on_trial=bool(self.features))
+        self.log.note(f"Nothing is compiled, because TorchAir does not list Ascend {chip.name}: graph='ge' tries it")
+        return None
+
+    def can_compile(self, ladder: Ladder, runner: Runner) -> bool:
+        """If not, the ladder is told why. A runner on trial is asked later, since asking imports it."""
+        if not runner.is_on_trial and (why := runner.obstacle(ladder.setup.device)):
+            ladder.drop_graph("compiler", why)
+            return False
+        if caveat := runner.caveat():
+            self.log.fall_back("compile cache", caveat)
+        return True
 
     def new_ladder(self, label: str, setup: Setup, kernels: Any, **settings: Any) -> Ladder:
         """A ladder whose wrong kernels are dropped for all that come after it."""
@@ -133,18 +154,24 @@ class Session:
         *,
         kernels: Any = None,
         to_compile: Callable[..., Any] | None = None,
+        owner: Hashable = None,
         **settings: Any,
     ) -> Ladder:
-        """The ladder of that kind of module. `variant` is whatever else sets graphs and checks apart."""
-        key = (label, setup, variant, to_compile)
+        """The ladder of that kind of module. `variant` is whatever else sets graphs and checks apart.
+
+        So does `owner`, which need not be the same in another process.
+        """
+        key = (label, setup, variant, to_compile, owner)
         if key not in self.ladders:
             self.announce(kernels := kernels or self.kernels(setup))
             ladder = self.new_ladder(label, setup, kernels, **settings)
-            if to_compile is not None and (runner := self.runner(setup)):
-                if why := runner.obstacle(setup.device):
-                    ladder.drop_graph("compiler", why)
-                else:
-                    ladder.graph = Graph(to_compile, runner, lambda: Dump(self.options.debug, label))
-                    self.graphs.append(ladder.graph)
+            if to_compile is not None and (runner := self.runner(setup)) and self.can_compile(ladder, runner):
+                build = functools.partial(Graph, to_compile, runner, lambda: Dump(self.options.debug, label))
+                if runner.is_static:  # Dynamo makes no axis dynamic in a function that has met one shape alone
+                    identity = label, setup.dtype, kernels.name, ladder.fast_gelu, variant
+                    ladder.static = StaticGraphs(runner, setup.device, build, identity, set(), takes_kernels=True)
+                    ladder.cases = math.inf
+                ladder.graph = ladder.static or build()
+                self.graphs.append(ladder.graph)
             self.ladders[key] = ladder
         return self.ladders[key]

@@ -23,6 +23,7 @@ from ..interop.digests import Trust, trust_in
 from ..interop.hooks import has_global_hooks
 from ..interop.lazy import LazyTensor
 from ..models import spatial
+from ..ops.cpu import is_traced
 from ..ops.spatial import SpatialKernels
 from ..verify.compare import reference_on
 from ..verify.ladder import Candidate
@@ -40,7 +41,7 @@ def layer_obstacle(x: Any) -> str | None:
         return "it was called with unexpected arguments"
     if torch.is_grad_enabled() or has_global_hooks() or Setup.of(x).autocast:
         return "gradients, autocast or global module hooks are on"
-    return None
+    return "it is being traced" if Setup.of(x).has_values and is_traced() else None
 
 
 def _run(is_inside: bool, function: Callable[[], Any]) -> Any:
@@ -147,12 +148,13 @@ class LayerPatch(Patch):
         kernels = session.spatial_kernels(setup)
         # Every layer is checked, since the kernels go by its shape.
         ladder = session.ladder(label, setup, has_changed, kernels=kernels, modules=math.inf, forces_check=has_changed)
+        precision = session.precision(setup, convolves=True) if layer.kind != spatial.NORM else setup.dtype
         references = [
-            lambda: reference_on(lambda x: _run(False, partial(stock, x)), x, setup.dtype),
-            lambda: reference_on(partial(layer.run, SpatialKernels()), x, setup.dtype),
+            lambda: reference_on(lambda x: _run(False, partial(stock, x)), x, precision),
+            lambda: reference_on(partial(layer.run, SpatialKernels()), x, precision),
         ]
-        candidate = Candidate(lambda k, _: layer.run(k, x), partial(stock, x), references, id(module), case)
-        output = ladder.run(candidate)
+        run, shapes = (lambda k, _: layer.run(k, x)), (x.shape,)
+        output = ladder.run(Candidate(run, partial(stock, x), references, id(module), case, shapes=shapes))
         self.last = Outcome(ladder.left_stock, layer.kind, ladders=[ladder])
         return output
 

@@ -32,7 +32,9 @@ class TextLayerPatch(Patch):
         ladder = session.ladder(type(module).__name__, setup, weight_dtype, kernels=kernels, modules=1)
         references = [partial(reference_on, stock, x, setup.dtype)]
         output = ladder.run(
-            Candidate(lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references)
+            Candidate(
+                lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references, shapes=(x.shape,)
+            )
         )
         self.last = Outcome(ladder.left_stock, ladders=[ladder])
         return output

@@ -10,12 +10,14 @@ from ..blocks.binding import HOOKED
 from ..blocks.host_linear import HostLinear
 from ..blocks.parts import EncodedLinear
 from ..compiler import layers as _registers_the_operators  # noqa: F401
+from ..compiler.runners import torch_obstacle
 from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
 from ..interop.hooks import has_global_hooks, has_only_weight_hooks, is_hooked_by_others
 from ..interop.lora import reads_base_weight
 from ..ops.formats import EncodedWeight
 
 _TRACEABLE_HOMES = ("torch.nn.", "diffusers.models.", "peft.")
+_processors: dict[type, Any] = {}
 
 
 class _Node(nn.Module):
@@ -52,6 +54,13 @@ def _is_quantised(layer: nn.Module) -> bool:
     return weight is None or type(weight) not in PLAIN_TENSORS or weight.itemsize == 1 or bool(layer._buffers)
 
 
+def _shared(processor: Any) -> Any:
+    """One instance for each of diffusers' stateless processors. An older Dynamo traces a block anew for every one."""
+    if torch_obstacle() and type(processor).__module__.startswith("diffusers.") and not vars(processor):
+        return _processors.setdefault(type(processor), object.__new__(type(processor)))
+    return processor
+
+
 @dataclass
 class TracedTwin:
     """The module itself, unless something inside it had to be swapped."""
@@ -71,9 +80,11 @@ class TracedTwin:
 
     def _with_children_swapped(self, module: nn.Module) -> nn.Module:
         children = {name: self._swapped(child) for name, child in module._modules.items() if child is not None}
-        if all(child is module._modules[name] for name, child in children.items()):
+        processor = _shared(own := vars(module).get("processor"))
+        if processor is own and all(child is module._modules[name] for name, child in children.items()):
             return module
         twin = shallow_copy(module)
+        vars(twin).update({} if processor is own else {"processor": processor})
         twin._modules.update(children)
         return twin
 

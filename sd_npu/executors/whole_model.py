@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from ..blocks.base import Arguments, FusedBlock
 from ..blocks.binding import Binder
@@ -19,6 +19,7 @@ from ..interop.lora import call_with_scale_outside
 from ..models.family import InputEmbedder
 from ..ops.reference import Kernels
 from ..verify.compare import Reference, reference_on
+from ..verify.coverage import shapes_in
 from ..verify.ladder import Candidate
 from .calls import DenoiserCall
 from .denoiser import DenoiserPatch
@@ -130,10 +131,11 @@ class WholeModelPatch(DenoiserPatch):
     def _as_one_graph(self, call: DenoiserCall, bound: _Bound, setup: Setup) -> Any:
         session, model, x = self.session, call.module, call.latent
         given = [keystr(path) for path, leaf in tree_leaves_with_path(call.arguments) if isinstance(leaf, Tensor)]
-        variant = (id(model), *(name for name in given if "mask" in name))
+        variant = tuple[Any, ...](name for name in given if "mask" in name)
         variant += tuple(layer for _, _, binder in bound.values() for layer in binder.layers)
         fast_gelu = session.uses_fast_gelu(session.kernels(setup))
-        ladder = session.ladder(type(model).__name__, setup, variant, to_compile=_run_model, fast_gelu=fast_gelu)
+        name, shapes = type(model).__name__, shapes_in(call.arguments)
+        ladder = session.ladder(name, setup, variant, to_compile=_run_model, owner=id(model), fast_gelu=fast_gelu)
 
         def block_by_block(x: Any) -> Any:
             return DenoiserPatch.run_model(self, _with_latent(call, x), compiles_blocks=False)
@@ -151,8 +153,10 @@ class WholeModelPatch(DenoiserPatch):
                 ladder.drop_graph("check", "some of its blocks run stock", VerificationError)
             return reference
 
-        output = ladder.run(Candidate(run, lambda: block_by_block(x), (), case=len(x) > 1, graph_reference=uncompiled))
-        if ladder.graph is not None and (ladder.checked or not session.options.verify or not setup.has_values):
+        sizes = tuple(leaf for leaf in tree_leaves(call.arguments) if type(leaf) is int)  # such as a picture's rows
+        checks = {"case": len(x) > 1, "graph_reference": uncompiled, "shapes": shapes, "scalars": sizes}
+        output = ladder.run(Candidate(run, lambda: block_by_block(x), (), **checks))  # type: ignore[arg-type]
+        if ladder.last_runner != "none" and (ladder.checked or not session.options.verify or not setup.has_values):
             for patch, block, binder in bound.values():
                 patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
         return output

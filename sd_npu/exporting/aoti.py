@@ -3,7 +3,6 @@
 import platform
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ..compiler.runners import device_of
 from ..devices import cpu
+from ..devices.choice import current_card
 from ..errors import ExportError
 from ..ops import native
 from ..ops.reference import Kernels
@@ -37,6 +38,9 @@ def require_hardware(folder: Path, then: dict[str, Any], device: torch.device) -
 
 
 def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels, file: Path) -> None:
+    from ..compiler.inductor import register_back_end  # loading an export must not import Inductor
+
+    register_back_end(device_of(list(inputs)))
     program = torch.export.export(graph, tuple(x.detach() for x in inputs))
     # Or today's thread count is compiled in.
     settings = {"cpp.dynamic_threads": True, "freezing": False}
@@ -47,11 +51,6 @@ def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels
             shutil.copy(library, file.parent)
 
 
-def _on(device: torch.device) -> AbstractContextManager[Any]:
-    """Makes the device current, and puts back the one that was."""
-    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
-
-
 class Program:
     """Runs on the device of its inputs. Given no stream, torch's runner takes that device's current one."""
 
@@ -59,9 +58,9 @@ class Program:
         self.device = device
         index = -1 if device.index is None else device.index
         # The bare loader: torch's Python one imports Inductor, and runs the C++ compiler to learn about the CPU.
-        with _on(device):
+        with current_card(device):
             self._loader = torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, index)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with _on(self.device):
+        with current_card(self.device):
             return self._loader.run(list(inputs))

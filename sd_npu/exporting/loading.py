@@ -21,6 +21,7 @@ from ..executors.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_p
 from ..executors.session import Session
 from ..interop.hooks import has_global_hooks, is_hooked_by_others
 from ..models.spec import blocks_of
+from ..ops import native
 from ..ops.native import build
 from ..ops.reference import TORCH, Kernels
 from ..options import Options
@@ -140,6 +141,9 @@ def load_export(target: Target, path: str | os.PathLike[str], *, verify: bool = 
             package.program(entry, weights[0].device if weights else torch.device(content["device"]["type"]))
     if folder not in build.prebuilt:
         build.prebuilt.append(folder)
+    dtypes, libraries = {x["dtype"] for x in package.entries}, [x for x in content["files"] if x.endswith(".so")]
+    if len(dtypes) == len(libraries) == 1:
+        native.exported[getattr(torch, *dtypes)] = folder / libraries[0]
     for model in denoisers_of(target):
         restore(model)
     for module in modules:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..devices.stack import installed_stack
 from ..errors import ExportError, one_line
+from .folders import UNFINISHED
 
 NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ def _platform() -> str:
 
 def write(folder: Path, content: dict[str, Any]) -> None:
     files = {x.relative_to(folder).as_posix(): _digest(x) for x in sorted(folder.rglob("*")) if x.is_file()}
+    files.pop(UNFINISHED, None)
     manifest = {"format_version": FORMAT_VERSION, "stack": installed_stack(), "platform": _platform()}
     manifest |= content | {"files": files}
     (folder / NAME).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}, indent=1), encoding="utf-8")

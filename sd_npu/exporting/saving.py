@@ -2,9 +2,8 @@
 
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +16,7 @@ from ..compiler.runners import Runner
 from ..devices.ascend import current_chip
 from ..devices.choice import dtype_name
 from ..devices.setup import Setup
-from ..errors import Error, ExportError, OptionError, UnsupportedError, one_line
+from ..errors import ExportError, OptionError, UnsupportedError
 from ..executors.discovery import denoisers_of
 from ..executors.session import Session, refuse_unavailable
 from ..ops.reference import Kernels
@@ -26,23 +25,8 @@ from ..sizes import Size, to_sizes
 from ..warming import request_for
 from . import air, aoti, manifest
 from .calls import Call
+from .folders import new_folder
 from .loading import export_ladder, exported_modules, refuse_extras, run_checked
-
-
-@contextmanager
-def _new_folder(folder: Path) -> Iterator[None]:
-    """Makes the folder, and removes it on a failure. It is not renamed, since an .air file names full paths."""
-    try:
-        folder.mkdir()
-    except OSError as error:
-        raise ExportError(f"cannot make the folder {folder}: {error.strerror}") from error
-    try:
-        yield
-    except BaseException as error:
-        shutil.rmtree(folder, ignore_errors=True)
-        if isinstance(error, Error) or not isinstance(error, Exception):
-            raise
-        raise ExportError(f"exporting failed: {one_line(getattr(error, 'inner_exception', error))}") from error
 
 
 def _calls_during(
@@ -161,11 +145,12 @@ def export(
     modules = denoisers_of(target) if format == "air" else exported_modules(target)
     examples = _examples(target, args, kwargs or {}, sizes)
     refuse_unavailable(session.options)
-    if format == "aoti" and (why := Runner("inductor").obstacle(torch.device("cpu"))):
-        raise UnsupportedError(f"cannot export: {why}")
+    for device in {torch.device("cpu"), *(x.device for module in modules for x in module.parameters())}:
+        if format == "aoti" and (why := Runner("inductor").obstacle(device)):
+            raise UnsupportedError(f"cannot export: {why}" + ", or use format='air'" * (device.type == "npu"))
     for module in modules:
         refuse_extras(module)
-    with _new_folder(folder):
+    with new_folder(folder):
         write = _write_air if format == "air" else _write_programs
         manifest.write(folder, {"format": format, **write(_calls_during(target, examples, modules), session, folder)})
     return folder

@@ -31,6 +31,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     """A twin with the same children."""
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
+    twin.__dict__.pop("named_parameters", None)  # which would be bound to the original
     return twin
 
 
@@ -38,7 +39,7 @@ def without_hooks(module: nn.Module) -> nn.Module:
     """A twin with the same children, that runs its class's forward and nothing else."""
     twin = shallow_copy(module)
     twin.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
-    for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_sd_npu"):
+    for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_fused_patch"):
         twin.__dict__.pop(name, None)
     return twin
 

@@ -14,6 +14,7 @@ from torch import nn
 
 # The homes of the hooks without which a module's weights are elsewhere, or in a storage dtype.
 _WEIGHT_HOOKS = ("accelerate.", "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
+_LIBRARIES = ("torch.", "diffusers.", "accelerate.", "peft.", "sd_npu.")
 our_forwards: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
 
@@ -100,6 +101,14 @@ def has_only_weight_hooks(module: nn.Module) -> bool:
     is_wrapped_by_user = is_hooked(module) and not hasattr(module.forward, "func")
     count = len(weight_hooks(module))
     return count > 0 and count == len(_library_hooks(module)) and not (is_wrapped_by_user or has_torch_hooks(module))
+
+
+def runs_users_code(module: nn.Module) -> bool:
+    """Whether a hook, a wrapper, a processor or the class itself is from elsewhere than the libraries that we know."""
+    processor = vars(module).get("processor", module._modules.get("processor"))
+    parts = (module, *_library_hooks(module), *([] if processor is None else [processor]))
+    is_wrapped = is_hooked_by_others(module) and not hasattr(module.forward, "func")
+    return is_wrapped or has_torch_hooks(module) or not all(type(x).__module__.startswith(_LIBRARIES) for x in parts)
 
 
 @contextmanager

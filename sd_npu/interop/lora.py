@@ -1,4 +1,4 @@
-"""The two places where fused code meets PEFT's LoRA layers."""
+"""The places where fused code meets PEFT's LoRA layers."""
 
 import inspect
 from collections.abc import Callable
@@ -52,3 +52,8 @@ def adapters_of(layer: Any) -> nn.Module | None:
     adapters._modules["base_layer"] = _GIVEN_RESULT
     is_dropping = any(isinstance(x, nn.Dropout) and x.training and x.p > 0 for x in descendants(adapters))
     return None if is_dropping or any(map(is_hooked, descendants(adapters))) else adapters
+
+
+def adapter_state(layer: Any) -> str:
+    """The settings of PEFT's wrapper that a result depends on."""
+    return repr([getattr(layer, name, None) for name in ("active_adapters", "disable_adapters", "merged", "scaling")])

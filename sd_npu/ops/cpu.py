@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..devices import cpu
 from . import native
@@ -21,13 +22,18 @@ _MIN_ROWS = 16  # below this a product is bound by reading the weight, and repac
 _WIDENED_TILE = 768
 
 
+def is_traced() -> bool:
+    """Whether a tracer is recording, which would not see a call of our C++."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None
+
+
 def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Any]) -> _Function:
     """A custom operator when traced, and a direct call otherwise."""
     operator = torch.library.custom_op(f"sd_npu::{name}", function, mutates_args=(), device_types="cpu")
     operator.register_fake(shape_of)
 
     def call(first: Any, *rest: Any) -> Any:
-        traced = torch.compiler.is_compiling() or type(first if isinstance(first, Tensor) else first[0]) is not Tensor
+        traced = is_traced() or type(first if isinstance(first, Tensor) else first[0]) is not Tensor
         return (operator if traced else function)(first, *rest)
 
     return cast(_Function, call)

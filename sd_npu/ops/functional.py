@@ -1,18 +1,34 @@
 """The public face of the operators: checks the arguments, picks the kernels, and calls them."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from ..devices.ascend import current_chip, installed_operators
 from ..errors import FallbackWarning, OptionError, UnsupportedError
 from ..options import KernelChoice, check_choice
+from .cpu import is_traced
 from .reference import TORCH, Kernels, RopeMode, RopeTables
 from .selection import select_kernels
 
 _KERNEL_CHOICES = get_args(KernelChoice)
 _ROPE_MODES = get_args(RopeMode)
+
+_kept: dict[Hashable, Kernels] = {}
+
+
+def _kept_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Kernels:
+    chip = current_chip() if choice == "ascend" or device.type == "npu" else None
+    key = choice, device, dtype, chip, chip and installed_operators(chip)
+    return _kept.get(key) or _kept.setdefault(key, select_kernels(choice, device, dtype))
+
+
+def notes() -> list[str]:
+    """Why some of the operators' calls so far ran on plain torch."""
+    return sorted({why for kernels in _kept.values() for why in kernels.declined})
 
 
 def _kernels_for(choice: KernelChoice, x: Tensor, *others: Tensor | None) -> Kernels:
@@ -21,9 +37,9 @@ def _kernels_for(choice: KernelChoice, x: Tensor, *others: Tensor | None) -> Ker
         if choice == "ascend":
             raise UnsupportedError("the Ascend kernels are for inference; use torch.no_grad() or kernels='auto'")
         return TORCH
-    if torch.compiler.is_compiling() and choice != "ascend" and x.device.type != "npu":
+    if is_traced() and choice != "ascend" and x.device.type != "npu":
         return TORCH  # the caller's compiler fuses these itself
-    kernels = select_kernels(choice, x.device, x.dtype)
+    kernels = (select_kernels if torch.compiler.is_compiling() else _kept_kernels)(choice, x.device, x.dtype)
     if kernels.fallback is not None:
         warnings.warn(kernels.fallback, FallbackWarning, stacklevel=3)
     return kernels
@@ -32,6 +48,15 @@ def _kernels_for(choice: KernelChoice, x: Tensor, *others: Tensor | None) -> Ker
 def _check_weight(x: Tensor, weight: Tensor | None) -> None:
     if weight is not None and weight.shape != x.shape[-1:]:
         raise OptionError(f"the weight must be shaped ({x.shape[-1]},) like the last axis, not {tuple(weight.shape)}")
+
+
+def _for_each_sample(modulation: Tensor, x: Tensor) -> Tensor:
+    """Lines its batch up with x's. Broadcasting alone would line it up with a later axis of a 4-D x."""
+    if x.ndim <= 3 or modulation.ndim not in (2, 3) or len(modulation) == 1:
+        return modulation
+    if len(modulation) != len(x) or modulation.numel() != len(x) * modulation.shape[-1]:
+        raise OptionError(f"give a modulation of {tuple(modulation.shape)} all the axes of its input, {tuple(x.shape)}")
+    return modulation.reshape(len(x), *[1] * (x.ndim - 2), -1)
 
 
 def _tables(kernels: Kernels, x: Tensor, cos: Tensor, sin: Tensor, mode: RopeMode) -> RopeTables:
@@ -59,12 +84,13 @@ def ada_layer_norm(
     x: Tensor, shift: Tensor, scale: Tensor, eps: float = 1e-6, *, kernels: KernelChoice = "auto"
 ) -> Tensor:
     """LayerNorm(x) * (1 + scale) + shift. The modulation is (batch, width) or (batch, 1 or tokens, width)."""
+    shift, scale = _for_each_sample(shift, x), _for_each_sample(scale, x)
     return _kernels_for(kernels, x, shift, scale).ada_layer_norm(x, shift, scale, eps)
 
 
 def gated_residual(residual: Tensor, gate: Tensor, x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:
     """residual + gate * x. The gate is (batch, width) or (batch, 1 or tokens, width)."""
-    return _kernels_for(kernels, x, residual, gate).gated_residual(residual, gate, x)
+    return _kernels_for(kernels, x, residual, gate).gated_residual(residual, _for_each_sample(gate, x), x)
 
 
 def rope(

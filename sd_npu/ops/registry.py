@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..devices.ascend import Chip, load_torch_npu
+from ..devices.ascend import Chip, installed_operators, load_torch_npu
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Table = TypeVar("Table", bound="KernelTable")
@@ -76,8 +76,7 @@ class KernelTable:
             if kernel.name not in self.dropped:
                 self.by_operator.setdefault(kernel.operator, []).append(kernel.run)
         self.npu: Any = self.chip and load_torch_npu()
-        # The vendor's operators that are documented for the chip, and that this torch_npu has.
-        self.vendor_operators = frozenset(x for x in (self.chip.operators if self.chip else ()) if hasattr(self.npu, x))
+        self.vendor_operators = installed_operators(self.chip) if self.chip else frozenset()
         declined: set[str] = set()  # why an operator ran on plain torch, for the report
 
         @torch.compiler.assume_constant_result  # so it runs while a graph is traced, and leaves nothing in it

@@ -5,6 +5,7 @@ import torch
 from ..devices import ascend
 from ..options import KernelChoice
 from . import ascend as _registers_its_kernels  # noqa: F401
+from . import cuda as _registers_its_kernel  # noqa: F401
 from .cpu import cpu_kernels
 from .reference import Kernels
 from .registry import Table
@@ -23,6 +24,8 @@ def select_kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtyp
     # device.type, not is_cuda, which transfer_to_npu makes true for NPU tensors.
     if choice == "ascend" or device.type == "npu":
         return _on_ascend(Kernels, choice, dtype)
+    if choice == "auto" and device.type == "cuda":
+        return Kernels.resolve("torch", "cuda", dtype)
     return cpu_kernels(dtype) if choice == "auto" and device.type == "cpu" else Kernels()
 
 

@@ -1,14 +1,13 @@
 """The operators of VAEs and UNets, on (batch, channels, [frames,] height, width) tensors."""
 
 import functools
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.choice import synchronize
+from ..devices.choice import seconds_of
 from .registry import KernelTable, operator, register
 
 _LEAST_NORM = 1e-12  # as in F.normalize
@@ -77,17 +76,17 @@ class SpatialKernels(KernelTable):
 
 @functools.cache
 def _channels_last_is_faster(device: torch.device, dtype: torch.dtype, rank: int) -> bool:
-    """Times a convolution of a VAE's shape in both formats. The winner differs by device, dtype and release."""
+    """Times a VAE's norm and convolution in both formats, with the copies that each takes."""
     side, frames = 48 if device.type == "cpu" else 256, (3,) * (rank - 4)
     shapes = (1, 96, *frames, side, side), (96, 96, *frames, 3, 3)
-    plain = [torch.ones(shape, device=device, dtype=dtype) for shape in shapes]
-    convolve, best = F.conv2d if rank == 4 else F.conv3d, [float("inf")] * 2
-    for index, (x, weight) in list(enumerate((plain, list(map(channels_last, plain))))) * 4:
-        synchronize(device)
-        start = time.perf_counter()
-        convolve(x, weight)
-        synchronize(device)
-        best[index] = min(best[index], time.perf_counter() - start)
+    x, weight = (torch.ones(shape, device=device, dtype=dtype) for shape in shapes)
+    convolve = F.conv2d if rank == 4 else F.conv3d
+
+    def seconds(arrange: Callable[[Tensor], Tensor]) -> float:
+        given = arrange(x)  # as the layer before has left it
+        return seconds_of(lambda: convolve(arrange(F.group_norm(given.contiguous(), 32)), arrange(weight)), device)
+
+    best = [min(x) for x in zip(*((seconds(Tensor.contiguous), seconds(channels_last)) for _ in range(4)), strict=True)]
     return best[1] < best[0]
 
 

@@ -1,6 +1,5 @@
 """Gets a model from Hugging Face, a mirror of it or ModelScope: its diffusers layout, and nothing else."""
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -9,19 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from safetensors import SafetensorError, safe_open
-
 from ..assets import tiny_flux_path
 from ..errors import Error, OptionError, UnsupportedError, one_line
+from .folders import INDEX, MODULAR_INDEX, VARIANTS, is_model, lacking_config, lacking_weights, models_in, variant_of
 
 HubChoice = Literal["huggingface", "modelscope"]
-_INDEX = "model_index.json"
-_SMALL_FILES = [
-    _INDEX,
-    "config.json",
-    "scheduler_config.json",
-    *(f"*/*.{suffix}" for suffix in ("json", "txt", "model", "jinja")),
-]
+_SMALL = ("json", "txt", "model", "jinja", "tiktoken")
+_SMALL_FILES = [INDEX, MODULAR_INDEX, "config.json", "scheduler_config.json", *(f"*/*.{suffix}" for suffix in _SMALL)]
 _VARIANTS = ["*/*[.]*.safetensors"]  # such as model.fp16.safetensors. ModelScope would read ".*" as a regex
 
 
@@ -90,7 +83,13 @@ def _advice(name: str, hub: _Hub, problem: Exception | None, lacking: str | None
     )
 
 
-def _fetch(name: str, choice: HubChoice, patterns: list[str], lacking_in: Callable[[Path], str | None]) -> Path:
+def _fetch(
+    name: str,
+    choice: HubChoice,
+    patterns: list[str],
+    lacking_in: Callable[[Path], str | None],
+    ignored: list[str] = _VARIANTS,
+) -> Path:
     """The folder with those files of the model. What is in the cache serves if the hub does not."""
     if os.path.exists(name):
         if lacking := lacking_in(Path(name)):
@@ -100,11 +99,11 @@ def _fetch(name: str, choice: HubChoice, patterns: list[str], lacking_in: Callab
         raise UnsupportedError("--hub modelscope needs its client: pip install modelscope-hub")
     hub, problem = _HUBS[choice], None
     try:
-        folder = hub.download(name, allow_patterns=patterns, ignore_patterns=_VARIANTS)
+        folder = hub.download(name, allow_patterns=patterns, ignore_patterns=ignored or None)
     except Exception as error:  # the clients pass on whatever their HTTP library raises
         problem = error
         try:
-            folder = hub.download(name, allow_patterns=[_INDEX], local_files_only=True)
+            folder = hub.download(name, allow_patterns=[INDEX, MODULAR_INDEX], local_files_only=True)
         except Exception:
             raise Error(_advice(name, hub, problem, None)) from error
     if lacking := lacking_in(folder):
@@ -112,66 +111,37 @@ def _fetch(name: str, choice: HubChoice, patterns: list[str], lacking_in: Callab
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read model file {path}: {one_line(error)}") from error
-    return content if isinstance(content, dict) else {}
-
-
-def _names(folder: Path) -> list[str]:
-    index = read_json(folder / _INDEX)
-    return [name for name, x in index.items() if name.isidentifier() and isinstance(x, list) and all(x)]
-
-
-def folder_of(folder: Path, component: str) -> Path:
-    """Where a component's files are. Early checkpoints keep a UNet's and its scheduler's beside the index."""
-    is_flat = (folder / "scheduler_config.json").is_file() and not (folder / component).is_dir()
-    return folder if is_flat else folder / component
-
-
-def _components(folder: Path) -> list[Path]:
-    return list(dict.fromkeys(folder_of(folder, name) for name in _names(folder)))
-
-
-def _models(folder: Path) -> list[Path]:
-    return [part for part in _components(folder) if (part / "config.json").is_file()]
-
-
-def _lacking_config(folder: Path) -> str | None:
-    if not (folder / _INDEX).is_file():
-        return None if (folder / "config.json").is_file() else f"it has no {_INDEX}, so it is not a diffusers folder"
-    return next((f"{part.name} is missing" for part in _components(folder) if not any(part.glob("*.json"))), None)
-
-
-def _lacking_weights(folder: Path) -> str | None:
-    for part in _models(folder):
-        shards = {x for index in part.glob("*.safetensors.index.json") for x in read_json(index)["weight_map"].values()}
-        files = [part / x for x in sorted(shards)] or [x for x in part.glob("*.safetensors") if len(x.suffixes) == 1]
-        if not files:
-            return f"{part.name} has no safetensors weights"
-        for file in files:
-            try:
-                with safe_open(file, "np"):
-                    pass
-            except FileNotFoundError:
-                return f"{part.name}/{file.name} is missing"
-            except (OSError, SafetensorError):
-                return f"{file.resolve()} is cut short or damaged. Delete it, and download it again"
-    return None
-
-
 def fetch_configs(name: str, hub: HubChoice) -> Path:
     """A folder with the configs and tokenizers, from which a model can be refused before its weights are fetched."""
-    return _fetch(name, hub, _SMALL_FILES, _lacking_config)
+    return _fetch(name, hub, _SMALL_FILES, lacking_config)
+
+
+def _fetch_models(name: str, hub: HubChoice, small: list[str], subfolders: list[str]) -> Path:
+    """A variant is fetched only for a model that has no other weights."""
+
+    def lacking(folder: Path) -> str | None:
+        return lacking_weights([folder / x for x in subfolders])
+
+    plain = [f"{x}/*.safetensors" if x else "diffusion_pytorch_model.safetensors" for x in subfolders]
+    folder = _fetch(name, hub, [*small, *plain], lambda _: None)
+    for variant in VARIANTS:
+        bare = [x for x in subfolders if variant_of(folder / x) in (None, variant) and lacking_weights([folder / x])]
+        patterns = [f"{x}/*[.]{variant}*safetensors".lstrip("/") for x in bare]
+        folder = _fetch(name, hub, patterns, lambda _: None, ignored=[]) if patterns else folder
+    return _fetch(name, hub, [*small, *plain], lacking) if lacking(folder) else folder
 
 
 def fetch_weights(name: str, hub: HubChoice, configs: Path) -> Path:
-    weights = [
-        "diffusion_pytorch_model.safetensors" if x == configs else f"{x.name}/*.safetensors" for x in _models(configs)
-    ]
-    return _fetch(name, hub, [*_SMALL_FILES, *weights], _lacking_weights)
+    return _fetch_models(name, hub, _SMALL_FILES, ["" if x == configs else x.name for x in models_in(configs)])
+
+
+def fetch_part(name: str, hub: HubChoice, subfolder: str, with_weights: bool) -> Path:
+    """The folder of one part, which a modular folder points to."""
+    small, lacking = [f"{subfolder}/*.{suffix}".lstrip("/") for suffix in _SMALL], f"{subfolder or 'it'} is missing"
+    folder = _fetch(name, hub, small, lambda x: None if any((x / subfolder).glob("*.json")) else lacking)
+    if with_weights and is_model(folder / subfolder):
+        folder = _fetch_models(name, hub, small, [subfolder])
+    return folder / subfolder
 
 
 def fetch_lora(name: str, hub: HubChoice) -> str:

@@ -1,18 +1,21 @@
 """Picks the device and the dtype, and loads a pipeline onto it."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import diffusers
 import torch
 
 from ..api import accelerate
+from ..compiler.runners import Runner
 from ..devices import ascend
 from ..devices.choice import pick_device, pick_dtype
 from ..errors import OptionError, UnsupportedError
 from ..options import DTYPE_NAMES, Options
 from .hubs import fetch_lora
-from .lora import check_lora, load_lora
+from .lora import Lora, check_lora, experts_for, load_loras
 from .schedulers import SchedulerChoice, choose_scheduler
 from .source import ModelSource
 
@@ -27,6 +30,8 @@ def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torc
     dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, DTYPE_NAMES.get(dtype_name, dtype_name))
     if device.type == "npu" or options.asks_for_ascend:
         ascend.require_dtype(ascend.current_chip(), dtype)
+    if device.type == "npu" and options.graph == "inductor" and (why := Runner("inductor").obstacle(device)):
+        raise UnsupportedError(why)
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
     return device, dtype
@@ -36,8 +41,7 @@ def ready_pipeline(
     source: ModelSource,
     device: torch.device,
     dtype: torch.dtype,
-    lora: str | None,
-    lora_scale: float,
+    loras: Sequence[Lora],
     offload: bool,
     before_moving: Options | None = None,
     scheduler: SchedulerChoice | None = None,
@@ -47,17 +51,18 @@ def ready_pipeline(
     solver = scheduler and choose_scheduler(source, scheduler)
     if tile_vae and not source.vae_config:
         raise OptionError(f"this {source.pipeline.__name__} has no VAE, so it takes no --tile-vae")
-    if lora and not hasattr(source.pipeline, "load_lora_weights"):
+    if loras and not hasattr(source.pipeline, "load_lora_weights"):
         raise OptionError(f"{source.pipeline.__name__} takes no --lora")
-    if lora:
-        check_lora(lora := fetch_lora(lora, source.hub))
+    loras = [replace(lora, name=fetch_lora(lora.name, source.hub)) for lora in loras]
+    for lora in loras:
+        check_lora(lora.name)
+        experts_for(lora, list(source.parts))
     pipe = source.load(dtype)
     if solver:
         pipe.scheduler = getattr(diffusers, solver[0]).from_config(pipe.scheduler.config, **solver[1])
     if tile_vae:
         pipe.vae.enable_tiling()
-    if lora:
-        load_lora(pipe, lora, lora_scale)
+    load_loras(pipe, loras)
     if before_moving is not None:
         accelerate(pipe, **vars(before_moving))
     if offload:

@@ -1,11 +1,32 @@
-"""Loads the LoRA that a user has named."""
+"""Loads the LoRAs that a user has named, each whole or not at all."""
 
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
 
-from ..errors import Error, OptionError, one_line
+from ..errors import Error, FallbackWarning, OptionError, one_line
+
+ExpertChoice = Literal["both", "high", "low"]
+# Wan 2.2's transformers, by the noise that each removes.
+_EXPERTS = {"high": "transformer", "low": "transformer_2"}
+_DOWN, _UP = re.compile(r"lora[._](A|down)\.weight$"), re.compile(r"lora[._](B|up)\.weight$")
+
+
+@dataclass(frozen=True)
+class Lora:
+    name: str  # a file, a folder or a hub id
+    scale: float = 1.0
+    expert: ExpertChoice = "both"
+
+
+def adapter_name(index: int) -> str:
+    return f"lora_{index + 1}" if index else "lora"
 
 
 def check_lora(name: str) -> None:
@@ -22,13 +43,61 @@ def check_lora(name: str) -> None:
         raise OptionError(f"LoRA {name!r} is damaged or not in safetensors format: {one_line(error)}") from error
 
 
-def load_lora(pipe: Any, name: str, scale: float) -> None:
+def experts_for(lora: Lora, components: Sequence[str]) -> list[str]:
+    """The transformers that it goes into. Empty for a model that has no second one."""
+    present = [name for name in _EXPERTS.values() if name in components] if _EXPERTS["low"] in components else []
+    if lora.expert == "both":
+        return present
+    if _EXPERTS[lora.expert] not in present:
+        raise OptionError(f"this model has no {lora.expert}-noise expert of two, so it takes no such --lora-expert")
+    return [_EXPERTS[lora.expert]]
+
+
+@contextmanager
+def _as_the_transformer(pipe: Any, expert: str | None) -> Iterator[None]:
+    """diffusers' loader looks at the first expert even to load the second, and a model may have the second alone."""
+    before = dict(vars(pipe))
+    vars(pipe).update({} if expert is None else dict.fromkeys(_EXPERTS.values()) | {"transformer": before[expert]})
+    try:
+        yield
+    finally:
+        vars(pipe).update({} if expert is None else {name: before[name] for name in _EXPERTS.values()})
+
+
+def _load(pipe: Any, name: str, adapter: str) -> None:
     path = Path(name)
     source, file = (str(path.parent), {"weight_name": path.name}) if path.is_file() else (name, {})
-    try:
-        pipe.load_lora_weights(source, adapter_name="lora", use_safetensors=True, **file)
-    except (OSError, KeyError, ValueError, RuntimeError) as error:
-        raise Error(f"cannot load LoRA {name!r}: {one_line(error)}") from error
-    if not pipe.get_list_adapters():  # diffusers only logs this
+    state = pipe.lora_state_dict(source, use_safetensors=True, **file)
+    state = state[0] if isinstance(state, tuple) else state
+    if len({sum(bool(half.search(key)) for key in state) for half in (_DOWN, _UP)}) > 1:
+        raise OptionError(f"LoRA {name!r} is incomplete: some layers have only one of their two matrices")
+    if any(".lokr_" in key for key in state) and hasattr(pipe, "transformer"):  # most pipelines' loaders refuse it
+        pipe.transformer.load_lora_adapter(dict(state), adapter_name=adapter)
+    else:
+        pipe.load_lora_weights(source, adapter_name=adapter, use_safetensors=True, **file)
+    # diffusers only logs what it has left out.
+    models = [x for x in map(vars(pipe).get, pipe.components) if hasattr(x, "named_parameters")]
+    taken = sum(x.ndim > 1 and adapter in key.split(".") for model in models for key, x in model.named_parameters())
+    if not taken:
         raise OptionError(f"LoRA {name!r} has no weights for any layer of this model")
-    pipe.set_adapters("lora", scale)
+    if (given := sum(x.ndim > 1 for x in state.values())) > taken:
+        raise OptionError(f"LoRA {name!r} fits only in part: the model has layers for {taken} of its {given} matrices")
+
+
+def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
+    components = [name for name, part in pipe.components.items() if part is not None]
+    for index, lora in enumerate(loras):
+        experts = experts_for(lora, components)
+        if len(experts) > 1 and (meant := re.search(r"(high|low)[\W_]?noise", Path(lora.name).name, re.IGNORECASE)):
+            advice = f"--lora-expert {meant[1].lower()} keeps it to one"
+            warnings.warn(f"LoRA {lora.name!r} goes into both experts; {advice}", FallbackWarning, stacklevel=2)
+        for expert in experts or [None]:  # type: ignore[list-item]
+            try:
+                with _as_the_transformer(pipe, expert):
+                    _load(pipe, lora.name, adapter_name(index))
+            except Error:
+                raise
+            except (OSError, IndexError, KeyError, ValueError, RuntimeError) as error:
+                raise Error(f"cannot load LoRA {lora.name!r}: {one_line(error)}") from error
+    if loras:
+        pipe.set_adapters([adapter_name(index) for index in range(len(loras))], [lora.scale for lora in loras])

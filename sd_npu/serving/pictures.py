@@ -1,6 +1,7 @@
 """Reads a picture as people have them, and encodes pictures and videos."""
 
 import io
+import shutil
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -63,6 +64,21 @@ def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIX
         raise OptionError(f"the picture {name} is damaged, or is none of {', '.join(_READABLE)}") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise OptionError(f"the picture {name} is damaged or unreadable: {one_line(error)}") from error
+
+
+def read_video(path: Path) -> list[Image.Image]:
+    """The frames of an .mp4 or a .gif."""
+    import imageio_ffmpeg
+
+    with tempfile.TemporaryDirectory() as folder:  # a name and a format of ours, so that ffmpeg opens nothing else
+        file = Path(folder, "video")
+        try:
+            shutil.copy(path.expanduser(), file)
+            facts, *frames = imageio_ffmpeg.read_frames(str(file), input_params=["-f", path.suffix[1:].lower()])
+        except (OSError, RuntimeError) as error:
+            why = getattr(error, "strerror", None) or "it is damaged"
+            raise OptionError(f"cannot read the video {path}: {why}") from error
+    return [Image.frombytes("RGB", facts["size"], frame) for frame in frames]
 
 
 def _as_mp4(frames: Sequence[Image.Image], fps: int) -> bytes:

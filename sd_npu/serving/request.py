@@ -12,6 +12,8 @@ from .source import ModelSource
 
 _FLAGS = {"prompt": "prompt", "negative_prompt": "--negative-prompt", "guidance_scale": "--guidance"}
 _FLAGS |= {"strength": "--strength", "num_inference_steps": "--steps"}
+_INPUT_FLAGS = {"mask_image": "--mask", "last_image": "--last-image"}
+Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and videos, by the pipeline's names
 
 
 def size_like(picture: Image.Image, area: int, multiple: int) -> tuple[int, int]:
@@ -21,20 +23,23 @@ def size_like(picture: Image.Image, area: int, multiple: int) -> tuple[int, int]
     return width, height
 
 
-def _refuse_what_no_flag_can_drive(source: ModelSource) -> None:
-    own = source.arguments
-    lacking = [
-        x
-        for x, default in own.items()
-        if default is inspect.Parameter.empty and x not in (*_FLAGS, source.picture_argument)
-    ]
-    lacking += [name for name in ("mask_image", "layers", "control_video", "conditioning_frames") if name in own]
-    lacking += ["control_image"] * ("control_image" in own and "image" in own)
-    lacking += ["video"] * ("VideoToVideo" in source.pipeline.__name__)
-    makes_sound = source.has_fixed_size and any(name.startswith("audio") for name in own)
-    if lacking or makes_sound:
-        why = f"needs `{lacking[0]}`, which has no flag" if lacking else "makes no picture"
-        raise UnsupportedError(f"{source.pipeline.__name__} {why}: call it from Python, with sd_npu.accelerate")
+def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
+    """`given` by the names that the pipeline knows. It refuses what that lacks, and what it would miss."""
+    own, name = source.arguments, source.pipeline.__name__
+    inputs = {"mask" if x == "mask_image" and x not in own and "mask" in own else x: y for x, y in given.items()}
+    if unknown := [x for x in inputs if x not in own or x in _FLAGS]:
+        raise OptionError(f"{name} takes no {_INPUT_FLAGS.get(unknown[0], f'picture or video named {unknown[0]}')}")
+    needed = [x for x, default in own.items() if default is inspect.Parameter.empty]
+    needed += [x for x in ("mask_image", "control_video", "conditioning_frames") if x in own]
+    needed += ["control_image"] * ("control_image" in own and "image" in own)
+    needed += ["video"] * ("VideoToVideo" in name)
+    needed += ["last_image"] * bool(source.config.get("pos_embed_seq_len"))  # a model of first and last frames
+    if lacking := [x for x in needed if x not in (*_FLAGS, source.picture_argument, *inputs)]:
+        flag = _INPUT_FLAGS.get(lacking[0], f"--input {lacking[0]}=FILE")
+        raise UnsupportedError(f"{name} needs `{lacking[0]}`: give {flag} to generate, or call it from Python")
+    if "layers" in own or (source.has_fixed_size and any(x.startswith("audio") for x in own)):
+        raise UnsupportedError(f"{name} makes no single picture: call it from Python, with sd_npu.accelerate")
+    return inputs
 
 
 def _sized(source: ModelSource, size: tuple[int, int] | None, picture: Image.Image | None) -> dict[str, Any]:
@@ -73,20 +78,29 @@ def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, An
 
 
 def build_request(
-    source: ModelSource, size: tuple[int, int] | None, picture: Image.Image | None, **given: Any
+    source: ModelSource,
+    size: tuple[int, int] | None,
+    picture: Image.Image | None,
+    inputs: Inputs | None = None,
+    **given: Any,
 ) -> dict[str, Any]:
     """The arguments of the call. `given` has diffusers' usual names, and None leaves a default."""
     name = source.pipeline.__name__
-    _refuse_what_no_flag_can_drive(source)
-    if source.needs_picture and picture is None:
+    inputs = _further_inputs(source, inputs or {})
+    if picture is not None and source.picture_argument in inputs:
+        raise OptionError(f"--image and --input both give `{source.picture_argument}`")
+    if source.needs_picture and picture is None and source.picture_argument not in inputs:
         raise OptionError(f"this {name} starts from a picture: give --image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
         raise OptionError(f"this {name} needs a prompt: say what to draw")
     request = {argument: value for argument, value in given.items() if value is not None} | _sized(
         source, size, picture
     )
+    # What goes with the picture is cropped as that is, so that a mask stays in its place.
+    fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
+    request |= {x: ImageOps.fit(y, fitted) if fitted and isinstance(y, Image.Image) else y for x, y in inputs.items()}
     if (frames := request.pop("num_frames", None)) is not None:
-        require_frames(frames, source.frames_per_token)
+        require_frames(frames, source.frames_per_token if source.frames_argument else None)
         request[str(source.frames_argument)] = frames
     asked = {**source.arguments, **request}
     if (

@@ -4,7 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import OptionError
-from .hubs import folder_of, read_json
+from .folders import read_json
 
 if TYPE_CHECKING:
     from .source import ModelSource
@@ -18,7 +18,7 @@ _FOR_NOISE |= {"euler-a": "EulerAncestralDiscreteScheduler", "dpm++": _DPM, "uni
 
 def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[str, dict[str, Any]]:
     """The name of diffusers' class, and what to change in the config of the model's own scheduler."""
-    config, name = read_json(folder_of(source.configs, "scheduler") / "scheduler_config.json"), source.pipeline.__name__
+    config, name = read_json(source.folder("scheduler") / "scheduler_config.json"), source.pipeline.__name__
     own = str(config.get("_class_name"))
     if own.startswith("FlowMatch") or config.get("prediction_type") == "flow_prediction":
         if choice not in _FOR_FLOWS:

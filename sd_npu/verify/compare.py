@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 # A distance below this passes outright. Above it, it must be explained by rounding (see Reference._noise).
 _SURELY_EQUAL = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 _SURELY_EQUAL_WIDE = 1e-4
+_VISIBLE = 0.1  # the share of an update that must show above the rounding of its stream
 _TOKENS_AT_ONCE = 512
 
 
@@ -80,16 +81,34 @@ class Reference:
         streams: Sequence[Any] = (),
         activations: Sequence[Any] | None = None,
     ) -> None:
-        """Runs `run(arguments)`. `dtype` sets how much rounding is to be expected.
+        """Runs `run(arguments)`. `dtype`, or an output's if that is narrower, sets how much rounding is to be expected.
 
         `streams` name the residual streams that it returns updated; with none, outputs are compared whole.
         `activations` name the arguments that earlier rounding could have moved; by default all.
         """
         self._run, self._arguments, self._streams = run, arguments, streams
         self._activations = list(arguments) if activations is None else activations
-        self._step = torch.finfo(dtype).eps
-        self._surely_equal = _SURELY_EQUAL.get(dtype, _SURELY_EQUAL_WIDE)
         self.output = run(arguments)
+        dtypes = [dtype, *(x.dtype for x in tensors_in(self.output) if x is not None and x.dtype in _SURELY_EQUAL)]
+        dtype = max(dtypes, key=lambda x: torch.finfo(x).eps)
+        self._step, self._surely_equal = torch.finfo(dtype).eps, _SURELY_EQUAL.get(dtype, _SURELY_EQUAL_WIDE)
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether a candidate that computed nothing would fail. On a block that adds nothing, any kernel passes."""
+        outputs = tensors_in(self.output)
+        names = self._streams or [None] * len(outputs)
+        for output, name in zip(outputs, names, strict=False):
+            if output is None or output.numel() == 0:
+                continue
+            if name is None:
+                is_telling = bool(output.ne(0).any())
+            else:
+                start = self._arguments[name]
+                is_telling = _update_distance(start, start, output, start, self._step).overall > _VISIBLE
+            if is_telling:
+                return True
+        return False
 
     def _distance(self, output: Any, arguments: dict[Any, Any]) -> _Distance:
         got, want = tensors_in(output), tensors_in(self.output)

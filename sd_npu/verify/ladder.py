@@ -7,18 +7,23 @@ describes its call as a `Candidate`, and nothing else in the package decides wha
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from ..compiler.static import StaticGraphs
+from ..devices.choice import seconds_of
 from ..devices.setup import Setup
 from ..errors import Error, GraphError, UnsupportedError, VerificationError, is_out_of_memory, one_line
 from ..options import Options
 from .compare import Reference, is_finite
+from .coverage import Coverage, Shapes
 from .log import Log
 
 NON_FINITE = "non-finite values (if this is float16 overflow, use bfloat16 or float32)"
 Run = Callable[[Any, Any], Any]  # takes a kernel table, and a graph or None
 Agree = Callable[[list[float]], list[float]]  # gives the largest of each value over the ranks
 _ELSEWHERE = "on another rank"
+_TIMED_ROUNDS = 3
 
 
 def attempt(run: Callable[[], Any]) -> tuple[Any, str | None]:
@@ -46,6 +51,9 @@ class Candidate:
     rehearse: Run | None = None  # what the check runs, if `run` would be noticed or takes other ranks
     graph_reference: Callable[[], Reference] | None = None  # the uncompiled result, if the graph is held against that
     agree: Agree | None = None
+    shapes: Shapes = ()  # of its activations, which on ranks are the same on all
+    scalars: Hashable = ()  # whatever else a static graph is compiled for
+    compile: Callable[[Any], None] | None = None  # compiles a static graph, if its first call would not
 
 
 @dataclass(eq=False)
@@ -67,20 +75,70 @@ class Ladder:
     only_rung: bool = False  # whether every failure raises
     on_drop: Callable[[Any], None] = lambda kernels: None
     left_stock: str | None = None
-    _passed: dict[Hashable, set[Hashable]] = field(default_factory=dict)
+    static: StaticGraphs | None = None  # `graph`, if that is one for each shape. It stays when `graph` is dropped
+    last_runner: str = "none"
+    _coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def checked(self) -> bool:
-        return any(self._passed.values())
+        return self._coverage.has_proof
 
     def run(self, candidate: Candidate) -> Any:
         """The call's result, on the highest rung that agrees with stock."""
+        if self.static is not None and self.static.is_undecided(candidate.shapes, candidate.scalars):
+            output = self._meet_shape(candidate, self.static)
+        else:
+            output = self._run_checked(candidate)
+        self.last_runner = graph.name if (graph := self._graph_for(candidate)) else "none"
+        if graph is not None and (limit := graph.limit):
+            self.log.fall_back("limit", f"{self.label}: {limit}, so new variants run uncompiled")
+        return output
+
+    def _graph_for(self, candidate: Candidate) -> Any:
+        is_static = self.graph is not None and self.static is not None
+        return self.graph.graph_for(candidate.shapes, candidate.scalars) if is_static else self.graph
+
+    def _run_checked(self, candidate: Candidate) -> Any:
         if not self._is_due(candidate):
             output = self._run(candidate)
             if not self._is_due(candidate):  # asked again, since that call may have compiled a new graph
                 return output
         output = self._check(candidate)
         return self._run(candidate) if output is None else output
+
+    def _meet_shape(self, candidate: Candidate, static: StaticGraphs) -> Any:
+        """The first call at a shape, which settles whether that gets a graph."""
+        why = None if self.graph is None else static.why_not(candidate.shapes)
+        if why is not None:
+            self.log.note(f"Some shapes run on fused operators, because {why}")
+        elif self.graph is not None and (obstacle := static.runner.obstacle(self.setup.device)):
+            self.drop_graph("compiler", obstacle)
+        if self._on_any_rank(candidate, why is not None or self.graph is None)[0]:
+            static.decline(candidate.shapes, candidate.scalars, for_good=False)
+            return self._run_checked(candidate)
+        self._coverage.forget(candidate.case)
+        with static.compiling(candidate.shapes, candidate.scalars):
+            if candidate.compile and (problem := attempt(partial(candidate.compile, self._graph_for(candidate)))[1]):
+                self.drop_graph("compiler", problem)
+            output = self._run_checked(candidate)
+            can_run = self.graph is not None and static.graph_for(candidate.shapes, candidate.scalars).has_run
+            if static.runner.is_on_trial and self.cases and not self._on_any_rank(candidate, not can_run)[0]:
+                self._keep_the_faster(candidate, static)
+        return output
+
+    def _keep_the_faster(self, candidate: Candidate, static: StaticGraphs) -> None:
+        run = candidate.run if candidate.agree else candidate.rehearse or candidate.run
+        runs = [partial(run, self.kernels, graph) for graph in (self._graph_for(candidate), None)]
+        rounds = [[seconds_of(x, self.setup.device) for x in runs] for _ in range(_TIMED_ROUNDS)]
+        best = [min(times) for times in zip(*rounds, strict=True)]
+        compiled, fused = best if candidate.agree is None else candidate.agree(best)
+        if compiled >= fused:
+            static.decline(candidate.shapes, candidate.scalars, for_good=True)
+        size = " and ".join("x".join(map(str, shape)) for shape in candidate.shapes[:2])
+        self.log.note(
+            f"{self.label} at {size}: {'the graph is' if compiled < fused else 'the fused operators are'} kept. "
+            f"Measured here: {1000 * compiled:.2f} ms for {static.name}, {1000 * fused:.2f} ms without"
+        )
 
     def verify(self, candidate: Candidate) -> None:
         """Checks, if that is due, and leaves running the call to the caller."""
@@ -103,15 +161,12 @@ class Ladder:
     def _is_due(self, candidate: Candidate) -> bool:
         if self.left_stock or not self.setup.has_values or not (self.options.verify or self.forces_check):
             return False
-        passed = self._passed.get(candidate.case)
-        if passed is None:
-            return len(self._passed) < self.cases
-        return len(passed) < self.modules and candidate.module not in passed
+        return self._coverage.lacks(candidate.case, candidate.module, candidate.shapes, self.modules, self.cases)
 
     def _run(self, candidate: Candidate) -> Any:
         if self.left_stock:
             return candidate.stock()
-        if (graph := self.graph) is None:
+        if (graph := self._graph_for(candidate)) is None:
             return candidate.run(self.kernels, None)
         compiles = graph.compiles
         try:
@@ -120,17 +175,13 @@ class Ladder:
             output = candidate.run(self.kernels, None)  # if the input is at fault, this raises, and the graph stays
             self.drop_graph("compiler", f"compiling failed: {one_line(error)}")
         if graph.compiles != compiles and candidate.agree is None:  # ranks may recompile at different times
-            self._passed.pop(candidate.case, None)
-        if graph.at_limit:
-            self.log.fall_back(
-                "limit", f"{self.label}: torch's recompile limit was hit, so new variants run uncompiled"
-            )
+            self._coverage.forget(candidate.case)
         return output
 
     def _check(self, candidate: Candidate) -> Any:
         """Steps down until the call agrees. Returns its result, or None if that has yet to be computed."""
         self.log.checks += 1
-        output = None
+        output, is_proof = None, True
         if candidate.references:
             reference, problem = self._reference(candidate.references)
             is_non_finite = reference is not None and not is_finite(reference.output)
@@ -138,11 +189,12 @@ class Ladder:
             if lacks_reference or is_non_finite:
                 return self._run_unchecked(candidate, problem or _ELSEWHERE if lacks_reference else None)
             output = self._descend(candidate, reference)
+            (is_proof,) = self._on_any_rank(candidate, reference.can_fail)
         if candidate.graph_reference is not None and not self.left_stock:
             output, is_conclusive = self._check_graph(candidate, candidate.graph_reference)
             if not is_conclusive:
                 return output
-        self._passed.setdefault(candidate.case, set()).add(candidate.module)
+        self._coverage.add(candidate.case, candidate.module, candidate.shapes, is_proof)
         return None if self.left_stock else output
 
     def _reference(self, references: Sequence[Callable[[], Reference]]) -> tuple[Any, str | None]:
@@ -181,7 +233,7 @@ class Ladder:
             )
             return None if candidate.rehearse else output, problem
 
-        graph = None if candidate.graph_reference else self.graph
+        graph = None if candidate.graph_reference else self._graph_for(candidate)
         output, problem = trial(self.kernels, graph)
         if problem is not None and self.only_rung:
             raise VerificationError(f"{self.label} failed the first-call check: {problem}")
@@ -219,8 +271,9 @@ class Ladder:
 
     def _check_graph(self, candidate: Candidate, uncompiled: Callable[[], Reference]) -> tuple[Any, bool]:
         """The result, and whether the input could show anything. Ranks run the call equally often, come what may."""
-        if self._on_any_rank(candidate, self.graph is None)[0]:
-            if self.graph is not None:
+        graph = self._graph_for(candidate)
+        if self._on_any_rank(candidate, graph is None)[0]:
+            if graph is not None:
                 self.drop_graph("compiler", f"compiling failed {_ELSEWHERE}")
             return None, True
         reference = uncompiled()
@@ -231,7 +284,7 @@ class Ladder:
 
         def compiled() -> Any:
             try:
-                return candidate.run(self.kernels, self.graph)
+                return candidate.run(self.kernels, graph)
             except GraphError:
                 if candidate.agree is not None:  # the others are waiting in the graph's collectives
                     candidate.run(self.kernels, None)

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import weakref
 from importlib import import_module
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import sd_npu
+from sd_npu.compiler import aclgraph
 from sd_npu.compiler.vendor import load_vendor
 from tests import models
 from tests.blocks import HomeMadeBlock, inputs_for
@@ -60,7 +62,7 @@ def test_a_users_block_and_the_settings_that_the_vendor_is_given(options, monkey
     assert models.error(sd_npu.compile(block, gelu="exact", **options)(*inputs), want) < 2e-3
     (config,) = given
     assert config.clone_output
-    assert int(config.capture_limit.value) >= 57 * 64
+    assert int(config.capture_limit.value) == aclgraph.MOST_CAPTURES
     assert not options["graph_config"].clone_output
 
 
@@ -91,6 +93,25 @@ def test_captures_are_keyed_on_the_weights_and_nothing_else(options, monkeypatch
 def test_what_cannot_be_replayed_is_refused_with_its_line(options, function, cause):
     with pytest.raises(sd_npu.UnsupportedError, match=cause):
         sd_npu.compile(function, **options)(noise(1, 2, 9, 32))
+
+
+def test_the_captures_of_all_graphs_stay_under_the_cards_limit(options, monkeypatch):
+    graph_class, captured = import_module("npugraph_ex._acl_concrete_graph.acl_graph").AclGraph, set()
+    run_graph = graph_class.__call__
+
+    def recording(graph, *inputs):
+        captured.add((id(graph), *(inputs[index].data_ptr() for index in graph._parameter_user_inputs)))
+        return run_graph(graph, *inputs)
+
+    monkeypatch.setattr(graph_class, "__call__", recording)
+    monkeypatch.setattr(aclgraph, "MOST_CAPTURES", 3)
+    monkeypatch.setattr(aclgraph._Captures, "_all", weakref.WeakSet())
+    stock = make_model("flux", num_layers=0).half()
+    model = accelerate(copy.deepcopy(stock), compile="blocks", **options)
+    models.assert_as_accurate_as_stock(model, stock)
+    with pytest.warns(sd_npu.FallbackWarning, match="limit of 3 captures"):
+        models.assert_as_accurate_as_stock(model, stock, rows=5)
+    assert len(captured) == 3
 
 
 def test_ge_may_come_second_in_a_process(options, monkeypatch):

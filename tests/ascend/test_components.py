@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
@@ -66,3 +67,13 @@ def test_text_encoders_are_as_accurate_as_stock_in_fewer_kernels(chip, dtype, bu
         stock(tokens)
     print(f"counted: {len(ours.kernels)} kernels, {len(theirs.kernels)} in stock")
     assert len(ours.kernels) <= len(theirs.kernels) - 3 * 5
+
+
+@pytest.mark.parametrize("chip", ["A2", "310P"], indirect=True)
+def test_a_float16_t5_that_keeps_some_layers_in_float32(chip):
+    stock = transformers.T5EncoderModel.from_pretrained(sd_npu.tiny_flux_path() / "text_encoder_2", dtype=torch.half)
+    assert {x.dtype for x in stock.parameters()} == {torch.half, torch.float32}
+    encoder, ids = models.accelerate(copy.deepcopy(stock), kernels="ascend"), torch.arange(3, 19)[None]
+    with torch.no_grad():
+        assert models.error(encoder(ids)[0], stock(ids)[0]) < 2e-3
+    assert "RMSNorm on ascend" in str(sd_npu.report(encoder))

@@ -51,3 +51,10 @@ def test_cpu_tensors_stay_on_the_cpu_kernels_though_the_host_has_an_npu():
 def test_ascend_kernels_refuse_to_drop_gradients():
     with pytest.raises(sd_npu.UnsupportedError, match="no_grad"):
         ops.rms_norm(noise(2, 32).requires_grad_(), kernels="ascend")
+
+
+@pytest.mark.parametrize("chip", ["310P"], indirect=True)
+def test_a_public_operator_that_ran_on_plain_torch_is_in_its_report(chip):
+    table = torch.ones(3, 32)
+    sd_npu.ops.rope(torch.ones(1, 3, 2, 32).half(), table, table, kernels="ascend")
+    assert "npu_rotary_mul ran on plain torch: Ascend 310P" in str(sd_npu.report(sd_npu.ops))

@@ -1,11 +1,17 @@
 """Several ranks on the vendor's operators. In the rig they meet over gloo."""
 
 import copy
+import itertools
+import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from sd_npu import Parallel
+from sd_npu.compiler import static
+from sd_npu.features.parallel import mesh
+from sd_npu.verify import ladder
 from tests import models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -41,8 +47,11 @@ def test_a_ring_takes_the_log_sum_from_the_fused_kernel(become, soc, precision, 
     assert on_ranks(2, work) == [{operator} - {None}] * 2
 
 
-@pytest.mark.parametrize(("layout", "collectives"), [(Parallel(2), 2), (Parallel(ring=2), 1)], ids=str)
-def test_the_collectives_are_inside_the_ge_graph(layout, collectives):
+@pytest.mark.parametrize(
+    ("layout", "collectives"), [(Parallel(2), {"HcomAllToAll": 2}), (Parallel(ring=2), {"HcomAllToAllV": 1})], ids=str
+)
+def test_the_collectives_are_inside_the_ge_graph(layout, collectives, monkeypatch):
+    monkeypatch.setattr("torch_npu._C._is_gte_cann_version", lambda *_, **__: True)
     stock = make_model("flux", num_layers=0).bfloat16()
 
     def work(rank):
@@ -50,6 +59,46 @@ def test_the_collectives_are_inside_the_ge_graph(layout, collectives):
         models.assert_as_accurate_as_stock(model, stock)
         assert [(x["graph"], x["checked"]) for x in summary(model)["blocks"]] == [("ge", True)]
         (graph,) = engine.loaded
-        return sum(count for node, count in graph.types.items() if node.startswith("Hcom"))
+        return {node: count for node, count in graph.types.items() if "Hcom" in node}, graph.options["ge.graph_key"]
 
-    assert on_ranks(2, work) == [collectives] * 2
+    nodes, keys = zip(*on_ranks(2, work), strict=True)
+    assert (nodes, len(set(keys))) == ((collectives,) * 2, 2)
+
+
+def test_uncompiled_ulysses_gives_no_sizes_so_that_hccl_takes_its_equal_all_to_all():
+    stock = make_model("flux", num_layers=0).bfloat16()
+
+    def work(rank):
+        sizes, send = [], dist.ProcessGroup.alltoall_base
+        dist.ProcessGroup.alltoall_base = lambda *x: sizes.append(x[3:5]) or send(*x)
+        dist.ProcessGroup.all_to_all_single = dist.ProcessGroup.alltoall_base
+        models.assert_as_accurate_as_stock(accelerate(copy.deepcopy(stock), parallel=Parallel(2)), stock)
+        return sizes
+
+    assert on_ranks(2, work) == [[([], [])] * 4] * 2
+
+
+@pytest.mark.graphs
+def test_the_ranks_keep_a_graph_together_or_not_at_all(monkeypatch, tmp_path):
+    monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
+    stock = make_model("flux", num_layers=0).bfloat16()
+
+    def work(rank):
+        clock = itertools.cycle([3.0, 2.0] if rank else [1.0, 2.0])  # the graph, and then the fused operators
+        ladder.seconds_of = lambda run, device: (run(), next(clock))[1]
+        model = accelerate(copy.deepcopy(stock), compile="blocks", kernels="ascend", parallel=Parallel(2))
+        with static.warming():
+            models.assert_as_accurate_as_stock(model, stock)
+        return len(engine.loaded), [x["graph"] for x in summary(model)["blocks"]]
+
+    assert on_ranks(2, work) == [(1, ["none"])] * 2
+
+
+def test_hccl_waits_as_long_as_the_ranks_were_told_to(monkeypatch):
+    launcher = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    monkeypatch.setattr("os.environ", launcher | {"HCCL_EXEC_TIMEOUT": "60"})
+    monkeypatch.setattr(torch.npu, "set_device", lambda _: None)
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: 1 / 0)  # which would need a card
+    with pytest.raises(ZeroDivisionError):
+        mesh.join_process_group(900, [torch.device("npu:0")])
+    assert (os.environ["HCCL_CONNECT_TIMEOUT"], os.environ["HCCL_EXEC_TIMEOUT"]) == ("900", "60")

@@ -173,16 +173,20 @@ def test_non_finite_output_is_named_and_never_forecast():
     assert steps[2:] == list(range(steps[2], 16))
 
 
-def test_at_most_one_host_sync_a_step():
-    pipe, reads, request = cached(verify=False), [], {"negative": True, "true_cfg_scale": 2.0} | STEPS
-    with pytest.MonkeyPatch.context() as patch, Trace() as ours:
-        stock = torch.Tensor.tolist
-        patch.setattr(torch.Tensor, "tolist", lambda x: reads.append(pipe.scheduler.step_index) or stock(x))
-        denoise(pipe, **request)
-    with Trace() as uncached:
-        denoise(accelerate(pipe, verify=False), **request)
-    assert 0 < len(reads) == len(set(reads)) <= 8
-    assert ours.kernels.count("_local_scalar_dense") == uncached.kernels.count("_local_scalar_dense")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("case", ["true CFG", "Wan TI2V from a picture", "Qwen-Image, padded and guided"])
+def test_at_most_one_host_sync_a_step(case, mode, monkeypatch):
+    def reads_and_syncs(**options):
+        reads.clear()
+        with mode(), Trace() as trace:
+            denoise(accelerate(pipe, verify=False, **options), **request, **STEPS)
+        return list(reads), trace.kernels.count("_local_scalar_dense")
+
+    (pipe, request), reads, stock = pipelines.make_case(case, num_layers=1), [], torch.Tensor.numpy
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda x, **k: reads.append(pipe.scheduler.step_index) or stock(x, **k))
+    (_, uncached), (steps, cached) = reads_and_syncs(), reads_and_syncs(cache=HALF)
+    assert [x or 0 for x in steps if x is not None] == list(range(1, 16))
+    assert cached <= uncached
 
 
 @pytest.mark.inductor

@@ -24,6 +24,7 @@ def toy(tmp_path):
     return shutil.copytree(sd_npu.tiny_flux_path(), tmp_path / "模型 [copy]")
 
 
+@pytest.mark.graphs
 def test_the_default_path_end_to_end(tmp_path):
     prompt = "a blue square left of a yellow triangle"
     arguments = [sys.executable, "-m", "sd_npu", "generate", prompt, "--compare", "--device", str(models.DEVICE)]
@@ -128,7 +129,7 @@ def test_bad_models_end_in_one_line(command, toy):
 def test_bad_loras_end_in_one_line(command, tmp_path):
     (tmp_path / "a.bin").write_bytes(b"pickle")
     (tmp_path / "b.safetensors").write_bytes(b"half a downl")
-    save_file({"unet.a.lora_A.weight": torch.ones(2, 2)}, tmp_path / "c.safetensors")
+    save_file({f"unet.a.lora_{half}.weight": torch.ones(2, 2) for half in "AB"}, tmp_path / "c.safetensors")
     save_file(make_lora(models.make_model("flux"), 0), tmp_path / "d.safetensors")
     causes = {
         "a.bin": "must be a .safetensors",

@@ -122,7 +122,7 @@ def test_kontext_draws_the_size_that_was_asked_for():
 
 
 @pytest.mark.parametrize("pipeline", ["FluxFillPipeline", "QwenImageLayeredPipeline"])
-def test_a_pipeline_that_no_flag_can_drive_is_refused(pipeline):
+def test_a_pipeline_that_lacks_an_input_or_makes_layers_is_refused(pipeline):
     with pytest.raises(sd_npu.UnsupportedError, match=f"{pipeline} .* from Python"):
         build_request(source_of(getattr(diffusers, pipeline)), None, CLEAN)
 

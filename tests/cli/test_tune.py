@@ -21,6 +21,26 @@ def test_a_prompt_file_reads_alike_however_it_was_saved(tmp_path, encoding, newl
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("一座灯塔\r\n一只猫", "gbk"),
+        ("赛博朋克城市夜景, 8k", "gbk"),
+        ("crème brûlée on a plate\r\nnaïve art", "cp1252"),
+    ],
+)
+def test_a_short_file_from_windows(tmp_path, text, encoding):
+    (file := tmp_path / "prompts.txt").write_bytes(text.encode(encoding))
+    assert read_lines(file) == text.splitlines()
+
+
+def test_an_encoding_that_is_named(command, tmp_path):
+    (file := tmp_path / "prompts.txt").write_bytes("一座燈塔".encode("big5"))
+    assert read_lines(file, "big5") == ["一座燈塔"]
+    for encoding in ("utf-8", "klingon"):
+        assert_refused(command("tune", file, "--encoding", encoding), f"as {encoding}")
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [(None, "No such file"), (b"\xef\xbb\xbf\r\n \r\n", "is empty"), (bytes(range(256)) * 4, "is not text")],
     ids=["missing", "blank", "binary"],

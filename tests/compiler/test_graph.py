@@ -199,3 +199,10 @@ print(json.dumps(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]))
         if file.is_file() and (file.suffix != ".so" or file in libraries):
             file.write_text("damaged (")
     assert cache_hits() == 0
+
+
+@pytest.mark.graphs
+def test_a_cache_folder_that_inductor_cannot_use_is_named(monkeypatch, tmp_path, no_inductor):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "my cache"))
+    with pytest.warns(sd_npu.FallbackWarning, match="compiles anew.*my cache"):
+        models.run(sd_npu.accelerate(models.make_model("flux", num_layers=0)))

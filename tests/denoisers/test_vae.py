@@ -130,6 +130,7 @@ def test_gradients_flow_as_in_stock():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.graphs
 def test_a_wrong_kernel_is_dropped_alone_or_raises_if_it_was_named(monkeypatch):
     """The fault shows only from a video's second frame on."""
     forgetful = lambda k, past, *rest: SpatialKernels().convolve_causally(None, *rest)  # noqa: E731

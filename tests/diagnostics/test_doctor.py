@@ -54,7 +54,6 @@ def test_a_host_where_all_fits(host):
     [
         ({"torch_npu": "2.11.0"}, "torch_npu", "torch-npu==2.12.*"),
         ({"torch_npu": None}, "torch_npu", "pip install"),
-        ({"torch": "2.9.0", "torch_npu": "2.9.0"}, "CANN", "install CANN 8.5.0"),
         ({"diffusers": "0.30.0"}, "diffusers", "pip install 'diffusers"),
     ],
 )
@@ -64,8 +63,32 @@ def test_each_misfit_has_its_fix(host, versions, topic, fix):
     assert fix in problem.fix
 
 
+@pytest.mark.parametrize("release", ["2.7.1.post8", "2.9.0", "2.10.0.post2", "2.13.0"])
+def test_the_pairs_that_the_vendor_supports(host, tmp_path, release):
+    def status(cann):
+        (tmp_path / "cann/x86_64-linux/ascend_toolkit_install.info").write_text(f"version={cann}")
+        return host(torch=release.partition(".post")[0], torch_npu=release)["CANN"].status
+
+    assert [status(x) for x in ("8.5.0", "9.0.0-beta.1", "9.1.0", "10.0.0")] == ["ok", "ok", "ok", "advice"]
+    assert status("8.2.RC1") == ("advice" if release.startswith("2.7") else "problem")
+
+
+def test_a_torch_npu_that_leaves_private_formats_on(host):
+    assert "allow_internal_format" in host(torch="2.9.0", torch_npu="2.9.0.post1")["private memory formats"].fix
+    assert "private memory formats" not in host(torch="2.9.0", torch_npu="2.9.0.post2")
+
+
+@pytest.mark.parametrize(
+    ("error", "fix"),
+    [("No module named 'decorator'", "pip install attrs decorator"), ("`np.float_` was removed", "numpy<2")],
+)
+def test_what_canns_compiler_cannot_import(host, error, fix):
+    found = host(CARDS | {"cann compiler": {"error": error}})["CANN's compiler"]
+    assert (found.status, fix in found.fix) == ("problem", True)
+
+
 def test_a_cann_that_was_not_sourced_and_a_pair_that_nobody_has_documented(host, monkeypatch, tmp_path):
-    assert host(torch="2.13.0", torch_npu="2.13.0")["CANN"].status == "advice"
+    assert host(torch="2.14.0", torch_npu="2.14.0")["CANN"].status == "advice"
     monkeypatch.delenv("ASCEND_HOME_PATH")
     found = host({"autoload": {"error": "libhccl.so: cannot open shared object file"}})
     assert "makes `import torch` fail" in found["torch_npu"].detail

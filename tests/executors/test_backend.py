@@ -246,6 +246,7 @@ class TestTheFirstCallCheck:
             with pytest.raises(sd_npu.VerificationError, match="torch kernels failed"):
                 named(*inputs)
 
+    @pytest.mark.graphs
     def test_a_graph_that_froze_the_first_blocks_weights_is_caught_on_the_second(self, monkeypatch):
         def freeze(graph, first):
             pick = lambda old, new: old if isinstance(old, nn.Parameter) else new  # noqa: E731
@@ -259,6 +260,7 @@ class TestTheFirstCallCheck:
             models.assert_same(second(*inputs), HomeMadeBlock.forward(second, *inputs))
         assert summary(second)["blocks"][0]["graph"] == "none"
 
+    @pytest.mark.graphs
     def test_a_compiler_that_is_switched_off_is_not_reported_as_running(self):
         model = models.accelerate(make_model("flux"), compile="blocks")
         block = sd_npu.compile(models.randomise(HomeMadeBlock()))
@@ -271,6 +273,7 @@ class TestTheFirstCallCheck:
 
 
 class TestWarmUp:
+    @pytest.mark.graphs
     def test_requests_then_pay_for_no_compile_and_no_check(self, monkeypatch):
         monkeypatch.setattr(inductor, "lower", lambda graph, inputs: graph)
         pipe = models.make_pipeline("flux")

@@ -6,13 +6,15 @@ import warnings
 
 import pytest
 import torch
-from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
 from torch.utils._pytree import tree_map_only
 
 import sd_npu
 from sd_npu.compiler.graph import Graph
 from sd_npu.executors.fused_block import FusedBlockPatch
+from sd_npu.ops import registry
 from sd_npu.ops.reference import Kernels
+from sd_npu.ops.registry import Kernel
 from sd_npu.verify import compare
 from tests import models
 from tests.models import accelerate, assert_same, make_inputs, make_model, make_pair, run, summary
@@ -39,7 +41,7 @@ def test_two_blocks_of_each_kind_are_checked_once_for_each_set_up(checked, devic
     first = run(model)
     assert checked == [*model.transformer_blocks[:2], *model.single_transformer_blocks[:2]]
     assert torch.equal(run(model), first)
-    run(model, make_inputs(model, rows=7))
+    run(model, make_inputs(model, rows=3))
     assert len(checked) == 4
     run(model, joint_attention_kwargs={"attention_mask": torch.ones(1, 31, dtype=torch.bool, device=device)})
     run(model, make_inputs(model, batch=2))
@@ -79,6 +81,55 @@ class TestWrongOperators:
         image, text = (noise(1, 9, 64, dtype=torch.half, scale=30) for _ in range(2))
         with pytest.raises(sd_npu.VerificationError):
             block(image, text, noise(1, 64, dtype=torch.half))
+
+
+@pytest.mark.parametrize("route", ["fused blocks", "graph patterns"])
+class TestBlindSpots:
+    @pytest.fixture
+    def attention_fails_above(self, monkeypatch):
+        def plant(tokens):
+            def attend(kernels, query, *_):
+                return torch.zeros_like(query) if query.shape[1] > tokens else None
+
+            wrong = Kernel("attention", models.DEVICE.type, "planted", attend, lambda _: True)
+            monkeypatch.setattr(registry, "REGISTRY", [wrong, *registry.REGISTRY])
+
+        return plant
+
+    @staticmethod
+    def pair():
+        model = make_model("flux", num_layers=4, num_single_layers=0)
+        return copy.deepcopy(model), model
+
+    def test_a_kernel_that_is_wrong_only_at_a_larger_size(self, route, attention_fails_above):
+        attention_fails_above(40)
+        model, stock = self.pair()
+        assert_same(run(fused(model, route)), run(stock))
+        with pytest.warns(sd_npu.FallbackWarning, match="running without planted"):
+            assert_same(run(model, larger := make_inputs(model, rows=6)), run(stock, larger))
+
+    def test_blocks_that_add_nothing_prove_nothing(self, route, attention_fails_above):
+        attention_fails_above(0)
+        model, stock = self.pair()
+        for block in (*model.transformer_blocks[:2], *stock.transformer_blocks[:2]):
+            for weight in (*block.norm1.parameters(), *block.norm1_context.parameters()):
+                weight.data.zero_()
+        with pytest.warns(sd_npu.FallbackWarning, match="running without planted"):
+            assert_same(run(fused(model, route)), run(stock))
+
+
+def fused(model, route):
+    if route == "fused blocks":
+        return accelerate(model)
+    shared = sd_npu.compile(FluxTransformerBlock.forward, graph="none", gelu="exact")
+    for block in model.transformer_blocks:
+        block.forward = shared.__get__(block)
+    return model
+
+
+def test_a_result_of_another_dtype_fails():
+    reference = compare.Reference(lambda given: given["x"].sin(), {"x": noise(3, 4)}, torch.float32)
+    assert "dtype" in reference.mismatch(reference.output.double())
 
 
 def test_one_wrong_token_among_thousands_is_noticed():

@@ -222,3 +222,24 @@ def test_subclassed_and_chunked_blocks_are_left_stock():
         "is a subclass, Mine",
         "has feed-forward chunking on",
     ]
+
+
+@pytest.mark.parametrize("where", ["before a block", "after a block", "inside a block"])
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_hook_edits_the_embedding_and_the_rope_tables_where_nothing_counts_it(where, mode):
+    def edit(module, args, kwargs, *output):
+        kwargs.get("temb", kwargs.get("emb")).data.mul_(2)
+        if "image_rotary_emb" in kwargs:
+            kwargs["image_rotary_emb"][1].data.neg_()
+
+    model, stock = models.make_pair("flux")
+    before = models.run(model)
+    for block in (x.transformer_blocks[0 if where == "after a block" else 1] for x in (model, stock)):
+        register = {
+            "after a block": block.register_forward_hook,
+            "inside a block": block.norm1.register_forward_pre_hook,
+        }
+        register.get(where, block.register_forward_pre_hook)(edit, with_kwargs=True)
+    with mode():
+        models.assert_differs(want := models.run(stock), before)
+        models.assert_same(models.run(model), want)

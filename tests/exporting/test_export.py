@@ -1,8 +1,12 @@
 """One export of the bundled model, made by the command line, serves all that needs a compile."""
 
 import json
+import multiprocessing
 import os
 import shutil
+import signal
+import sys
+import time
 from importlib.metadata import version
 
 import pytest
@@ -14,8 +18,12 @@ from PIL import Image
 from torch import nn
 
 import sd_npu
+from sd_npu.cli import main
 from sd_npu.devices import cpu
 from sd_npu.exporting import aoti, manifest
+from sd_npu.exporting.folders import new_folder
+from sd_npu.ops import native
+from sd_npu.ops.native import build
 from sd_npu.ops.reference import Kernels
 from tests import models
 from tests.blocks import HomeMadeBlock, inputs_for
@@ -233,3 +241,30 @@ def test_mistakes_are_named_and_an_existing_folder_is_left_alone(pipe, tmp_path,
     with pytest.raises(sd_npu.UnsupportedError, match="compiler"):
         sd_npu.export(pipe, tmp_path / "out", sizes=64)
     assert os.listdir(tmp_path) == ["mine.txt"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_an_export_that_was_stopped_is_not_in_the_way(tmp_path, how):
+    def stopped():
+        aoti.write_program = lambda *x: (x[-1].write_text("half"), os.kill(os.getpid(), how), time.sleep(60))
+        sys.argv = ["sd-npu", "export", str(tmp_path / "new")]
+        main()
+
+    (
+        process := multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), stopped()))
+    ).start()
+    process.join()
+    assert (abs(process.exitcode) % 128, (tmp_path / "new").exists()) == (how, how == signal.SIGKILL)
+    with new_folder(tmp_path / "new"), pytest.raises(sd_npu.ExportError, match="another process"):
+        new_folder(tmp_path / "new").__enter__()
+    assert list((tmp_path / "new").iterdir()) == []
+
+
+def test_a_library_from_an_earlier_release_serves_where_none_can_be_built(folder, pipe, monkeypatch, tmp_path):
+    if not (libraries := list(folder.glob("*.so"))):
+        pytest.skip("this export calls no kernel of ours")
+    monkeypatch.setattr(native, "exported", {})
+    sd_npu.load_export(pipe, folder)
+    monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-DLATER"))
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    assert native.library.__wrapped__(pipe.dtype)._name == str(libraries[0])

@@ -1,9 +1,10 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import sd_npu
 from sd_npu import ops
-from tests import operators
+from tests import models, operators
 from tests.operators import noise
 
 
@@ -69,3 +70,29 @@ X, TABLE = torch.ones(2, 3, 4, 8), torch.ones(3, 8)
 def test_bad_arguments_are_named(call, cause):
     with pytest.raises(sd_npu.OptionError, match=cause):
         call()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", [lambda f, x: make_fx(f)(*x), lambda f, x: torch.jit.trace(f, x, check_trace=False)])
+@torch.no_grad()
+def test_a_tracer_records_the_operator(tracer):
+    first, second = ([noise(1, 40, 1, 32) for _ in range(3)] for _ in range(2))
+    traced = tracer(lambda q, k, v: ops.attention(q, k, v), tuple(first))
+    torch.testing.assert_close(traced(*second), ops.attention(*second, kernels="torch"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_long_run_of_scores_that_are_minus_infinity(dtype):
+    query, key, value = (noise(1, 1100, 1, 32, dtype=dtype).abs() for _ in range(3))
+    key[:, :1024, :, 3] = -torch.inf
+    assert models.error(ops.attention(query, key, value), ops.attention(query, key[:, 1024:], value[:, 1024:])) < 1e-2
+
+
+def test_a_modulation_goes_by_the_sample_whatever_the_inputs_rank():
+    x, vector = noise(2, 3, 2, 8), noise(2, 8)
+    for given in (vector, vector[:, None]):
+        want = ops.ada_layer_norm(x.flatten(1, 2), given, given).view(x.shape)
+        torch.testing.assert_close(ops.ada_layer_norm(x, given, given), want)
+        torch.testing.assert_close(ops.gated_residual(x, given, x), x + vector[:, None, None] * x)
+    with pytest.raises(sd_npu.OptionError, match="all the axes"):
+        ops.gated_residual(x, noise(2, 2, 8), x)

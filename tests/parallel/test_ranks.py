@@ -2,18 +2,26 @@
 
 import copy
 import os
+import pickle
 import signal
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sd_npu
 from sd_npu import Parallel
+from sd_npu.diagnostics.meters import ProductCounter
+from sd_npu.executors.discovery import named_modules
+from sd_npu.executors.fused_block import FusedBlockPatch
+from sd_npu.executors.patch import patch_of
+from sd_npu.features.cache.forecast import Forecaster
 from sd_npu.features.parallel import cost
 from sd_npu.features.parallel.shards import Split
+from sd_npu.features.parallel.vae import set_tile_sharing, tile_sharing
 from sd_npu.features.quantize.check import _Sample
 from sd_npu.ops.reference import Kernels
 from tests import models, pipelines
@@ -42,6 +50,10 @@ def assert_split(target):
     result = summary(target)
     assert all(group["checked"] for group in result["blocks"])
     assert not result["fallbacks"]
+    patches = [patch for _, x in named_modules(target) if isinstance(patch := patch_of(x), FusedBlockPatch)]
+    variants = [key[2] for key in patches[0].session.ladders if key[0].endswith(" blocks")]
+    is_split = any(part[:1] == ("split",) for variant in variants for part in variant if isinstance(part, tuple))
+    assert is_split or patches[0].session.options.parallel.batch == dist.get_world_size()  # which may split the calls
     assert not result["left_stock"] or all("peft" in entry["reason"] for entry in result["left_stock"])
 
 
@@ -211,8 +223,8 @@ def test_the_ranks_skip_the_same_steps_and_leave_the_same_layers():
     def work(rank):
         pipe = accelerate(make_pipeline("flux"), parallel=Parallel(2), cache=sd_npu.Cache(tolerance=5), quantize="int8")
         if rank:  # this rank alone finds every forecast wild, and one layer sensitive
-            stack, layer = torch.stack, pipe.transformer.transformer_blocks[1].ff.net[2]
-            torch.stack = lambda xs, *rest: stack(xs, *rest) + (100 if len(xs) == 1 and xs[0].ndim == 0 else 0)
+            record, layer = Forecaster.record, pipe.transformer.transformer_blocks[1].ff.net[2]
+            Forecaster.record = lambda *x: (record(*x)[0], torch.tensor(1e4))
             error, address = _Sample.error, layer.values.data_ptr()
             _Sample.error = lambda self, kernels: (
                 error(self, kernels) + (self.weight.tensors["values"].data_ptr() == address)
@@ -300,6 +312,9 @@ def test_without_a_launcher():
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
 def test_when_a_rank_is_lost_the_others_end_with_an_error(how):
+    if how == signal.SIGSTOP and torch.__version__ < "2.9":
+        pytest.skip("this gloo keeps the timeout that its group began with")
+
     def work(rank):
         pipe, calls = accelerate(make_pipeline("flux"), parallel=Parallel(ring=3, timeout=60)), []
         denoise(pipe)
@@ -320,10 +335,23 @@ def test_when_a_rank_is_lost_the_others_end_with_an_error(how):
 def test_the_cost_model():
     config = {"num_attention_heads": 40, "attention_head_dim": 128, "num_layers": 40, "ffn_dim": 13824}
     wan = cost.Workload.of(config, 21 * 30 * 52, branches=2)
-    assert 50 * cost.step_seconds(wan, Parallel()) == pytest.approx(860.2, rel=0.02)
+    with torch.device("meta"):  # its FLOPs against those that stock computes
+        block = WanTransformerBlock(5120, 13824, 40)
+        with ProductCounter() as counter:
+            block(*(torch.empty(1, x, 5120) for x in (wan.tokens, 512, 6)), None)
+    assert cost.step_seconds(wan, Parallel()) * cost.FLOPS == pytest.approx(2 * 40 * counter.flops, rel=0.05)
     assert cost.best_layout(wan, 2) == Parallel(batch=2)
     for cards in range(2, 17):
         layout = cost.best_layout(wan, cards)
         assert layout.ranks == cards
         assert 0.7 * cards < cost.step_seconds(wan, Parallel()) / cost.step_seconds(wan, layout) <= cards
     assert cost.best_layout(cost.Workload.of(config | {"num_attention_heads": 1}, 32760, 1), 4) == Parallel(ring=4)
+
+
+def test_a_vae_that_shares_its_tiles_pickles_as_stock_and_copies_as_itself():
+    set_tile_sharing(vae := models.make_vae("kl"), Parallel(2))
+    twin = copy.deepcopy(vae)
+    assert (tile_sharing(twin), twin.tiled_decode.vae) == (Parallel(2), twin)
+    pickled = pickle.dumps(vae)
+    assert b"sd_npu" not in pickled
+    assert pickle.loads(pickled).tiled_decode.__func__ is type(vae).tiled_decode

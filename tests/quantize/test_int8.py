@@ -302,6 +302,7 @@ def test_with_offloading(offload, offload_first):
     assert not any(x.is_meta for x in pipe.transformer.parameters())
 
 
+@pytest.mark.graphs
 def test_what_has_no_such_layers_is_refused(tmp_path):
     with pytest.raises(sd_npu.OptionError, match="'int8', 'int8-weights'"):
         accelerate(make_model("flux"), quantize="fp8")

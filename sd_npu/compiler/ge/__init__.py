@@ -1,53 +1,55 @@
 """Lowers a graph to Ascend's Graph Engine with TorchAir."""
 
-import hashlib
+import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from ...devices.ascend import load_torch_npu
-from ...devices.folders import cache_folder
-from ...devices.stack import installed_stack
-from ...errors import OptionError
+from ...errors import OptionError, is_out_of_memory
+from .. import ge_cache
 from ..aten import retrace
 from ..dumps import Dump
+from ..runners import device_of
 from ..vendor import load_vendor, make_room_for_torchair, own_config
 from . import converters
 from .repairs import Repairs
 
 _FOLDER, _KEY = "ge.graph_compiler_cache_dir", "ge.graph_key"
+_cards: list[int] = []  # the first is the one that GE has started on
 
 
-def obstacle(config: Any) -> str | None:
+def _other_card(device: torch.device) -> int | None:
+    """GE serves one card in a process. The user's own graphs may have started it."""
+    started = getattr(sys.modules.get("torchair.core._backend"), "_cached_device_id", None)
+    card = next(iter(_cards), device.index) if started is None else started
+    return card if device.type == "npu" and card != device.index else None
+
+
+def obstacle(config: Any, device: torch.device) -> str | None:
     config = own_config("torchair", config)
     if config.mode.value != "max-autotune":
         raise OptionError(f"graph_config.mode must be 'max-autotune', not {config.mode.value!r}; see graph='aclgraph'")
     if config.experimental_config.frozen_parameter:
         raise OptionError("graph_config cannot have frozen_parameter: blocks share a graph, and LoRAs change weights")
+    if (card := _other_card(device)) is not None:
+        return f"GE serves one card in a process, which here is npu:{card}, and this runs on {device}"
     return None
 
 
 def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...]) -> dict[str, str]:
-    """GE trusts the key and checks nothing else, so the key holds all that shapes the compiled model."""
-    npu = load_torch_npu().npu
-    chip = npu.get_device_name(0) if npu.is_available() else ""
     values = [repr(node.meta.get("val")) for node in graph.graph.find_nodes(op="placeholder")]
-    recipe = (graph.code, values, converters.sources(graph), [sorted(x.items()) for x in options], installed_stack())
-    folder = cache_folder() / "ge-v1"
+    recipe = graph.code, values, converters.sources(graph), [sorted(x.items()) for x in options]
     with suppress(OSError):  # a read-only home costs a compile in each process, nothing more
-        folder.mkdir(parents=True, exist_ok=True)
-        key = hashlib.sha256(repr((chip, recipe)).encode()).hexdigest()[:40]
-        return {_FOLDER: str(folder), _KEY: key}
+        ge_cache.folder().mkdir(parents=True, exist_ok=True)
+        return {_FOLDER: str(ge_cache.folder()), _KEY: ge_cache.key_for(recipe)}
     return {}
 
 
 def _discard_entry(cache: dict[str, str]) -> bool:
-    """Whether there was one. Its lock file stays, since another rank may be holding it."""
-    files = list(Path(cache[_FOLDER]).glob(f"{cache[_KEY]}*")) if cache else []
-    files = [file for file in files if file.suffix != ".lock"]
+    """Whether there was one."""
+    files = ge_cache.files_of(cache[_KEY]) if cache else []
     for file in files:
         file.unlink(missing_ok=True)
     return bool(files)
@@ -56,6 +58,7 @@ def _discard_entry(cache: dict[str, str]) -> bool:
 def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
     """The user's config, with our look at the final graph after any pass of theirs. That fills `cache`."""
     config = own_config("torchair", given)
+    config.experimental_config.memory_efficiency = True  # or each graph keeps gigabytes of workspace for good
     users_pass, own_options = config.post_grad_custom_post_pass.value, config.as_dict
 
     def inspect(graph: GraphModule, *rest: Any) -> None:
@@ -77,6 +80,8 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
 def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached: bool = True) -> Any:
     torchair = load_vendor("torchair")
     make_room_for_torchair()
+    if not _cards and (device := device_of(inputs)).type == "npu":
+        _cards.append(device.index)
     converters.register_ours()
     graph = retrace(graph)
     graph = retrace(graph, Repairs(graph))
@@ -94,7 +99,7 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
         try:
             output = compiled(*arguments)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not _discard_entry(cache):
+            if is_out_of_memory(error) or not _discard_entry(cache):
                 raise
             output = compiled(*arguments)
         cache.clear()

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from ...devices import stack
 from ...devices.folders import cache_folder
@@ -20,15 +22,11 @@ from .child import results_of
 Probe = dict[str, dict[str, Any]]
 DEVICE_FOLDER = Path("/dev")
 _TRY_IT = "sd-npu doctor --self-test shows whether it works"
-# From COMPATIBILITY.md in the Ascend/pytorch repository.
-_CANN_FOR = {
-    "2.9.0": "8.5.0",
-    "2.9.0.post2": "9.0.0",
-    "2.9.0.post6": "9.1.0",
-    "2.10.0.post4": "9.1.0",
-    "2.11.0": "9.1.0",
-    "2.12.0": "9.1.0",
-}
+# The vendor's release notes mark each of its releases 7.3 to 26.1 as compatible with each of these series of CANN.
+_OLDEST_CANN, _NEWEST_CANN = (8, 5), (9, 1)
+_LISTED_TORCH_NPU = SpecifierSet(">=2.9,<2.14")
+# These leave the private memory formats on, on an A2.
+_WITH_PRIVATE_FORMATS = SpecifierSet("<2.9.0.post2")
 _CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
@@ -83,15 +81,13 @@ def _packages(stages: Probe) -> Iterator[Finding]:
 
 def _cann() -> Finding:
     if version := stack.cann_version():
-        release = (stack.package_version("torch_npu") or "").partition("+")[0]
-        wanted = _CANN_FOR.get(release)
-        if wanted is None:
+        series, release = tuple(map(int, re.findall(r"\d+", version)[:2])), stack.package_version("torch_npu") or "0"
+        is_listed = _LISTED_TORCH_NPU.contains(release, prereleases=True)
+        if series < _OLDEST_CANN and is_listed:
+            detail = f"{version}, but torch_npu {release} needs {'.'.join(map(str, _OLDEST_CANN))} or later"
+            return Finding("CANN", "problem", detail, f"install CANN {'.'.join(map(str, _NEWEST_CANN))}")
+        if not _OLDEST_CANN <= series <= _NEWEST_CANN or Version(release).release >= (2, 14):
             return Finding("CANN", "advice", f"{version}; the vendor's table has no entry to check it by", _TRY_IT)
-        if version.split(".")[:2] != wanted.split(".")[:2]:
-            fitting = [name for name, cann in _CANN_FOR.items() if cann.split(".")[:2] == version.split(".")[:2]]
-            other = f", or torch-npu=={fitting[-1]} with its torch" if fitting else ""
-            detail = f"{version}, but torch_npu {release} is built for {wanted}"
-            return Finding("CANN", "problem", detail, f"install CANN {wanted}{other}")
         return Finding("CANN", "ok", version)
     if stack.cann_home() is not None:
         return Finding("CANN", "advice", "set up, but its version cannot be read", _TRY_IT)
@@ -157,9 +153,22 @@ def _ascend(stages: Probe) -> Iterator[Finding]:
         fix = "install the Ascend driver; in a container, mount /usr/local/Ascend/driver"
         yield Finding("driver", "advice" if npu.get("cards") else "problem", "its version.info was not found", fix)
     yield _chip(npu, nodes)
-    if npu and "error" in stages.get("torchair", {}):
-        fix = "pip install protobuf"
-        yield Finding("TorchAir", "problem", f"graph='ge' cannot run: {stages['torchair']['error']}", fix)
+    version = stack.package_version("torch_npu")
+    if npu.get("chip") == "A2" and version and _WITH_PRIVATE_FORMATS.contains(version, prereleases=True):
+        detail = f"torch_npu {version} leaves them on, which slows convolutions and unfuses a float16 VAE's norms"
+        fix = "set torch.npu.config.allow_internal_format = False, or upgrade to torch-npu 2.9.0.post2 or later"
+        yield Finding("private memory formats", "advice", detail, fix)
+    for topic, stage in (("TorchAir", "torchair"), ("CANN's compiler", "cann compiler")) if npu else ():
+        if error := stages.get(stage, {}).get("error"):
+            yield Finding(topic, "problem", f"graph='ge' cannot run: {error}", _fix_for_import(error))
+
+
+def _fix_for_import(error: str) -> str:
+    if "np.float_" in error or "numpy" in error.lower():
+        return "this CANN needs an older NumPy: pip install 'numpy<2'"
+    if "'tbe'" in error:
+        return "source CANN's set_env.sh, which puts it on PYTHONPATH"
+    return "pip install attrs decorator protobuf psutil scipy"
 
 
 def _host(stages: Probe) -> Iterator[Finding]:

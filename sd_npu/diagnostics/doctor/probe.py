@@ -48,6 +48,13 @@ def _torchair() -> dict[str, Any]:
     return {}
 
 
+def _cann_compiler() -> dict[str, Any]:
+    """Eager operators start it lazily or never, so a card can work for weeks without what it imports."""
+    for name in ("attr", "decorator", "psutil", "scipy", "tbe"):
+        import_module(name)
+    return {}
+
+
 def _root_cause(error: BaseException) -> str:
     """torch and torch_npu both wrap the loader's message in advice of their own."""
     while cause := error.__cause__ or error.__context__:
@@ -57,7 +64,7 @@ def _root_cause(error: BaseException) -> str:
 
 def main() -> None:
     stages: dict[str, Callable[[], dict[str, Any]]] = {"torch": _torch, "cuda": _cuda}
-    stages |= {"npu": _npu, "torchair": _torchair} if find_spec("torch_npu") else {}
+    stages |= {"npu": _npu, "torchair": _torchair, "cann compiler": _cann_compiler} if find_spec("torch_npu") else {}
     for name, stage in (stages | {"diffusers": _diffusers}).items():
         send({"stage": name})  # so that a crash is laid at its door
         try:

@@ -16,13 +16,12 @@ from ...api import accelerate
 from ...compiler.dumps import Dump
 from ...compiler.graph import Graph
 from ...compiler.runners import Runner
-from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype
+from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype, rounding_dtype, seconds_of
 from ...errors import FallbackWarning, UnsupportedError, one_line
 from ...models.workloads import decode_inputs, random_weights
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
 from ...verify.compare import tensors_in
-from ..meters import seconds_of
 from ..metrics import relative_error
 from . import cases
 from .child import send
@@ -47,9 +46,12 @@ class _Trial:
     def _milliseconds(self, run: Callable[[], Any]) -> float:
         return 1000 * statistics.median(seconds_of(run, self.device) for _ in range(_ROUNDS))
 
-    def _judge(self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any, layers: int = 1) -> dict[str, Any]:
+    def _judge(
+        self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any, is_vae: bool = False
+    ) -> dict[str, Any]:
         first_call = seconds_of(ours, self.device)
-        error, tolerance = relative_error(_joined(ours()), _joined(exact)), layers * _TOLERANCE[self.dtype]
+        tolerance = (3 if is_vae else 1) * _TOLERANCE[rounding_dtype(self.device, self.dtype, convolves=is_vae)]
+        error = relative_error(_joined(ours()), _joined(exact))
         result = {"passed": error <= tolerance, "error": error if error < 1e9 else None, "tolerance": tolerance}
         result |= {"first_call_s": first_call, "ms": self._milliseconds(ours)}
         try:
@@ -84,7 +86,7 @@ class _Trial:
         (latent,) = decode_inputs(stock, 32, 32, frames=2).values()
         exact = copy.deepcopy(stock).cpu().double().decode(_widened(latent)).sample
         ours = accelerate(copy.deepcopy(stock), kernels=self.kernels, verify=False)
-        return self._judge(lambda: ours.decode(latent).sample, lambda: stock.decode(latent).sample, exact, layers=3)
+        return self._judge(lambda: ours.decode(latent).sample, lambda: stock.decode(latent).sample, exact, is_vae=True)
 
 
 @torch.no_grad()

@@ -1,7 +1,11 @@
 """Tells the branches of guidance apart by what the denoiser is given, since pipelines need not label their calls."""
 
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves_with_path
@@ -10,68 +14,74 @@ from ...executors.calls import DenoiserCall
 from ...interop.copies import PLAIN_VALUES
 from ...interop.lazy import LazyTensor
 from .forecast import Forecaster
+from .jumps import LATENTS_SLACK, OTHER_SLACK, Track
+
+_ROUNDINGS = 3  # a miss is made of three readings
 
 
-def _version(x: Any) -> int:
-    return x._version if isinstance(x, Tensor) and not x.is_inference() else 0
+def _form(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.shape, x.dtype, x.device
+    return x if isinstance(x, PLAIN_VALUES) else id(x)
 
 
 class Inputs:
-    """One call's arguments. Holding its tensors keeps their addresses from being reused."""
+    """One call's arguments, but for its timestep."""
 
     def __init__(self, call: DenoiserCall) -> None:
-        leaves, spec = dict(tree_leaves_with_path(call.arguments)), call.spec
-        forms = [
-            (path, (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else type(x)) for path, x in leaves.items()
-        ]
-        self.layout = id(call.module), forms
-        names = {path: path[0].key for path in leaves}  # type: ignore[attr-defined]
-        self.prompts = {path for path, name in names.items() if name in spec.prompts}
-        steady = (path for path, name in names.items() if name not in (*spec.latents, spec.timestep))
-        self.values = {path: (leaves[path], _version(leaves[path])) for path in steady}
+        self.spec = call.spec
+        given = {name: x for name, x in call.arguments.items() if name != call.spec.timestep}
+        leaves = tree_leaves_with_path(given)
+        self.layout = id(call.module), [(path, _form(x)) for path, x in leaves]
+        self.tensors: dict[str, list[Tensor]] = defaultdict(list)
+        for path, x in leaves:
+            if isinstance(x, Tensor) and x.numel():
+                self.tensors[path[0].key].append(x)  # type: ignore[attr-defined]
 
-    def differences(self, later: "Inputs") -> set[Any]:
-        """The paths of the values that have changed. It syncs with the host only for tensors that were built anew."""
-        changed, rebuilt = set(), {}
-        for path, (before, version) in self.values.items():
-            now = later.values[path][0]
-            if not isinstance(before, Tensor):
-                changed |= (
-                    {path} if before is not now and not (isinstance(now, PLAIN_VALUES) and now == before) else set()
-                )
-            elif _version(before) != version:  # edited in place
-                changed.add(path)
-            elif (before.data_ptr(), before.stride()) != (now.data_ptr(), now.stride()):
-                rebuilt[path] = (before != now).any()
-        flags = (
-            torch.stack([x.to(next(iter(rebuilt.values())).device) for x in rebuilt.values()]).tolist()
-            if rebuilt
-            else ()
-        )
-        return changed | {path for path, differs in zip(rebuilt, flags, strict=True) if differs}
+    def conditioning(self, names: Any = None) -> list[Tensor]:
+        chosen = (name for name in names or self.tensors if name not in self.spec.latents)
+        return [x for name in chosen for x in self.tensors.get(name, ())]
 
 
 class Branch:
-    """The calls, one a step, that differ only in what moves with the step. Each output has its own forecaster.
-
-    What moves is learnt from the branch's first two calls: a ControlNet's residuals, say. A prompt never counts as
-    moving. So a swapped prompt, or a steady setting that changes, starts a new branch, which is computed.
-    """
+    """The calls, one a step, that are laid out alike. Each output has its own forecaster."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._inputs, self._is_learning = inputs, True
+        self.layout = inputs.layout
+        self._given: list[weakref.ref[Tensor]] = []
+        self._tracks: dict[str, Track] = defaultdict(Track)
         self._forecasters: list[Forecaster | None] = []  # None for an output that is None
         self._structure: Any = None
 
-    def continues_with(self, inputs: Inputs) -> bool:
-        if inputs.layout != self._inputs.layout:
-            return False
-        changed = self._inputs.differences(inputs)
-        if changed and (not self._is_learning or changed & inputs.prompts):
-            return False
-        steady = self._inputs.values.keys() - changed
-        self._inputs.values, self._is_learning = {path: inputs.values[path] for path in steady}, False
-        return True
+    @property
+    def conditioning(self) -> list[Tensor]:
+        """That of its last call, as far as the pipeline still holds it."""
+        return [x for reference in self._given if (x := reference()) is not None]
+
+    def prompts_in_common(self, inputs: Inputs) -> int:
+        return len(set(map(id, self.conditioning)) & set(map(id, inputs.conditioning(inputs.spec.prompts))))
+
+    def meets_a_jump(
+        self, inputs: Inputs, read: Callable[[Tensor], np.ndarray], level: float, roughness: float, has_latents: bool
+    ) -> bool:
+        """Follows the branch to this call. `roughness` is how much further the model's own output can turn an input."""
+        self._given, spec, jumps = list(map(weakref.ref, inputs.conditioning())), inputs.spec, []
+        for name, tensors in inputs.tensors.items():
+            if name in spec.latents and not has_latents:
+                continue
+            slack = (LATENTS_SLACK if name in spec.latents else OTHER_SLACK) + roughness
+            rounding = _ROUNDINGS * torch.finfo(tensors[0].dtype).eps if tensors[0].is_floating_point() else 0
+            reading = np.concatenate(list(map(read, tensors)))
+            jumps.append(self._tracks[name].jumps_to(reading, level, None if name in spec.prompts else slack, rounding))
+        return any(jumps)
+
+    def restart(self, has_been_read: bool) -> None:
+        """Forgets all that came before a jump, so that no forecast spans it."""
+        self._forecasters = []
+        if not has_been_read:
+            self._tracks.clear()
+        for track in self._tracks.values():
+            track.restart()
 
     @property
     def can_forecast(self) -> bool:

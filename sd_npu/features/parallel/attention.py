@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...blocks.attention import AttentionSite, LocalAttention
 from ...ops.reference import Kernels, Mask
@@ -60,6 +62,10 @@ class Exchange:
 
     # Both send flat tensors: in a GE graph the result is flat whatever was sent.
     def _all_to_all(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():  # given any sizes, HCCL takes its slower all-to-all of varying lengths
+            received = torch.empty_like(sent := x.flatten())
+            dist.all_to_all_single(received, sent, group=_resolve_process_group(self.ulysses_group))  # type: ignore[arg-type]
+            return received.view(x.shape)
         each = [x.numel() // self.ulysses] * self.ulysses
         started = _collectives.all_to_all_single(x.flatten(), each, each, self.ulysses_group)
         return _collectives.wait_tensor(started).view(x.shape)

@@ -21,6 +21,7 @@ from ...errors import Error, OptionError, UnsupportedError, one_line
 from ...options.parallel import Parallel
 
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+_HCCL_SECONDS = 120, 7200  # the range that it takes
 _ours: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the process group, if it is not the user's
 _meshes: "weakref.WeakKeyDictionary[Any, dict[Parallel, Mesh]]" = weakref.WeakKeyDictionary()
 
@@ -52,6 +53,9 @@ def join_process_group(
         if card is not None and card.index == 0 and local_rank % runtime.device_count():
             raise OptionError(f"local rank {local_rank} has its model on {card}: move it to '{kind}:{local_rank}'")
         runtime.set_device(local_rank % runtime.device_count() if card is None else card)
+    if kind == "npu":  # HCCL reads these in place of the group's timeout. A first collective may wait for a compile
+        for name in ("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"):
+            os.environ.setdefault(name, str(min(max(round(timeout), _HCCL_SECONDS[0]), _HCCL_SECONDS[1])))
     backend = f"cpu:gloo,{kind}:{_BACKENDS[kind]}" if with_gloo and kind != "cpu" else _BACKENDS[kind]
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     _ours.add(dist.group.WORLD)
@@ -106,7 +110,7 @@ class Mesh:
         self.batch, self.ring, self.ulysses = map(mesh.get_group, degrees)
         self.sequence = mesh["ring", "ulysses"]._flatten().get_group()
         groups = {self.batch, self.ring, self.ulysses, self.sequence} - {dist.group.WORLD} | set(_ours)
-        for group in groups if kind != "npu" else ():  # HCCL reads HCCL_EXEC_TIMEOUT instead
+        for group in groups if kind != "npu" else ():
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=settings.timeout), group)
 
     def for_attention(self, device: torch.device) -> tuple[Any, Any]:

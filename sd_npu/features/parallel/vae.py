@@ -1,7 +1,8 @@
 """Shares a VAE's tiles among the ranks. Its own `tiled_decode` cuts and blends them, so the result is the same."""
 
-import functools
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -68,10 +69,26 @@ def _shared_tiled_decode(vae: Any, settings: Parallel, z: Tensor, *args: Any, **
     return _tiled_decode_with(vae, replay, z, *args, **kwargs)  # type: ignore[arg-type]
 
 
+@dataclass(eq=False)
+class _SharedTiledDecode:
+    vae: nn.Module
+    settings: Parallel
+
+    def __call__(self, z: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return _shared_tiled_decode(self.vae, self.settings, z, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SharedTiledDecode":
+        return _SharedTiledDecode(copy.deepcopy(self.vae, memo), self.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as the stock method, so that the VAE loads without sd_npu."""
+        return getattr, (self.vae, "tiled_decode")
+
+
 def tile_sharing(module: nn.Module) -> Parallel | None:
     """The layout of the ranks that share this VAE's tiles, if any do."""
     method = vars(module).get("tiled_decode")
-    return method.args[1] if getattr(method, "func", None) is _shared_tiled_decode else None  # type: ignore[union-attr]
+    return method.settings if isinstance(method, _SharedTiledDecode) else None
 
 
 def set_tile_sharing(vae: nn.Module, settings: Parallel | None) -> None:
@@ -79,4 +96,4 @@ def set_tile_sharing(vae: nn.Module, settings: Parallel | None) -> None:
     if tile_sharing(vae):
         del vars(vae)["tiled_decode"]
     if settings is not None and not _VAES.isdisjoint(map(diffusers_name, type(vae).__mro__)):
-        vars(vae).setdefault("tiled_decode", functools.partial(_shared_tiled_decode, vae, settings))
+        vars(vae).setdefault("tiled_decode", _SharedTiledDecode(vae, settings))

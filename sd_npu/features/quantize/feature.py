@@ -13,7 +13,9 @@ from ...devices import ascend
 from ...devices.setup import Setup
 from ...errors import UnsupportedError
 from ...executors.calls import BlockCall, Change, Feature, first_float
+from ...executors.denoiser import DenoiserPatch
 from ...executors.discovery import Found
+from ...executors.patch import patch_of
 from ...executors.session import Session
 from ...interop import hooks
 from ...models.spec import DenoiserSpec
@@ -45,13 +47,16 @@ class Quantize(Feature):
             forms |= dict.fromkeys(layers, Form(QuantizedLinear, {"format": self._format, "session": self.session}))
         return plan_conversions(forms, found.modules)
 
-    def _choose_layers(self, found: Found) -> list[nn.Linear]:
-        layers = [
+    def _eligible_layers(self, found: Found) -> list[nn.Linear]:
+        return [
             layer
             for block, spec in found.blocks.items()
             for path, layer in linear_layers(block)
             if not re.search((spec or DenoiserSpec).keep_dense, path) and self._format.fits(*layer.weight.shape)
         ]
+
+    def _choose_layers(self, found: Found) -> list[nn.Linear]:
+        layers = self._eligible_layers(found)
         if not layers:
             raise UnsupportedError(
                 "quantize needs blocks of a transformer or a UNet, with linear layers that no other tool has "
@@ -89,8 +94,13 @@ class Quantize(Feature):
             self._checked.add(call.module)
         return inner(call) if output is None else output
 
-    def left_stock(self) -> dict[nn.Module, str]:
-        return dict(self._sensitive)
+    def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
+        ours = [x for x in modules if isinstance(patch := patch_of(x), DenoiserPatch) and patch.session is self.session]
+        layers = (layer for model in ours for layer in self._eligible_layers(Found.within(model)))
+        added = [layer for layer in layers if not isinstance(layer, QuantizedLinear)]
+        return dict.fromkeys(added, "is not in int8, as it came after accelerate: call that again") | dict(
+            self._sensitive
+        )
 
     def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         layers = [module for module in modules if isinstance(module, QuantizedLinear)]

@@ -50,12 +50,15 @@ class QuantizedLinear(HostLinear):
     def encoded(self) -> Encoded:
         """The buffers, brought up to date with an edited weight: in place, since graphs hold their addresses."""
         encoded: Any = {name: self._buffers[name] for name in self.format.tensors}
-        if self.host.original is not None and self.host.encoded_revision != self.revision:
-            if not (first := next(iter(encoded.values()))).is_meta:
-                with torch.inference_mode(first.is_inference()), torch.no_grad():
-                    for name, x in self.format.encode(self.host.original, self.placement).items():
-                        encoded[name].copy_(x)
-            self.host.encoded_revision = self.revision
+        if self.host.original is None or self.host.encoded_revision == (revision := self.revision):
+            return encoded
+        for name, x in self.format.encode(self.host.original, self.placement).items():
+            if (encoded[name].device, encoded[name].dtype) == (x.device, x.dtype):
+                with torch.inference_mode(encoded[name].is_inference()), torch.no_grad():
+                    encoded[name].copy_(x)
+            elif not encoded[name].is_meta or not self.placement.is_meta:  # the new weight came with its own
+                encoded[name] = self._buffers[name] = nn.Parameter(x, False)
+        self.host.encoded_revision = revision
         return encoded
 
     def free_original(self) -> None:
@@ -75,7 +78,8 @@ class QuantizedLinear(HostLinear):
         uncast = {name: self.get_buffer(name) for name in self.format.float32_tensors}
         super()._apply(fn, recurse)
         moved = {name: self.get_buffer(name) for name in self.format.tensors}
-        self._buffers.update(_as_buffers(moved | {name: x.to(moved[name].device) for name, x in uncast.items()}))
+        kept = {name: moved[name].float() if x.is_meta else x.to(moved[name].device) for name, x in uncast.items()}
+        self._buffers.update(_as_buffers(moved | kept))
         return self
 
     def part(self, modulation: Any = None) -> parts.EncodedLinear:

@@ -5,6 +5,7 @@ import functools
 import mmap
 from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ...devices import cpu
 from ...devices.choice import dtype_name
+from ...errors import UnsupportedError
 from ..reference import FAST_GELU_SLOPE
 from .build import load_library
 
@@ -21,6 +23,8 @@ MAX_HEAD_SIZE = 256
 # (a, b) in x * sigmoid(x * (a + b x^2)); a = 0 means no activation.
 GELU_COEFFICIENTS = {None: (0.0, 0.0), "tanh": (1.5957691216, 0.0713548163), "fast": (FAST_GELU_SLOPE, 0.0)}
 _HUGE_PAGE = 2 << 20
+# The libraries that loaded exports came with. Where none can be built, an earlier release's serves.
+exported: dict[torch.dtype, Path] = {}
 
 
 def instruction_set(dtype: torch.dtype) -> str:
@@ -44,12 +48,20 @@ def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> cty
     return kernels
 
 
+def _build(dtype: torch.dtype) -> ctypes.CDLL:
+    if instruction_set(dtype) != "avx512-bf16":
+        return load_in_fp32("fp32.cpp", dtype)
+    return load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
+
+
 @functools.cache
 def library(dtype: torch.dtype) -> ctypes.CDLL:
-    if instruction_set(dtype) != "avx512-bf16":
-        kernels = load_in_fp32("fp32.cpp", dtype)
-    else:
-        kernels = load_library("avx512_bf16.cpp", [f"-mavx512{name}" for name in ("f", "bw", "vl", "dq", "bf16")])
+    try:
+        kernels = _build(dtype)
+    except UnsupportedError:
+        if dtype not in exported:
+            raise
+        kernels = ctypes.CDLL(str(exported[dtype]))
     pointer, size = c_void_p, c_int64
     return declare(
         kernels,

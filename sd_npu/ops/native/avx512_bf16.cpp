@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -158,7 +159,7 @@ void attend(const bf16* q, i64 q_stride, i64 rows, const bf16* keys, const bf16*
   alignas(64) float scores[ROWS * KEYS], mixed[QUERIES * MAX_HEAD];
   alignas(64) bf16 queries[QUERIES * MAX_HEAD], weights[ROWS * KEYS];
   float top[QUERIES], total[QUERIES] = {};
-  std::fill_n(top, rows, -INFINITY);
+  std::fill_n(top, rows, -FLT_MAX);  // with -inf, a run of scores that are all -inf would give NaN
   std::fill_n(mixed, rows * head, 0.f);
   for (i64 r = 0; r < rows; r++) std::memcpy(queries + r * head, q + r * q_stride, 2 * head);
   const i64 padded_length = ceil_div(length, COLS) * COLS;
@@ -175,7 +176,8 @@ void attend(const bf16* q, i64 q_stride, i64 rows, const bf16* keys, const bf16*
     }
   }
   for (i64 r = 0; r < rows; r++)
-    for (i64 d = 0; d < head; d += 16) store(out + r * out_stride + d, _mm512_load_ps(mixed + r * head + d) / splat(total[r]));
+    for (i64 d = 0; d < head; d += 16)
+      store(out + r * out_stride + d, _mm512_load_ps(mixed + r * head + d) / splat(total[r] ? total[r] : 1));
   if (log_sums)
     for (i64 r = 0; r < rows; r++) log_sums[r] = top[r] * scale * M_LN2 + std::log(total[r]);
 }

@@ -1,5 +1,7 @@
 // A transformer's kernels for x86 CPUs with AVX2 or AVX-512.
 // Weights are read where they lie: a cache-sized tile at a time is widened and repacked, never the whole matrix.
+#include <cfloat>
+
 #include "fp32.h"
 
 namespace {
@@ -36,7 +38,7 @@ void attend(const T* q, i64 stride, i64 rows, const float* keys, const float* va
             T* out, float* log_sums) {
   alignas(64) float queries[QUERIES * QUERY_STRIDE], mixed[QUERIES * MAX_HEAD], scores[ROWS * KEYS];
   float top[QUERIES], total[QUERIES] = {};
-  std::fill_n(top, QUERIES, -INFINITY);
+  std::fill_n(top, QUERIES, -FLT_MAX);  // with -inf, a run of scores that are all -inf would give NaN
   std::fill_n(mixed, QUERIES * head, 0.f);
   copy_rows<QUERY_STRIDE>(q, stride, rows, head, queries);
   for (i64 start = 0; start < length; start += KEYS, keys += KEYS * head, values += KEYS * head) {
@@ -51,7 +53,7 @@ void attend(const T* q, i64 stride, i64 rows, const float* keys, const float* va
     }
   }
   for (i64 r = 0; r < rows; r++)
-    for (i64 d = 0; d < head; d += 8) store(out + r * stride + d, load(mixed + r * head + d) / splat(total[r]));
+    for (i64 d = 0; d < head; d += 8) store(out + r * stride + d, load(mixed + r * head + d) / splat(total[r] ? total[r] : 1));
   if (log_sums)
     for (i64 r = 0; r < rows; r++) log_sums[r] = top[r] * scale * M_LN2 + std::log(total[r]);
 }

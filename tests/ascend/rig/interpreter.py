@@ -165,6 +165,13 @@ def all_to_all(x, send_counts, send_starts, receive_counts, receive_starts, grou
     return out
 
 
+def equal_all_to_all(x, group):
+    ranks = group.rpartition("=")[2].count(",") + 1
+    need(x.numel() % ranks == 0, "pieces of one size")
+    counts = torch.full((ranks,), x.numel() // ranks)
+    return all_to_all(x, *(counts, counts.cumsum(0) - counts) * 2, group).view(x.shape)
+
+
 NODES = {
     "Const": lambda value: value,
     "Identity": lambda x: x,
@@ -233,6 +240,7 @@ NODES = {
     "FusedInferAttentionScore": infer_attention,
     "PromptFlashAttention": prompt_attention,
     "FlashAttentionScore": training_attention,
+    "HcomAllToAll": equal_all_to_all,
     "HcomAllToAllV": all_to_all,
     "DynamicQuant": dynamic_quant,
     "QuantBatchMatmulV3": quant_matmul,

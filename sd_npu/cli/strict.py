@@ -1,0 +1,35 @@
+"""A command that drops no value in silence, where the parser would keep only the last of a repeated flag."""
+
+import copy
+from typing import Any
+
+from typer.core import TyperCommand
+
+from .terminal import warn
+
+# Whoever repeats one of these means both values. A later setting overrides an earlier one, which scripts rely on.
+_INPUTS = ("image", "mask", "last_image", "negative_prompt")
+
+
+class StrictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = [x for x in self.params if x.param_type_name == "option" and not x.multiple]
+        listing = copy.copy(self)
+        listing.params = list(map(copy.copy, self.params))
+        for parameter in listing.params:
+            parameter.multiple = parameter.param_type_name == "option"
+        given = listing.make_parser(ctx).parse_args(list(args))[0]
+        ctx.meta["overridden"] = []
+        for parameter in single:
+            if len(values := list(dict.fromkeys(given.get(parameter.name, ())))) > 1:
+                message = f"{parameter.opts[0]} takes one value, and was given {' and '.join(map(str, values))}"
+                if parameter.name in _INPUTS:
+                    ctx.fail(message)
+                ctx.meta["overridden"].append(f"{message}: only {given[parameter.name][-1]} was used")
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        result = super().invoke(ctx)
+        for message in ctx.meta["overridden"]:
+            warn(message)
+        return result

@@ -1,0 +1,41 @@
+"""The folder of an export that is being made. It is not made elsewhere and renamed: an .air file names full paths."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..errors import Error, ExportError, one_line
+
+UNFINISHED = ".sd-npu-unfinished"
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / UNFINISHED).is_file() and not folder.is_symlink()
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[None]:
+    """Makes the folder, and removes it on a failure. One that a killed process has left is emptied and used."""
+    try:
+        folder.mkdir(exist_ok=is_unfinished(folder))
+        lock = FileLock(folder / UNFINISHED, timeout=0)
+        lock.acquire()
+    except Timeout as error:
+        raise ExportError(f"another process is exporting to {folder}") from error
+    except OSError as error:
+        raise ExportError(f"cannot make the folder {folder}: {error.strerror}") from error
+    try:
+        for left in (x for x in folder.iterdir() if x.name != UNFINISHED):
+            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        yield
+        (folder / UNFINISHED).unlink()
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, Error) or not isinstance(error, Exception):
+            raise
+        raise ExportError(f"exporting failed: {one_line(getattr(error, 'inner_exception', error))}") from error
+    finally:
+        lock.release()

@@ -1,0 +1,128 @@
+"""Follows one request through its steps, and answers each call of the denoiser: computed, or forecast."""
+
+import math
+import threading
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...interop.schedulers import Loop
+from ...options.cache import Cache
+from ...verify.ladder import Agree
+from .branches import Branch, Inputs
+from .budget import StepBudget
+from .readings import model_state, sketch, to_host
+
+_MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
+# Paying a miss back turns the latents twice, each time by about twice that miss, or more under guidance.
+_TURN_PER_ERROR = 5
+
+
+def _is_monotonic(levels: list[float]) -> bool:
+    strides = [end - start for start, end in pairwise(levels)]
+    return all(map(math.isfinite, strides)) and (all(x < 0 for x in strides) or all(x > 0 for x in strides))
+
+
+class Request:
+    def __init__(self, settings: Cache, loop: Loop, start: int, agree: Agree) -> None:
+        self._agree = agree
+        self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
+        self._levels, self._solver_levels = (levels[start:] for levels in loop.noise_levels())
+        # The last level may repeat the one before it, and is no step's own.
+        self._steps = len(self._levels) - 1
+        self._budget = StepBudget(settings if _is_monotonic(self._levels[:-1]) else Cache(speedup=1), self._steps)
+        self._start, self._step, self._due = start, -1, 0
+        self._branches: list[Branch] = []  # of this step
+        self._earlier: list[Branch] = []  # of the one before, that no call has continued yet
+        self._readings: Any = WeakIdKeyDictionary()  # of this step
+        self._model_state: Any = None
+        self._errors: list[Tensor] = []  # of the forecasts that this step has measured
+        self._recent_errors: list[float] = [0.0]
+        self.overflowed = False
+        self.unforeseen = 0  # steps that were to be skipped, but came with a jump or a new branch
+
+    @property
+    def counts(self) -> dict[str, int]:
+        computed = len(self._budget.computed)
+        return {"computed": computed, "skipped": self._step + 1 - computed}
+
+    @property
+    def is_stuck(self) -> bool:
+        return len(self._branches) >= _MOST_BRANCHES
+
+    def continues_at(self, index: int) -> bool:
+        return index - self._start in (self._step, self._step + 1) and index - self._start < self._steps
+
+    def _read(self, tensors: list[Tensor], others: list[Tensor]) -> list[np.ndarray]:
+        """Takes the readings that this step lacks, and returns `others` on the host. This is the host sync."""
+        new = list({id(x): x for x in tensors if x not in self._readings}.values())
+        on_host = to_host([*others, *map(sketch, new)])
+        self._readings.update(zip(new, on_host[len(others) :], strict=True))
+        return on_host[: len(others)]
+
+    def _branch_of(self, inputs: Inputs) -> Branch:
+        alike = [x for x in self._earlier if x.layout == inputs.layout]
+        branch = max(alike, key=lambda x: x.prompts_in_common(inputs)) if alike else Branch(inputs)
+        self._earlier = [x for x in self._earlier if x is not branch]
+        self._branches.append(branch)
+        return branch
+
+    def _meets_a_jump(self, branch: Branch, inputs: Inputs, has_latents: bool) -> bool:
+        level, roughness = self._levels[self._step], _TURN_PER_ERROR * max(self._recent_errors)
+        return branch.meets_a_jump(inputs, self._readings.__getitem__, level, roughness, has_latents)
+
+    def _first_call(self, model: nn.Module, inputs: Inputs) -> Branch:
+        """Opens a step. The other branches' tensors are read with this one's, so that their calls need no sync."""
+        was_computed = self._step in self._budget.computed[-1:]
+        self._earlier, self._branches, self._step = self._branches, [], self._step + 1
+        self._readings.clear()
+        branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
+        tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
+        numbers = [x.item() for x in self._read(tensors, [*checksums, *(x.float()[None] for x in self._errors)])]
+        errors, state = numbers[len(checksums) :], (id(model), settings, sum(numbers[: len(checksums)]))
+        error = max(errors, default=0) if all(map(math.isfinite, errors)) else math.inf
+        if was_computed:
+            self._recent_errors = [*self._recent_errors[-1:], error]
+        has_jumped = self._meets_a_jump(branch, inputs, has_latents=True) or self._model_state not in (None, state)
+        is_fresh = not all(x.can_forecast for x in self._earlier)  # which a later call may have left on one rank alone
+        error, has_jumped, is_fresh = self._agree([error, has_jumped, is_fresh])  # type: ignore[assignment]
+        self._model_state, self._errors = state, []
+        self.overflowed |= math.isinf(error)
+        if was_computed:
+            self._due = self._budget.next_step(error)
+        if is_fresh:
+            self.unforeseen, self._due = self.unforeseen + (self._step < self._due), self._step
+        for other in (branch, *self._earlier) if has_jumped or math.isinf(error) else ():
+            other.restart(has_been_read=other is branch)
+        return branch
+
+    def _later_call(self, inputs: Inputs) -> Branch:
+        """A further call of the step. The first has spoken for the latents."""
+        branch = self._branch_of(inputs)
+        self._read(inputs.conditioning(), [])
+        has_jumped = self._meets_a_jump(branch, inputs, has_latents=False)
+        if self._step < self._due:  # in a computed step, asking would wait for the ranks that have the first branch
+            has_jumped = bool(self._agree([has_jumped])[0])
+        if has_jumped:
+            branch.restart(has_been_read=True)
+        return branch
+
+    def output(self, index: int, model: nn.Module, inputs: Inputs, compute: Callable[[], Any]) -> Any:
+        """The denoiser's output for one call, computed or forecast."""
+        branch = self._first_call(model, inputs) if index - self._start > self._step else self._later_call(inputs)
+        step = self._step
+        if step == self._steps - 1:  # so that an idle pipeline holds no device memory of ours
+            self._branches = []
+        level, stride = self._levels[step], self._solver_levels[step + 1] - self._solver_levels[step]
+        if step < self._due and branch.can_forecast:
+            return branch.forecast(level, stride)
+        # The step's later branches are computed too, since guidance magnifies any difference between them.
+        self.unforeseen += step < self._due
+        self._due = step
+        if step not in self._budget.computed[-1:]:
+            self._budget.computed.append(step)
+        return branch.record(compute(), level, stride, self._errors)
