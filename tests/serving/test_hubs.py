@@ -101,3 +101,13 @@ def test_the_command_draws_from_a_hub(server, tmp_path, hub):
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "out.png").is_file()
     assert WEIGHTS in server.sent
+
+
+@both_hubs
+def test_a_variant_is_fetched_only_for_a_part_that_has_no_other_weights(server, tmp_path, hub):
+    variant = WEIGHTS.replace(".safetensors", ".bf16.safetensors")
+    (tmp_path / "toy" / WEIGHTS).rename(tmp_path / "toy" / variant)
+    shutil.copy(tmp_path / "toy" / variant, tmp_path / "toy" / "vae" / "diffusion_pytorch_model.bf16.safetensors")
+    with new_process() as process:
+        assert (download(process, "us/toy", hub) / variant).is_file()
+    assert [name for name in server.sent if "16." in name] == [variant]
