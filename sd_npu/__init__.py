@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .interop.schedulers import cached_steps
     from .options.cache import Cache
     from .options.parallel import Parallel
+    from .options.sparse import Sparse
     from .reporting import Report
     from .warming import warm_up
 
@@ -33,6 +34,7 @@ __all__ = [
     "OptionError",
     "Parallel",
     "Report",
+    "Sparse",
     "UnsupportedError",
     "VerificationError",
     "accelerate",
@@ -59,6 +61,7 @@ _HOMES = {
     "Cache": ".options.cache",
     "cached_steps": ".interop.schedulers",
     "Parallel": ".options.parallel",
+    "Sparse": ".options.sparse",
     "Backend": ".executors.backend",
     "compile": ".executors.traced",
     "register_converter": ".compiler.ge.converters",

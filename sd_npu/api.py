@@ -26,15 +26,17 @@ from .features.parallel.feature import SeveralRanks
 from .features.quantize import originals
 from .features.quantize.feature import Quantize
 from .features.quantize.layer import QuantizedLinear
+from .features.sparse.feature import SparseSelfAttention
 from .interop.hooks import compute_dtype
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
 from .options.cache import Cache, CacheChoice
 from .options.parallel import Parallel
+from .options.sparse import AttentionChoice, Sparse
 from .reporting import Report, build_report
 
 Target = TypeVar("Target")
 # A call passes through them in this order, and their changes are made in it.
-FEATURES = (StepCache, OffloadModulation, SeveralRanks, Quantize)
+FEATURES = (StepCache, OffloadModulation, SeveralRanks, Quantize, SparseSelfAttention)
 
 
 def _refuse_what_cannot_run(found: Found, options: Options) -> None:
@@ -88,6 +90,7 @@ def accelerate(
     quantize: QuantizeChoice | None = None,
     offload_modulation: bool = False,
     parallel: Parallel | None = None,
+    attention: AttentionChoice | Sparse = "dense",
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a denoiser or a block in place, and returns it.
@@ -98,7 +101,7 @@ def accelerate(
 
     Args:
         compile: "blocks" (or True) compiles each kind of block once, "model" the whole denoiser, False nothing.
-        graph: What runs the fused graph. "auto" is "ge" on Ascend and "inductor" elsewhere.
+        graph: What runs the fused graph. "auto" is "inductor", or on Ascend "ge" where that is timed faster.
         kernels: "auto" follows each tensor's device, "ascend" always calls torch_npu, "torch" is the plain reference.
         gelu: "exact" is the model's own, "fast" is x * sigmoid(1.702 x), and "auto" is "fast" on Ascend alone.
         verify: Compare with stock the first time each kind of block runs in a set-up, and step down on a mismatch.
@@ -109,10 +112,12 @@ def accelerate(
         quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so.
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
         parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
+        attention: "sparse" computes about a quarter of long self-attention exactly, and approximates the rest: lossy.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
     given |= {"debug": debug, "cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    options = Options.of(compile="blocks" if compile is True else compile, **given, parallel=parallel, **unknown)
+    given |= {"parallel": parallel, "attention": attention}
+    options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
     session = Session(options, FEATURES)
     found = discover(target, session)
     changes = [change for feature in session.features for change in feature.plan(found)]

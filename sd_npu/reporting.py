@@ -64,6 +64,7 @@ class Report:
     cache: dict[str, int] | None = None  # the steps of the most recent request: "computed" and "skipped"
     quantize: dict[str, int] | None = None  # "layers", "bytes", "original_bytes", and "kept_bytes" on the host
     modulation: dict[str, int] | None = None  # "layers", their "host_bytes", and the "passes" over them so far
+    attention: dict[str, Any] | None = None  # of that request: "density", "error", "sparse_calls" and "dense_calls"
 
     def to_dict(self) -> dict[str, Any]:
         """The report as values that `json.dumps` takes."""
@@ -81,6 +82,7 @@ class Report:
             "fused": [", ".join(f"{count} {name}" for name, count in self.fusions.items()) + " in each forward"],
             "components": [f"{name}: {how}" for name, how in self.components.items()],
             "cache": ["{computed} steps computed, {skipped} skipped".format(**self.cache)] if self.cache else [],
+            "attention": [_describe_attention(**self.attention)] if self.attention else [],
             "int8": [_INT8.format(**_in_megabytes(self.quantize))] if self.quantize else [],
             "modulation": [_MODULATION.format(**_in_megabytes(self.modulation))] if self.modulation else [],
             "compiles": [str(self.compiles)],
@@ -92,6 +94,12 @@ class Report:
         for title, entries in sections.items():
             lines += [f"  {'' if index else title:<11}{entry}" for index, entry in enumerate(entries)]
         return "\n".join(lines)
+
+
+def _describe_attention(density: float, error: float | None, sparse_calls: int, dense_calls: int) -> str:
+    reached = f" at a density of {density:.2f}" if sparse_calls else ""
+    worst = "" if error is None else f"; the worst head's sampled error is {error:.1%}"
+    return f"{sparse_calls} calls sparse{reached}, {dense_calls} dense{worst}"
 
 
 def _in_megabytes(figures: dict[str, int]) -> dict[str, Any]:

@@ -55,6 +55,8 @@ def _print_table(result: dict[str, Any]) -> None:
     typer.echo(f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights.")
     if int8 := result["report"]["quantize"]:
         typer.echo(f"sd_npu's int8 layers take {int8['bytes'] / 1e6:.0f} MB for {int8['original_bytes'] / 1e6:.0f} MB.")
+    if sparse := result["report"]["attention"]:
+        typer.echo(f"sd_npu's attention reached a density of {sparse['density']:.2f}.")
     if result["matmul_flops"] is not None:
         typer.echo(
             f"Matrix products: {result['matmul_flops'] / 1e9:.0f} GFLOP a step (counted), "
@@ -88,18 +90,20 @@ def bench(
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
     quantize: flags.Quantize = None,
+    attention: flags.Attention = "dense",
     cards: flags.Cards = None,
     ring: Annotated[
         int | None, typer.Option(min=1, help="With --cards: the ring's degree. Ulysses has the rest.")
     ] = None,
 ) -> None:
     """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize)
+    options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention)
     width, height = to_size(size)
     if model is not None and family is not None:
         raise OptionError("give --model or --family, not both")
-    if vae and (backend or quantize):
-        raise OptionError(f"--{'backend' if backend else 'quantize'} is for transformers, not for --vae")
+    for flag, is_given in {"backend": backend, "quantize": quantize, "attention": attention != "dense"}.items():
+        if vae and is_given:
+            raise OptionError(f"--{flag} is for transformers, not for --vae")
     name = None if model is None else local_or_hub(model, "model")
     ranks = as_ranks(cards, device)
     if ranks > 1 and (vae or backend or float64):
@@ -155,7 +159,7 @@ def bench(
         else:
             tokens = latent_frames * width * height // pixels_per_token**2
             work = Workload.of(timed.config, tokens, len(inputs[spec_of(type(timed)).latents[0]]))  # type: ignore[union-attr]
-            layout = best_layout(work, ranks) if ring is None else Parallel(ranks // ring, ring)
+            layout = best_layout(work, ranks, attention == "dense") if ring is None else Parallel(ranks // ring, ring)
             result = bench_ranks.run_benchmark(timed, inputs, replace(options, parallel=layout), rounds, announce)
         bars.advance(task)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from ..diagnostics.tune import Trial
+from ..diagnostics.tune import UNCACHED, Trial
 
 _SHOWN_PSNR = 70  # beyond what 8-bit pixels can tell apart
 _SHEET_ROWS = 8
@@ -16,18 +16,26 @@ def _png(figure: Figure) -> bytes:
     return encoded.getvalue()
 
 
+def _without_cache(trial: Trial) -> str:
+    return (
+        trial.name.rpartition(" + ")[0] if trial.options and trial.options.cache else trial.name.removeprefix(UNCACHED)
+    ) or "fused"
+
+
 def curve(trials: Sequence[Trial], min_psnr: float, device: str) -> bytes:
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes, ours = figure.subplots(), sorted(trials[1:], key=lambda trial: trial.speedup)
-    for quantize, colour in ((None, "C0"), ("int8", "C1")):
-        if line := [trial for trial in ours if trial.options and trial.options.quantize == quantize]:
-            speeds, name = [trial.speedup for trial in line], quantize or "unquantised"
-            axes.plot(speeds, [min(x.psnr, _SHOWN_PSNR) for x in line], f"{colour}o-", label=f"{name}, mean")
-            axes.plot(speeds, [min(x.worst_psnr, _SHOWN_PSNR) for x in line], f"{colour}v--", label="worst prompt")
+    lines: dict[str, list[Trial]] = {}
+    for trial in ours:
+        lines.setdefault(_without_cache(trial), []).append(trial)
+    for index, (name, line) in enumerate(sorted(lines.items())):
+        speeds, colour = [trial.speedup for trial in line], f"C{index}"
+        axes.plot(speeds, [min(x.psnr, _SHOWN_PSNR) for x in line], f"{colour}o-", label=f"{name}, mean")
+        axes.plot(speeds, [min(x.worst_psnr, _SHOWN_PSNR) for x in line], f"{colour}v--", label="worst prompt")
     axes.axhline(min_psnr, color="grey", linestyle=":", label="--min-psnr")
     for trial in ours:
         where = trial.speedup, min(trial.psnr, _SHOWN_PSNR)
-        axes.annotate(trial.name.removeprefix("int8 + "), where, xytext=(5, 5), textcoords="offset points")
+        axes.annotate(trial.name.rpartition(" + ")[2], where, xytext=(5, 5), textcoords="offset points")
     axes.set(xlabel="Speed-up over stock", ylabel=f"PSNR against stock (dB, cut off at {_SHOWN_PSNR})")
     axes.set_title(f"Measured on {device}", fontsize="medium")
     axes.margins(0.12)

@@ -11,6 +11,7 @@ import typer
 from ..errors import OptionError
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import CacheChoice
+from ..options.sparse import AttentionChoice
 from ..serving.hubs import HubChoice, local_or_hub
 from ..serving.lora import ExpertChoice, Lora
 from ..serving.pictures import VIDEOS, read_picture, read_video
@@ -70,6 +71,12 @@ CacheFlag = Annotated[
 Quantize = Annotated[
     QuantizeChoice | None,
     typer.Option(help="Int8 products, or int8 weights alone: lossy.", rich_help_panel=_ACCELERATE),
+]
+Attention = Annotated[
+    AttentionChoice,
+    typer.Option(
+        help="sparse approximates most of it, in videos and large pictures: lossy.", rich_help_panel=_ACCELERATE
+    ),
 ]
 OffloadModulation = Annotated[
     bool,

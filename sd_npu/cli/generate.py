@@ -57,13 +57,14 @@ def generate(
     verify: flags.Verify = True,
     cache: flags.CacheFlag = None,
     quantize: flags.Quantize = None,
+    attention: flags.Attention = "dense",
     offload_modulation: flags.OffloadModulation = False,
     cards: flags.Cards = None,
     tile_vae: flags.TileVae = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    options = flags.to_options(compile, graph, kernels, gelu, verify, **features)
+    options = flags.to_options(compile, graph, kernels, gelu, verify, attention=attention, **features)
     if prompt is None and model is None:
         raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)
@@ -113,7 +114,7 @@ def generate(
         if exported is not None:
             manifest.read(exported.expanduser())
         if ranks > 1:
-            options = replace(options, parallel=source.layout(request, ranks))
+            options = replace(options, parallel=source.layout(request, ranks, attention == "dense"))
         shrinks = bool(quantize or offload_modulation) and not compare
         pipe = loading.ready_pipeline(
             source, where, precision, loras, offload, options if shrinks else None, scheduler, tile_vae

@@ -9,6 +9,7 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
+from ..options.sparse import AttentionChoice, Sparse
 from ..serving.hubs import model_or_toy
 from ..serving.pictures import read_picture
 from ..sizes import to_size
@@ -56,8 +57,12 @@ def tune(
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
+    attention: Annotated[
+        AttentionChoice | None,
+        typer.Option(help="sparse tries it too, dense does not. Default: if the request is large enough for it."),
+    ] = None,
 ) -> None:
-    """Measure the speed and the quality of each cache preset, with and without int8, on your own model and prompts."""
+    """Measure the speed and the quality of each cache preset, with int8 and sparse attention, on your own model."""
     options = flags.to_options(compile, graph, kernels, gelu, verify)
     pixels = None if size is None else to_size(size)
     if not all(map(math.isfinite, (min_psnr, guidance or 0, strength or 0))):
@@ -76,7 +81,7 @@ def tune(
     with progress_bars() as bars:
         task = bars.add_task("Loading", total=None)
         from ..devices.choice import device_name
-        from ..diagnostics.tune import SETTINGS, fastest_above, run_trials
+        from ..diagnostics.tune import fastest_above, run_trials, settings_to_try
         from ..serving import loading
         from ..serving.request import build_request
         from ..serving.source import ModelSource
@@ -90,9 +95,17 @@ def tune(
             source, pixels, picture, inputs, prompt=lines[0], strength=strength, num_frames=frames, **settings
         )
         pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
-        bars.update(task, total=(len(SETTINGS) + 1) * (len(lines) + 1) + 1)
+        tried = settings_to_try(attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens)
+        bars.update(task, total=(len(tried) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
-            pipe, lines, request, seed, options, lambda stage: bars.update(task, description=stage, advance=1), warn
+            pipe,
+            lines,
+            request,
+            seed,
+            options,
+            tried,
+            lambda stage: bars.update(task, description=stage, advance=1),
+            warn,
         )
         bars.advance(task)
 

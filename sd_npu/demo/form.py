@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,6 +15,7 @@ from ..errors import OptionError, UnsupportedError
 from ..models.family import load_family
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
+from ..options.sparse import AttentionChoice
 from ..serving.pictures import read_picture
 from ..serving.request import build_request
 from ..serving.source import ModelSource
@@ -26,6 +28,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "graph": get_args(GraphChoice),
     "kernels": get_args(KernelChoice),
     "gelu": get_args(GeluChoice),
+    "attention": get_args(AttentionChoice),
 }
 MAX_STEPS, MAX_FRAMES, MAX_PROMPT, MAX_GUIDANCE, MAX_SEED = 100, 121, 2000, 30, 2**32 - 1
 _USUAL_STEPS = 30  # for a pipeline that has no default
@@ -45,11 +48,13 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
     if device.type == "npu":
         found = {("graph", name): Runner(name).obstacle(device) for name in ("ge", "aclgraph")}
         found["graph", "inductor"] = "it is for CPUs and CUDA"
-        for mode in get_args(QuantizeChoice):
+        chip = ascend.current_chip()
+        needs = {("quantize", mode): partial(ascend.require_int8, chip, mode) for mode in get_args(QuantizeChoice)}
+        for choice, require in (needs | {("attention", "sparse"): partial(ascend.require_sparse, chip)}).items():
             try:
-                ascend.require_int8(ascend.current_chip(), mode == "int8", dtype)
+                require(dtype)
             except UnsupportedError as error:
-                found["quantize", mode] = str(error)
+                found[choice] = str(error)
     else:
         found = dict.fromkeys([("graph", "ge"), ("graph", "aclgraph"), ("kernels", "ascend")], "this is no Ascend NPU")
         found["graph", "inductor"] = Runner("inductor").obstacle(device)
@@ -90,9 +95,10 @@ class Form:
         }
         self.defaults: dict[str, Any] = {
             **{name: default for name, (is_taken, default) in fields.items() if is_taken},
-            **{name: choices[0] for name, choices in CHOICES.items()},
+            **{name: choices[0] for name, choices in CHOICES.items() if name != "attention"},
             "offload_modulation": False,
             "verify": True,
+            "attention": "dense",  # a new field goes last
         }
         # The least, the most, and the step.
         self.ranges: dict[str, tuple[float, float, float]] = {

@@ -1,4 +1,4 @@
-"""Keeps a visitor from making the server read a path or a URL."""
+"""Stands between a visitor's request and Gradio, which would read any path or URL in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +43,16 @@ def refuse_all_but_uploads(app: gr.Blocks) -> None:
         return await preprocess(handler, inputs, *rest, **options)
 
     app.preprocess_data = guarded
+
+
+def default_missing_fields(app: gr.Blocks) -> None:
+    """Fields are added at the end, so a program that posts an earlier release's list of them keeps working."""
+    preprocess = app.preprocess_data
+
+    async def filled(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
+        return await preprocess(handler, [*inputs, *(x.value for x in handler.inputs[len(inputs) :])], *rest, **options)
+
+    app.preprocess_data = filled
 
 
 def _without_relay(app: Any) -> Any:

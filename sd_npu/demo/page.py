@@ -17,6 +17,7 @@ _SMALL = 64  # pixels a side, up to which a picture is enlarged without blur
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
     "quantize": "Int8 products, or int8 weights alone. Lossy.",
+    "attention": "sparse approximates most of it, beyond 4,096 tokens. Lossy.",
     "compile": "Each kind of block once, or the whole denoiser.",
     "graph": "What runs the fused graph.",
     "kernels": "Whose operators run.",
@@ -78,7 +79,7 @@ def _settings(form: Form, max_queue: int) -> dict[str, Any]:
         return gr.Slider(least, most, form.defaults[name], step=step, label=name.title(), buttons=[], min_width=185)
 
     with gr.Group():
-        fields = {name: _option(form, name) for name in ("cache", "quantize")}
+        fields = {name: _option(form, name) for name in ("cache", "quantize", "attention")}
     with gr.Group():
         for pair in (("width", "height"), ("steps", "guidance"), ("frames", "strength")):
             with gr.Row():

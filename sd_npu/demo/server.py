@@ -22,7 +22,7 @@ from ..serving.drawing import side_by_side
 from ..serving.pictures import FPS, encode
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
-from .guards import NO_RELAY, as_messages, refuse_all_but_uploads, uploaded
+from .guards import NO_RELAY, as_messages, default_missing_fields, refuse_all_but_uploads, uploaded
 from .page import lay_out
 from .snippet import Loaded, snippet
 from .studio import Comparison, Job, StoppedError, Studio
@@ -117,6 +117,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         app.unload(stop)
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
     refuse_all_but_uploads(app)
+    default_missing_fields(app)
     return app.queue(max_size=4 * studio.max_queue + 16)
 
 

@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from ..errors import UnsupportedError, one_line
+from .stack import cann_version
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Chip:
 
 
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
-_FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
+BLOCK_SPARSE = "npu_block_sparse_attention"
+_FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score", BLOCK_SPARSE}
 _BOTH_MODES = ("int8", "int8-weights")
 
 A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES, has_graphs=True)
@@ -99,3 +101,18 @@ def require_int8(chip: Chip, mode: str, dtype: torch.dtype) -> None:
         raise UnsupportedError(
             f"Ascend {chip.name} cannot run quantize={mode!r} on {dtype}; load the model in {instead}"
         )
+
+
+def require_sparse(chip: Chip, dtype: torch.dtype | None = None) -> None:
+    cann = cann_version()
+    if BLOCK_SPARSE not in chip.operators:
+        why = f"is not documented for Ascend {chip.name}"
+    elif BLOCK_SPARSE not in installed_operators(chip):
+        why = "this torch_npu lacks"
+    elif cann is not None and re.match(r"[0-8]\.", cann):
+        why = f"came with CANN 9.0, and this is {cann}"
+    elif dtype not in (None, torch.float16, torch.bfloat16):
+        why = f"takes float16 or bfloat16, and not {dtype}"
+    else:
+        return
+    raise UnsupportedError(f"sparse attention needs {BLOCK_SPARSE}, which {why}")

@@ -3,12 +3,13 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from torch import Tensor
 
 from ..api import accelerate, report, restore
-from ..errors import UnsupportedError
+from ..errors import OptionError, UnsupportedError
 from ..options import Options
 from ..options.cache import PRESETS
 from ..serving.drawing import draw
@@ -16,12 +17,16 @@ from ..switching import switch_cache
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
-# For each name, its `quantize` and its `cache`.
-SETTINGS: dict[str, tuple[Any, Any]] = {
-    " + ".join(filter(None, (quantize, cache))) or UNCACHED: (quantize, cache)
-    for quantize in (None, "int8")
-    for cache in (None, *PRESETS)
-}
+_VARIED = "attention", "quantize", "cache"
+
+
+def settings_to_try(with_sparse: bool) -> dict[str, dict[str, Any]]:
+    """The options of each trial, by its name. Those that differ only in the cache follow the one that has none."""
+    choices = product(("dense", "sparse") if with_sparse else ("dense",), (None, "int8"), (None, *PRESETS))
+    return {
+        " + ".join(x for x in choice if x not in (None, "dense")) or UNCACHED: dict(zip(_VARIED, choice, strict=True))
+        for choice in choices
+    }
 
 
 @dataclass(frozen=True)
@@ -57,25 +62,31 @@ def run_trials(
     request: dict[str, Any],
     seed: int,
     base: Options,
+    settings: dict[str, dict[str, Any]],
     announce: Callable[[str], None],
     remark: Callable[[str], None],
 ) -> list[Trial]:
     """Draws with stock, then each setting. `announce` is told of each picture, `remark` of what is left out."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
-    for name, (quantize, cache) in {STOCK: (None, None), **SETTINGS}.items():
-        options = None if name == STOCK else replace(base, quantize=quantize, cache=cache)
+    can_run = True
+    for name, setting in {STOCK: {}, **settings}.items():
         announce(f"{name}: warming up")
-        if cache is not None:  # calling accelerate again would compile again
-            switch_cache(pipe, cache)
-        else:
+        if setting.get("cache") is None:
             try:
+                options = replace(base, **setting) if setting else None
                 _warm_up(pipe, options, prompts, request, seed)
-            except UnsupportedError as error:
-                if quantize is None:
+                can_run = True
+            except (OptionError, UnsupportedError) as error:
+                if name in (STOCK, UNCACHED):
                     raise
-                remark(f"int8 is left out: {error}")
-                break
+                remark(f"{name} is left out: {error}")
+                can_run = False
+        elif can_run:  # calling accelerate again would compile again
+            options = replace(base, **setting)
+            switch_cache(pipe, options.cache)
+        if not can_run:
+            continue
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")

@@ -75,6 +75,10 @@ class Shard(Protocol):
 
     variant: Hashable  # sets its graphs apart
     sizes: Hashable  # of the whole call, which all ranks share
+    whole: dict[str, Any]  # that call's arguments
+
+    def attended_positions(self, lengths: Sequence[int]) -> Tensor:
+        """For each query that attention is given, its place in the joined streams, or -1 for padding. On the host."""
 
     def agree(self, values: list[float]) -> list[float]:
         """The largest of each value over the ranks."""
@@ -116,6 +120,8 @@ class Feature:
 
     # Why it needs each block to be called, which rules out one graph for a family's whole model.
     needs_blocks: ClassVar[str | None] = None
+    # What it puts in a block's graph that calls back into Python, which Ascend's graphs cannot do.
+    runs_python_in_graphs: ClassVar[str | None] = None
 
     def __init__(self, session: "Session") -> None:
         self.session, self.options, self.log = session, session.options, Log()
@@ -123,6 +129,11 @@ class Feature:
     @property
     def is_on(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def attention(self) -> LocalAttention | None:
+        """What takes the place of dense attention in every block, fused or traced."""
+        return None
 
     def plan(self, found: "Found") -> list[Change]:
         """What has to change in the target. It refuses what cannot work, and changes nothing."""

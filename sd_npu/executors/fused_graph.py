@@ -14,6 +14,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..blocks.attention import AttentionSite, Position
 from ..compiler import aten
 from ..compiler.dumps import Dump
 from ..compiler.layers import calls_layers
@@ -103,7 +104,12 @@ class FusedGraph:
 
     def _interpreter(self, kernels: Kernels) -> FusedInterpreter:
         setup, fast_gelu = self.ladder.setup, self.ladder.fast_gelu
-        return FusedInterpreter(self._fused, lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu))
+        attention = self.session.attention
+
+        def attend(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
+            return attention(kernels, query, key, value, AttentionSite("joint", scale, mask, Position()))
+
+        return FusedInterpreter(self._fused, lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu), attend)
 
     def _fuse(self) -> None:
         session, ladder = self.session, self.ladder

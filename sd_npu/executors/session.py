@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..blocks.attention import DENSE, LocalAttention
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.runners import Runner, torch_obstacle
@@ -62,6 +63,10 @@ class Session:
     @property
     def features_on(self) -> list[Feature]:
         return [feature for feature in self.features if feature.is_on]
+
+    @property
+    def attention(self) -> LocalAttention:
+        return next((feature.attention for feature in self.features_on if feature.attention), DENSE)
 
     def through_features(self, hook: str, call: Any, innermost: Callable[[Any], Any]) -> Any:
         """Passes `call` through that method of each feature that is on."""
@@ -119,6 +124,9 @@ class Session:
         # With no features, this is `compile` or `Backend`, whose user has asked for a graph.
         if setup.device.type != "npu" and not (self.features and self.kernels(setup).chip):
             return None if self.kernels(setup).chip else Runner("inductor")
+        if part := next(filter(None, (feature.runs_python_in_graphs for feature in self.features_on)), None):
+            self.log.note(f"Nothing is compiled, because GE cannot hold {part}")
+            return None
         if (chip := self.kernels(setup).chip or current_chip()).has_graphs:
             return Runner("ge", is_on_trial=bool(self.features))
         self.log.note(f"Nothing is compiled, because TorchAir does not list Ascend {chip.name}: graph='ge' tries it")

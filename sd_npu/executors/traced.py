@@ -99,7 +99,7 @@ class TracedPatch(Patch):
         return (self.last or Outcome(kind=type(module).__name__)) if self.installed else Outcome(REPLACED_FORWARD)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext())
+        call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext(), self.session.attention)
         return self.session.through_features("around_block", call, self.run)
 
     def rehearse(self, call: BlockCall) -> Any:

@@ -10,6 +10,7 @@ from .functional import (
     rms_norm,
     rms_norm_rope,
     rope,
+    sparse_attention,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "rms_norm",
     "rms_norm_rope",
     "rope",
+    "sparse_attention",
 ]

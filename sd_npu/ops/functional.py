@@ -1,7 +1,8 @@
 """The public face of the operators: checks the arguments, picks the kernels, and calls them."""
 
+import math
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 from ..devices.ascend import current_chip, installed_operators
 from ..errors import FallbackWarning, OptionError, UnsupportedError
 from ..options import KernelChoice, check_choice
+from ..options.checks import check_number
 from .cpu import is_traced
 from .reference import TORCH, Kernels, RopeMode, RopeTables
 from .selection import select_kernels
+from .sparse import attention as sparse
+from .sparse.devices import largest_head, select_sparse_kernels
+from .sparse.kernels import BLOCK
 
 _KERNEL_CHOICES = get_args(KernelChoice)
 _ROPE_MODES = get_args(RopeMode)
@@ -131,6 +136,20 @@ def fast_gelu(x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:
     return _kernels_for(kernels, x).gelu(x, "fast")
 
 
+def _check_attention(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if (
+        query.ndim != 4
+        or key.shape != value.shape
+        or (key.shape[:1], key.shape[2:]) != (query.shape[:1], query.shape[2:])
+    ):
+        raise OptionError(
+            "attention takes (batch, tokens, heads, head size) tensors that differ only in the query's tokens, "
+            f"not {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+        )
+    if not query.dtype == key.dtype == value.dtype:
+        raise OptionError(f"attention takes one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -145,20 +164,54 @@ def attention(
     The mask is as in torch: True keeps a key, and floats are added to the scores. It broadcasts to
     (batch, heads, queries, keys), except that one shaped (batch, keys) is a padding mask, as in diffusers.
     """
-    if (
-        query.ndim != 4
-        or key.shape != value.shape
-        or (key.shape[:1], key.shape[2:]) != (query.shape[:1], query.shape[2:])
-    ):
-        raise OptionError(
-            "attention takes (batch, tokens, heads, head size) tensors that differ only in the query's tokens, "
-            f"not {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
-        )
-    if not query.dtype == key.dtype == value.dtype:
-        raise OptionError(f"attention takes one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
+    _check_attention(query, key, value)
     chosen = _kernels_for(kernels, query, key, value, mask)
     prepared = None if mask is None else chosen.prepare_mask(mask, query, query.shape[1], key.shape[1])
     return chosen.attention(query, key, value, prepared, query.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _picture_tokens(grid: Sequence[int] | None, tokens: int) -> int:
+    if grid is None:
+        return tokens
+    is_grid = isinstance(grid, Sequence) and len(grid) == 3 and all(type(x) is int and x > 0 for x in grid)
+    if not is_grid or math.prod(grid) > tokens:
+        raise OptionError(f"grid={grid!r} must be the frames, rows and columns of some or all of the {tokens} tokens")
+    return math.prod(grid)
+
+
+@torch.compiler.disable
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    density: float = 0.25,
+    grid: tuple[int, int, int] | None = None,
+    scale: float | None = None,
+    *,
+    kernels: KernelChoice = "auto",
+) -> Tensor:
+    """Self-attention on (batch, tokens, heads, head size), with `density` of the query-key pairs computed exactly.
+
+    The rest is approximated, so it is lossy. `grid` is the frames, rows and columns of the leading tokens. Those after
+    them, such as text, stay dense as queries and as keys, on top of `density`.
+    """
+    _check_attention(query, key, value)
+    check_number("density", density, 0, 1, low_is_open=True)
+    if query.shape != key.shape:
+        raise OptionError(f"sparse attention is self-attention, not of {query.shape[1]} queries to {key.shape[1]} keys")
+    picture, scale = _picture_tokens(grid, query.shape[1]), query.shape[-1] ** -0.5 if scale is None else scale
+    check_number("scale", scale, 0, math.inf, low_is_open=True)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
+        raise UnsupportedError("sparse attention is for inference; use torch.no_grad()")
+    dense, chosen = _kernels_for(kernels, query), select_sparse_kernels(kernels, query.device, query.dtype)
+    if query.shape[-1] > largest_head(chosen):
+        raise UnsupportedError(f"sparse attention takes heads of up to {largest_head(chosen)} on {chosen.name}")
+    if density == 1 or picture < 2 * BLOCK or query.numel() == 0:
+        return dense.attention(query, key, value, None, scale)
+    if chosen.fallback is not None:
+        warnings.warn(chosen.fallback, FallbackWarning, stacklevel=2)
+    tokens = sparse.Tokens.of(range(picture), query.shape[1], query.device)
+    return sparse.sparse_attention(chosen, dense, (query, key, value), None, scale, tokens, density).output
 
 
 def channels_last(x: Tensor, *, kernels: KernelChoice = "auto") -> Tensor:

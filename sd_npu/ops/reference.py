@@ -57,7 +57,7 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _attention_with_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+def attention_and_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """Calls the kernels behind SDPA, which itself drops the log-sum-exp."""
     aten, keys = torch.ops.aten, k.shape[2]
     if q.device.type == "cpu":
@@ -212,7 +212,7 @@ class Kernels(KernelTable):
         if bias is not None and bias.dtype == torch.bool:
             bias = query.new_zeros(bias.shape).masked_fill(~bias, -math.inf)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out, lse = _attention_with_lse(query, key, value, bias, scale)
+        out, lse = attention_and_lse(query, key, value, bias, scale)
         out, lse = out.transpose(1, 2), lse[..., None].transpose(1, 2)
         if bias is None:
             return out, lse

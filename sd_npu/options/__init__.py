@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from ..errors import Error, OptionError
 from .cache import PRESETS, Cache, CacheChoice
 from .parallel import Parallel
+from .sparse import AttentionChoice, Sparse
 
 CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
@@ -14,7 +15,7 @@ KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
 QuantizeChoice = Literal["int8", "int8-weights"]
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel")
+ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel", "attention")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -36,6 +37,7 @@ class Options:
     quantize: QuantizeChoice | None = None
     offload_modulation: bool = False
     parallel: Parallel | None = None
+    attention: AttentionChoice | Sparse = "dense"
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -47,6 +49,10 @@ class Options:
         check_choice("offload_modulation", self.offload_modulation, (False, True))
         if not isinstance(self.cache, Cache):
             check_choice("cache", self.cache, (None, *PRESETS))
+        if not isinstance(self.attention, Sparse):
+            check_choice("attention", self.attention, get_args(AttentionChoice))
+        if self.sparse_settings and self.graph in ("ge", "aclgraph"):
+            raise OptionError(f"graph={self.graph!r} cannot hold sparse attention; leave graph on 'auto'")
         if not isinstance(self.parallel, Parallel | None):
             raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
         if self.names_a_runner and not self.compile:
@@ -77,6 +83,12 @@ class Options:
         return PRESETS[self.cache] if isinstance(self.cache, str) else self.cache
 
     @property
+    def sparse_settings(self) -> Sparse | None:
+        return (
+            self.attention if isinstance(self.attention, Sparse) else Sparse() if self.attention == "sparse" else None
+        )
+
+    @property
     def names_a_runner(self) -> bool:
         return self.graph not in ("auto", "none")
 
@@ -90,12 +102,14 @@ class Options:
             raise error(f"{why}. Leave kernels, graph and gelu on 'auto' to run it stock")
 
     def as_call(self) -> str:
-        changed = [f", {name}={x!r}" for name, x in vars(self).items() if x != getattr(Options(), name)]
+        given = {name: x for name, x in vars(self).items() if x != getattr(Options(), name)}
+        changed = [f", {name}={'sd_npu.' * isinstance(x, Cache | Parallel | Sparse)}{x!r}" for name, x in given.items()]
         return f"sd_npu.accelerate(pipe{''.join(changed)})".replace("'", '"')
 
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON values. Features that are off are left out."""
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
-        shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel)}
+        shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel | Sparse)}
         shown["offload_modulation"] = self.offload_modulation or None
+        shown["attention"] = self.sparse_settings and shown["attention"]
         return {name: value for name, value in shown.items() if value is not None}

@@ -173,20 +173,23 @@ class ModelSource:
             return columns * pixels_per_latent(self.vae_config), rows * pixels_per_latent(self.vae_config)
         return (1024, 1024) if self.frames_argument is None else (832, 480)
 
-    def layout(self, request: dict[str, Any], ranks: int) -> Parallel:
+    def tokens(self, request: dict[str, Any]) -> int:
+        """Of the picture or video that it asks for."""
+        asked = {**self.arguments, **request}
+        area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
+        length = len(request["video"]) if "video" in request else asked.get(self.frames_argument or "") or 1
+        return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
+
+    def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True) -> Parallel:
         """The one that the cost model finds quickest for this request. Only a family's tokens can be split."""
         if self.spec.family is None:
             return Parallel(batch=ranks)
         asked = {**self.arguments, **request}
-        area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
-        length = len(request["video"]) if "video" in request else asked.get(self.frames_argument or "", 1)
-        frames = 1 + (length - 1) // (self.frames_per_token or 1)
         if "true_cfg_scale" in asked:
             guides = asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None
         else:
             guides = "negative_prompt" in asked and asked["guidance_scale"] > 1
-        tokens = frames * area // self.pixels_per_token**2
-        return best_layout(Workload.of(self.config, tokens, 1 + guides), ranks)
+        return best_layout(Workload.of(self.config, self.tokens(request), 1 + guides), ranks, allows_ring)
 
     def runnable_dtype(self, dtype: torch.dtype, flag: str) -> torch.dtype:
         """`dtype`, which --dtype `flag` stands for. Early pipelines hand it to NumPy, which has no bfloat16."""

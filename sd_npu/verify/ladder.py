@@ -18,6 +18,7 @@ from ..options import Options
 from .compare import Reference, is_finite
 from .coverage import Coverage, Shapes
 from .log import Log
+from .rehearsal import rehearsing
 
 NON_FINITE = "non-finite values (if this is float16 overflow, use bfloat16 or float32)"
 Run = Callable[[Any, Any], Any]  # takes a kernel table, and a graph or None
@@ -103,8 +104,9 @@ class Ladder:
             output = self._run(candidate)
             if not self._is_due(candidate):  # asked again, since that call may have compiled a new graph
                 return output
-        output = self._check(candidate)
-        return self._run(candidate) if output is None else output
+        with rehearsing() as rehearsal:
+            output = self._check(candidate)
+        return self._run(candidate) if output is None or rehearsal.differs else output
 
     def _meet_shape(self, candidate: Candidate, static: StaticGraphs) -> Any:
         """The first call at a shape, which settles whether that gets a graph."""
@@ -143,7 +145,8 @@ class Ladder:
     def verify(self, candidate: Candidate) -> None:
         """Checks, if that is due, and leaves running the call to the caller."""
         if self._is_due(candidate):
-            self._check(candidate)
+            with rehearsing():
+                self._check(candidate)
 
     def drop_graph(self, cause: str, why: str, error: type[Error] = UnsupportedError) -> None:
         if self.options.graph != "auto":

@@ -222,3 +222,23 @@ print(x.is_cuda, sd_npu.report(block).blocks[0].kernels)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert result.stdout.splitlines()[-1:] == ["True ascend A2"], result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("family", ["wan", "wan-14b"])
+def test_nor_does_it_with_sparse_attention_and_what_that_costs(family):
+    def traced(**options):
+        with Trace() as trace:
+            run(sd_npu.accelerate(model, **options), inputs)
+        return trace
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = with_no_values(family, torch.bfloat16, "npu:0")
+        del model.blocks[1:]
+        inputs = workloads.step_inputs(model, 30, 52, 21)
+        dense, sparse = traced(), traced(attention="sparse")
+    print(
+        f"counted: {len(sparse.kernels) - len(dense.kernels)} more kernels, {sparse.megabytes - dense.megabytes:.0f} MB"
+    )
+    assert sparse.offences() == set()
+    assert "npu_block_sparse_attention" in sparse.kernels
+    assert max(x.numel() for call in sparse.calls for x in call.outputs) < 32760**2 / 2

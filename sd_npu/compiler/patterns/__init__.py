@@ -113,9 +113,14 @@ def _hint(size: Any) -> int:
 class FusedInterpreter(Interpreter):
     """Runs or traces a fused graph. `choose` gives the kernels for a result, and whether GELU is the fast one."""
 
-    def __init__(self, graph: Fused, choose: Callable[[Tensor], tuple[Kernels, bool]]) -> None:
+    def __init__(
+        self,
+        graph: Fused,
+        choose: Callable[[Tensor], tuple[Kernels, bool]],
+        attend: Callable[..., Tensor] = Kernels.attention,
+    ) -> None:
         super().__init__(graph.graph)
-        self._free_layouts, self._choose = graph.free_layouts, choose
+        self._free_layouts, self._choose, self._attend = graph.free_layouts, choose, attend
         self._prepared: dict[Hashable, Any] = {}
 
     def run_node(self, node: Node) -> Any:
@@ -127,7 +132,7 @@ class FusedInterpreter(Interpreter):
         if not _is_fused(node):
             return super().run_node(node)
         like = value(node)
-        site = fused.Site(*self._choose(like), like.dtype, self._prepared if self._free_layouts else {})
+        site = fused.Site(*self._choose(like), like.dtype, self._prepared if self._free_layouts else {}, self._attend)
         with self._set_current_node(node):
             out = node.target(site, *self.fetch_args_kwargs_from_env(node)[0])  # type: ignore[operator]
             out = out if out.dtype == like.dtype else out.to(like.dtype)

@@ -20,6 +20,7 @@ class Site:
     fast_gelu: bool
     dtype: torch.dtype  # of the result
     prepared: dict[Hashable, Any]  # tables and masks, which one graph shares
+    attend: Callable[..., Tensor]  # `Kernels.attention`, or what a feature puts in its place
 
     def widen(self, *tensors: Tensor) -> list[Tensor]:
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors), self.dtype)
@@ -139,7 +140,7 @@ def attention(
 
     form = (inverted, headless, query.dtype, query.shape[0], *sizes)
     prepared = None if mask is None else site.once([mask], form, lambda: prepare(mask))
-    out = site.kernels.attention(query, key, value, prepared, scale)
+    out = site.attend(site.kernels, query, key, value, prepared, scale)
     return out.squeeze(2) if headless else out.transpose(1, 2)
 
 

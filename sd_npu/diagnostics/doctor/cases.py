@@ -13,10 +13,11 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from ...models.workloads import random_weights
+from ...ops.sparse.kernels import BLOCK, Blocks
 
 _HEADS, _HEAD_SIZE, _IMAGE, _TEXT = 4, 128, 512, 64
 _WIDTH, _TOKENS = _HEADS * _HEAD_SIZE, _IMAGE + _TEXT
-_SCALE = _HEAD_SIZE**-0.5
+SCALE = _HEAD_SIZE**-0.5
 
 
 def _rope(k: Any, mode: str, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def _norm_rope(k: Any, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> T
 
 
 def _masked(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    return k.attention(query, key, value, k.prepare_mask(mask, query, _TOKENS, _TOKENS), _SCALE)
+    return k.attention(query, key, value, k.prepare_mask(mask, query, _TOKENS, _TOKENS), SCALE)
 
 
 # Each takes the kernels, then the named inputs.
@@ -42,7 +43,7 @@ OPERATORS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "gelu, erf": (lambda k, x: k.gelu(x, "none"), "negative"),
     "gelu, tanh": (lambda k, x: k.gelu(x, "tanh"), "negative"),
     "fast_gelu": (lambda k, x: k.gelu(x, "fast"), "negative"),
-    "attention": (lambda k, *x: k.attention(*x, None, _SCALE), "heads heads heads"),
+    "attention": (lambda k, *x: k.attention(*x, None, SCALE), "heads heads heads"),
     "attention, bool mask": (_masked, "heads heads heads mask"),
     "attention, additive mask": (_masked, "heads heads heads bias"),
 }
@@ -109,3 +110,12 @@ def operator(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Calla
 def block(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, list[Any]]:
     build, inputs = BLOCKS[name]
     return random_weights(build, device, dtype), _inputs(inputs, device, dtype)
+
+
+def sparse_blocks(device: torch.device, dtype: torch.dtype) -> Blocks:
+    """Rows of queries that keep no block, some, and all."""
+    qkv = [x[0].transpose(0, 1) for x in _inputs("heads heads heads", device, dtype)]
+    picture, summaries = [x[:, :_IMAGE].contiguous() for x in qkv], [x[:, _IMAGE:].contiguous() for x in qkv[1:]]
+    kept = torch.arange(_IMAGE // BLOCK) < torch.tensor([0, 1, 3, 4])[:, None]
+    bias = 16 * qkv[0][:, : len(kept), :_TEXT]
+    return Blocks._make([*picture, kept.repeat(_HEADS, 1, 1).to(device), *summaries, bias])

@@ -21,6 +21,8 @@ from ...errors import FallbackWarning, UnsupportedError, one_line
 from ...models.workloads import decode_inputs, random_weights
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
+from ...ops.sparse.devices import select_sparse_kernels
+from ...ops.sparse.kernels import SparseKernels
 from ...verify.compare import tensors_in
 from ..metrics import relative_error
 from . import cases
@@ -70,6 +72,21 @@ class _Trial:
         result = self._judge(lambda: run(kernels, *inputs), lambda: function(Kernels(), *inputs), exact)
         return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
 
+    def sparse(self) -> dict[str, Any]:
+        kernels = select_sparse_kernels(self.kernels, self.device, self.dtype)
+        blocks, plain = cases.sparse_blocks(self.device, self.dtype), SparseKernels().block_attention
+        exact = plain(_widened(blocks), cases.SCALE)
+        result = self._judge(
+            lambda: kernels.block_attention(blocks, cases.SCALE), lambda: plain(blocks, cases.SCALE), exact
+        )
+        return result | {"kernels": kernels.name, "declined": []}
+
+    def has_sparse(self) -> bool:
+        try:
+            return self.graph == "none" and bool(select_sparse_kernels(self.kernels, self.device, self.dtype))
+        except UnsupportedError:
+            return False
+
     def block(self, name: str) -> dict[str, Any]:
         stock, inputs = cases.block(name, self.device, self.dtype)
         # diffusers' RMSNorm calls torch_npu even for CPU tensors. This process is ours, so it may be told not to.
@@ -98,6 +115,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
         torch.get_device_module(device).set_device(device)
     trial = _Trial(device, dtype, kernels, graph)
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
+    runs |= {"sparse attention": functools.partial(trial.sparse)} if trial.has_sparse() else {}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
     runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
     send({"measured_on": device_name(device), "dtype": dtype_name(dtype), "cases": list(runs)})

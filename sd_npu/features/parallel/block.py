@@ -1,6 +1,6 @@
 """Runs a fused block on this rank's piece of the streams. Whatever decides between paths is the same on all ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +36,7 @@ class _Shard:
     """One call's piece for this rank."""
 
     def __init__(self, fused: type[FusedBlock], arguments: Arguments, forward: ForwardContext, split: Split) -> None:
-        self._fused, self._whole, self._forward, self._split = fused, arguments, forward, split
+        self._fused, self.whole, self._forward, self._split = fused, arguments, forward, split
         self._mask, self._lengths = _key_mask(fused, arguments), [arguments[x].shape[1] for x in fused.attended()]
         shared = {name: x for name, x in arguments.items() if name not in fused.streams}
         compact = map(compact_form, tree_leaves(shared))
@@ -52,15 +52,18 @@ class _Shard:
     def agree(self, values: list[float]) -> list[float]:
         return all_reduce_max(values, self._split.group)
 
+    def attended_positions(self, lengths: Sequence[int]) -> Tensor:
+        return self._split.exchanged_positions(lengths)
+
     def attention(self, inner: LocalAttention, kernels: Kernels) -> Attention:
         if self._split.token_parts == 1:
             return inner
-        like, given_mask = self.arguments[self._fused.latent], self._fused.mask(self._whole)
+        like, given_mask = self.arguments[self._fused.latent], self._fused.mask(self.whole)
 
         def exchanges() -> dict[str, Any]:
             streams = {
                 "joint": (self._lengths, self._mask),
-                "latent": ([self._whole[self._fused.latent].shape[1]], None),
+                "latent": ([self.whole[self._fused.latent].shape[1]], None),
             }
             return {role: self._split.exchange(*x, kernels, like) for role, x in streams.items()}
 
@@ -75,9 +78,7 @@ class _Shard:
         """The block's output, as tensors that stand for the whole streams."""
         streams = self._fused.streams
         pieces = zip(output if len(streams) > 1 else [output], streams, strict=True)
-        whole = tuple(
-            None if x is None else self._split.as_sharded(x, self._whole[name].shape[1]) for x, name in pieces
-        )
+        whole = tuple(None if x is None else self._split.as_sharded(x, self.whole[name].shape[1]) for x, name in pieces)
         return whole if len(whole) > 1 else whole[0]
 
 

@@ -53,5 +53,6 @@ def layouts(cards: int) -> Iterator[Parallel]:
                 yield Parallel(cards // (batch * ring), ring, batch)
 
 
-def best_layout(work: Workload, cards: int) -> Parallel:
-    return min((x for x in layouts(cards) if x.batch <= work.branches), key=lambda x: step_seconds(work, x))
+def best_layout(work: Workload, cards: int, allows_ring: bool = True) -> Parallel:
+    allowed = (x for x in layouts(cards) if x.batch <= work.branches and (allows_ring or x.ring == 1))
+    return min(allowed, key=lambda x: step_seconds(work, x))

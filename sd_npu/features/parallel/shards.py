@@ -83,6 +83,11 @@ class Split:
         sharded.owner = self
         return sharded
 
+    def exchanged_positions(self, lengths: Sequence[int]) -> Tensor:
+        """The place in the joined streams of each token of all ranks, one rank after another. -1 is padding."""
+        pieces = (_positions(lengths, self.token_parts, part) for part in range(self.token_parts))
+        return torch.cat([torch.where(is_real, positions, -1) for positions, is_real in pieces])
+
     def exchange(self, lengths: Sequence[int], mask: Tensor | None, kernels: Kernels, like: Tensor) -> Exchange:
         """The plan of attention across ranks. `mask` is over the joined streams' keys: (batch or 1, 1, 1, keys)."""
         ring, ulysses = self.mesh.for_attention(like.device)

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 using bf16 = uint16_t;
 using i64 = int64_t;
@@ -25,6 +26,8 @@ inline __mmask16 first_lanes(i64 n) { return n >= 16 ? 0xffff : n <= 0 ? 0 : (1u
 inline __m512 load(const bf16* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16));
 }
+
+inline float widened(bf16 x) { return _mm_cvtss_f32(_mm_castsi128_ps(_mm_cvtsi32_si128(uint32_t(x) << 16))); }
 
 inline void store(bf16* p, __m512 x) { _mm256_storeu_si256((__m256i*)p, (__m256i)_mm512_cvtneps_pbh(x)); }
 
@@ -125,7 +128,7 @@ constexpr i64 BLOCK_M = 2304, BLOCK_K = 4096;
 constexpr i64 LINEAR_SCRATCH = COLS * BLOCK_K * 2 + BLOCK_M * COLS * 4;
 
 // Attention: QUERIES rows meet KEYS keys at a time, with a running maximum and sum.
-constexpr i64 QUERIES = 48, KEYS = 512, MAX_HEAD = 256;
+constexpr i64 QUERIES = 48, KEYS = 512, MAX_HEAD = 256, BLOCK = 128;
 
 // Turns a row of scores into bf16 weights, and rescales what earlier keys gave if the maximum rose.
 inline void soften(const float* scores, i64 keys, i64 padded, float scale, bf16* weights, float& top, float& total,
@@ -154,32 +157,60 @@ inline void soften(const float* scores, i64 keys, i64 padded, float scale, bf16*
   total += _mm512_reduce_add_ps(sum);
 }
 
-void attend(const bf16* q, i64 q_stride, i64 rows, const bf16* keys, const bf16* values, i64 length, i64 head,
-            float scale, bf16* out, i64 out_stride, float* log_sums) {
-  alignas(64) float scores[ROWS * KEYS], mixed[QUERIES * MAX_HEAD];
-  alignas(64) bf16 queries[QUERIES * MAX_HEAD], weights[ROWS * KEYS];
-  float top[QUERIES], total[QUERIES] = {};
+// The keys that some queries meet. If sparse, they are the `blocks` of the packed keys, and the scores of all from
+// `biased` on take a bias.
+template <bool IS_SPARSE>
+struct Keys {
+  const bf16 *keys, *values;
+  i64 count, packed;
+  const i64* blocks = nullptr;
+  const float* bias = nullptr;
+  i64 biased = 0;
+  static constexpr i64 RUN = IS_SPARSE ? BLOCK : KEYS;  // keys that lie side by side
+
+  i64 place(i64 j) const { return IS_SPARSE ? blocks[j / BLOCK] * BLOCK + j % BLOCK : j; }
+  void add_bias(float* scores, i64 start, i64 end) const {
+    if constexpr (IS_SPARSE)
+      for (i64 j = std::max(start, biased); j < end; j++) scores[j - start] += bias[j - biased];
+  }
+};
+
+template <i64 MOST, class Met>
+void attend(const bf16* q, i64 stride, i64 rows, const Met& met, i64 head, float scale, bf16* out, float* log_sums) {
+  alignas(64) float scores[ROWS * KEYS], mixed[MOST * MAX_HEAD];
+  alignas(64) bf16 queries[MOST * MAX_HEAD], weights[ROWS * KEYS];
+  float top[MOST], total[MOST] = {};
   std::fill_n(top, rows, -FLT_MAX);  // with -inf, a run of scores that are all -inf would give NaN
   std::fill_n(mixed, rows * head, 0.f);
-  for (i64 r = 0; r < rows; r++) std::memcpy(queries + r * head, q + r * q_stride, 2 * head);
-  const i64 padded_length = ceil_div(length, COLS) * COLS;
-  for (i64 start = 0; start < length; start += KEYS) {
-    const i64 count = std::min(KEYS, length - start), padded = ceil_div(count, 32) * 32;
+  for (i64 r = 0; r < rows; r++) std::memcpy(queries + r * head, q + r * stride, 2 * head);
+  for (i64 start = 0; start < met.count; start += KEYS) {
+    const i64 count = std::min(KEYS, met.count - start), padded = ceil_div(count, 32) * 32;
     for (i64 m = 0; m < rows; m += ROWS) {
       const i64 height = std::min(ROWS, rows - m);
       for (i64 j = 0; j < count; j += COLS)
-        multiply(height, count - j, queries + m * head, head, keys + (start + j) * head, head, scores + j, KEYS, false, keys);
-      for (i64 r = 0; r < height; r++)
+        multiply(height, count - j, queries + m * head, head, met.keys + met.place(start + j) * head, head, scores + j, KEYS, false, queries);
+      for (i64 r = 0; r < height; r++) {
+        met.add_bias(scores + r * KEYS, start, start + count);
         soften(scores + r * KEYS, count, padded, scale, weights + r * KEYS, top[m + r], total[m + r], mixed + (m + r) * head, head);
+      }
       for (i64 d = 0; d < head; d += COLS)
-        multiply(height, head - d, weights, KEYS, values + d * padded_length + start * COLS, padded, mixed + m * head + d, head, true, keys);
+        for (i64 j = 0; j < padded; j += Met::RUN)
+          multiply(height, head - d, weights + j, KEYS, met.values + d * met.packed + met.place(start + j) * COLS,
+                   std::min(Met::RUN, padded - j), mixed + m * head + d, head, true, queries);
     }
   }
   for (i64 r = 0; r < rows; r++)
     for (i64 d = 0; d < head; d += 16)
-      store(out + r * out_stride + d, _mm512_load_ps(mixed + r * head + d) / splat(total[r] ? total[r] : 1));
+      store(out + r * stride + d, _mm512_load_ps(mixed + r * head + d) / splat(total[r] ? total[r] : 1));
   if (log_sums)
     for (i64 r = 0; r < rows; r++) log_sums[r] = top[r] * scale * M_LN2 + std::log(total[r]);
+}
+
+// Packs `length` keys and values, as those from `first` on of `packed` in all.
+void pack(const bf16* k, const bf16* v, i64 stride, i64 length, i64 head, bf16* keys, i64 first, i64 packed) {
+  bf16* values = keys + packed * head + first * COLS;
+  for (i64 j = 0; j < length; j += COLS) pack_rows(k + j * stride, stride, length - j, head, keys + (first + j) * head);
+  for (i64 d = 0; d < head; d += COLS) pack_columns(v + d, stride, head - d, length, ceil_div(length, COLS) * COLS, values + d * packed);
 }
 
 }  // namespace
@@ -238,14 +269,43 @@ void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* lo
     const i64 b = task / shares / heads, h = task / shares % heads, begin = task % shares * share;
     if (begin >= queries) continue;
     bf16* keys = (bf16*)(scratch + omp_get_thread_num() * attention_scratch(length, head, 1));
-    bf16* values = keys + padded * head;
     const i64 source = b * length * stride + h * head;
-    for (i64 j = 0; j < length; j += COLS) pack_rows(k + source + j * stride, stride, length - j, head, keys + j * head);
-    for (i64 d = 0; d < head; d += COLS) pack_columns(v + source + d, stride, head - d, length, padded, values + d * padded);
+    pack(k + source, v + source, stride, length, head, keys, 0, padded);
+    const Keys<false> met{keys, keys + padded * head, length, padded};
     for (i64 m = begin; m < std::min(queries, begin + share); m += QUERIES) {
       const i64 at = (b * queries + m) * stride + h * head;
-      attend(q + at, stride, std::min(QUERIES, queries - m), keys, values, length, head, scale * M_LOG2E, out + at, stride,
-             log_sums ? log_sums + (b * heads + h) * queries + m : nullptr);
+      attend<QUERIES>(q + at, stride, std::min(QUERIES, queries - m), met, head, scale * M_LOG2E, out + at,
+                      log_sums ? log_sums + (b * heads + h) * queries + m : nullptr);
+    }
+  }
+}
+
+// Each BLOCK of queries meets its `kept` blocks of keys, and the summaries with its row of `bias`. All tensors are
+// contiguous, as sparse/kernels.py describes them. The scratch is that of dense attention over keys and summaries.
+void block_attention(const bf16* q, const bf16* k, const bf16* v, const bool* kept, const bf16* summary_k,
+                     const bf16* summary_v, const bf16* bias, bf16* out, i64 heads, i64 queries, i64 length,
+                     i64 summaries, i64 head, float scale, char* scratch, i64 threads) {
+  const i64 rows = queries / BLOCK, columns = length / BLOCK, packed = ceil_div(length + summaries, COLS) * COLS;
+#pragma omp parallel num_threads(threads)
+  {
+    bf16* keys = (bf16*)(scratch + omp_get_thread_num() * attention_scratch(length + summaries, head, 1));
+    std::vector<i64> blocks(ceil_div(packed, BLOCK));
+    std::vector<float> wide(summaries);
+    i64 held = -1;
+#pragma omp for schedule(dynamic)
+    for (i64 row = 0; row < heads * rows; row++) {
+      if (const i64 h = row / rows; h != held) {
+        pack(k + h * length * head, v + h * length * head, head, length, head, keys, 0, packed);
+        pack(summary_k + h * summaries * head, summary_v + h * summaries * head, head, summaries, head, keys, length, packed);
+        held = h;
+      }
+      i64 count = 0;
+      for (i64 j = 0; j < (i64)blocks.size(); j++)
+        if (j >= columns || kept[row * columns + j]) blocks[count++] = j;
+      const i64 exact = (count - (blocks.size() - columns)) * BLOCK;
+      std::transform(bias + row * summaries, bias + (row + 1) * summaries, wide.begin(), widened);
+      const Keys<true> met{keys, keys + packed * head, exact + summaries, packed, blocks.data(), wide.data(), exact};
+      attend<BLOCK>(q + row * BLOCK * head, head, BLOCK, met, head, scale * M_LOG2E, out + row * BLOCK * head, nullptr);
     }
   }
 }

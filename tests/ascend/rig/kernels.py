@@ -130,7 +130,7 @@ def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
     return rounded(v * cos + turned * sin, x.dtype)
 
 
-def _attention(q, k, v, heads, layout, scale, mask, mask_shapes, before, after):
+def _attention(q, k, v, heads, layout, scale, mask, mask_shapes, before, after, bias=None):
     need(q.dtype == k.dtype == v.dtype and k.shape == v.shape, "one dtype, and key and value of one shape")
     need(layout in ("BSH", "BSND", "BNSD"), f"layout {layout}")
     need(q.ndim == len(layout), f"{q.ndim} dims for layout {layout}")
@@ -144,7 +144,9 @@ def _attention(q, k, v, heads, layout, scale, mask, mask_shapes, before, after):
     b, n, sq, _ = query.shape
     skv = key.shape[2]
     need(n == heads and n <= 256, f"{heads} heads declared, {n} given, 256 at most")
-    scores = scale * query @ key.swapaxes(-1, -2)
+    need(bias is None or bias.shape in ((b, n, sq, skv), (b, n, 1, skv), (1, n, sq, skv)), "this shape of pse")
+    need(key.shape[1] in (1, n), "the rig has one key head, or one for each query head")
+    scores = scale * (query @ key.swapaxes(-1, -2) + (0 if bias is None else wide(bias)))
     if mask is not None:  # without one, the window is ignored
         need(mask.dtype in (torch.bool, torch.int8, torch.uint8), "masks are bool or 8-bit, never additive")
         need(mask.is_contiguous(), "a contiguous mask")
@@ -177,11 +179,12 @@ def npu_fusion_attention(
     query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
     pre_tockens=INT_MAX, next_tockens=INT_MAX,
 ):  # fmt: skip
-    need(pse is None and padding_mask is None and keep_prob == 1, "the rig has no bias or dropout")
+    need(padding_mask is None and keep_prob == 1, "the rig has no dropout")
+    need(pse is None or pse.dtype == query.dtype, "pse in the query's dtype")
     need(query.shape[-1] // (head_num if input_layout == "BSH" else 1) <= 768, "D up to 768")
     out, *statistics = _attention(
         query, key, value, head_num, input_layout, scale, atten_mask, lambda b, n: [(), (1, 1), (b, 1), (b, n)],
-        pre_tockens, next_tockens,
+        pre_tockens, next_tockens, pse,
     )  # fmt: skip
     return out, *(rounded(x.repeat(8, -1), torch.float32) for x in statistics), out.new_empty(0), 0, 0, 0
 
@@ -210,6 +213,31 @@ def npu_prompt_flash_attention(
         need(pre_tokens == INT_MAX and next_tokens in (0, INT_MAX), "this window")
     window = (pre_tokens, next_tokens)
     return _attention(query, key, value, num_heads, input_layout, scale_value, atten_mask, _shared_by_heads, *window)[0]
+
+
+@operator("A2", "A3")
+def npu_block_sparse_attention(
+    query, key, value, block_sparse_mask, block_shape, *, q_input_layout="TND", kv_input_layout="TND",
+    num_key_value_heads=1, scale_value=0.0, inner_precise=1, softmax_lse_flag=0,
+):  # fmt: skip
+    need(q_input_layout == kv_input_layout == "BNSD", "TND needs lists of lengths, which the rig lacks")
+    need(query.dtype in HALF and query.dtype == key.dtype == value.dtype, "one dtype, fp16 or bf16")
+    need(query.ndim == 4 and key.shape == value.shape and query.shape[-1] in (64, 128), "BNSD, with D of 64 or 128")
+    need(all(x.is_contiguous() for x in (query, key, value, block_sparse_mask)), "contiguous inputs")
+    need(key.shape[1] == num_key_value_heads == query.shape[1], f"{num_key_value_heads} key heads declared")
+    need(inner_precise == 0 or query.dtype == torch.half, "bf16 needs inner_precise=0")
+    (b, n, sq, _), skv, (x, y) = query.shape, key.shape[2], block_shape
+    need(x > 0 and y > 0 and y % 128 == 0, "key blocks in multiples of 128")
+    need(block_sparse_mask.dtype == torch.int8, "an int8 mask")
+    need(block_sparse_mask.shape == (b, n, -(-sq // x), -(-skv // y)), f"mask shape {tuple(block_sparse_mask.shape)}")
+    need(block_sparse_mask.any(-1).all(), "a row with no block, whose result is not documented")
+    computed = block_sparse_mask.numpy().repeat(x, 2).repeat(y, 3)[..., :sq, :skv] == 1
+    scores = np.where(computed, scale_value * wide(query) @ wide(key).swapaxes(-1, -2), -np.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    lse = top + np.log(total) if softmax_lse_flag else np.full_like(top, np.nan)
+    return rounded(weights / total @ wide(value), query.dtype), rounded(lse, torch.float32)
 
 
 @operator("A2", "A3")

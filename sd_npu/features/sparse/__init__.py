@@ -1,0 +1,1 @@
+"""`attention="sparse"`: long self-attention computes some blocks exactly, and approximates the rest."""

@@ -1,0 +1,171 @@
+"""Decides for each self-attention whether it is sparse, and checks the kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ...blocks.attention import LocalAttention
+from ...devices import ascend
+from ...devices.setup import Setup
+from ...errors import UnsupportedError
+from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
+from ...executors.discovery import Found
+from ...executors.patch import patch_of
+from ...executors.session import Session
+from ...executors.traced import BY_PATTERNS
+from ...ops.reference import Mask
+from ...ops.sparse.attention import Tokens, sparse_attention
+from ...ops.sparse.devices import largest_head, select_sparse_kernels
+from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
+from ...verify.compare import Reference
+from ...verify.ladder import Candidate, Ladder
+from ...verify.rehearsal import must_be_exact
+from .node import SPARSE, running
+from .tally import Tally
+from .tokens import text_and_picture, tokens_of
+
+_BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all
+
+
+class _Forward(NamedTuple):
+    """What is known of the model's call."""
+
+    is_early: bool = False
+    text: int = 0
+    latent: int = 0
+
+
+_forward: ContextVar[_Forward | None] = ContextVar("sd_npu_sparse_forward", default=None)
+
+
+class SparseSelfAttention(Feature):
+    needs_blocks = "has sparse attention"
+    runs_python_in_graphs = "sparse attention"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._settings: Any = self.options.sparse_settings
+        self._ladders: dict[Setup, Ladder] = {}
+        self._tally, self._step = Tally(), (None, 0)  # and the request's timesteps and step
+
+    @property
+    def is_on(self) -> bool:
+        return self._settings is not None
+
+    @property
+    def attention(self) -> LocalAttention:
+        return SPARSE
+
+    def plan(self, found: Found) -> list[Change]:
+        if not self.is_on:
+            return []
+        if not found.blocks:
+            raise UnsupportedError(f"sparse attention needs blocks with attention inside, and a {found.name} has none")
+        if self.options.parallel is not None and self.options.parallel.ring > 1:
+            raise UnsupportedError("sparse attention needs all keys on one rank: use Parallel(ulysses=...), not ring")
+        weights = [x for block in found.blocks for x in block.parameters() if x.ndim > 1 and x.itemsize > 1]
+        if self.options.asks_for_ascend or any(x.device.type == "npu" for x in weights):
+            narrowest = min((x.dtype for x in weights), key=lambda x: x.itemsize, default=None)
+            ascend.require_sparse(ascend.current_chip(), narrowest)
+        return []
+
+    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
+        timesteps = getattr(call.loop.scheduler, "timesteps", None)
+        step = call.loop.step_index(call.timestep) if timesteps is not None and call.has_values else None
+        if step is None or timesteps is not self._step[0] or step < self._step[1]:
+            self._tally = Tally()
+        self._step = timesteps, step or 0
+        is_early = step is not None and step < math.ceil(round(self._settings.dense * len(timesteps), 6))  # type: ignore[arg-type]
+        has_family = patch_of(call.module).family != BY_PATTERNS  # type: ignore[union-attr]
+        token = _forward.set(_Forward(is_early, *text_and_picture(call, reads_grid=not has_family)))
+        try:
+            return inner(call)
+        finally:
+            _forward.reset(token)
+
+    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        if (forward := _forward.get()) is None:  # a block that is called on its own
+            forward, self._tally = _Forward(), Tally()
+        token = running.set(partial(self._attend, call, forward))
+        try:
+            return inner(call)
+        finally:
+            running.reset(token)
+
+    def _ladder(self, setup: Setup) -> Ladder:
+        if setup not in self._ladders:
+            kernels = select_sparse_kernels(self.session.kernel_choice, setup.device, setup.dtype)
+            if kernels.fallback is not None:
+                self.log.fall_back("sparse", kernels.fallback)
+            self._ladders[setup] = self.session.new_ladder(
+                "Sparse attention", setup, kernels, only_rung=True, modules=1
+            )
+        return self._ladders[setup]
+
+    def _obstacle(self, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, ladder: Ladder) -> str | None:
+        if tokens.picture <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
+            return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the picture"
+        if mask is not None and mask.sdpa.shape[1:] != (1, 1, len(tokens.keys)):
+            return "it has a mask for each query or head"
+        if query.shape[-1] > largest_head(ladder.kernels) or scale <= 0:
+            return f"the {ladder.kernels.name} kernel does not take its head size or scale"
+        return None
+
+    def _attend(
+        self, call: BlockCall, forward: _Forward, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None,
+        scale: float, role: str, dropped: list[str],
+    ) -> Tensor:  # fmt: skip
+        setup = Setup.of(query)
+        dense = self.session.kernels(setup)
+        dense = dense.without([name for name in dropped if name not in dense.dropped])
+        tokens = tokens_of(call, role, query, key, forward.text, forward.latent)
+        if tokens is None or must_be_exact():
+            return dense.attention(query, key, value, mask, scale)
+        ladder, settings = self._ladder(setup._replace(dtype=query.dtype)), self._settings
+        why = self._obstacle(tokens, query, mask, scale, ladder)
+        if why or forward.is_early or settings.density == 1:
+            self._tally.add_dense(why)
+            return dense.attention(query, key, value, mask, scale)
+        given = ladder.kernels, dense, (query, key, value), None if mask is None else mask.sdpa, scale, tokens
+        attended = sparse_attention(*given, settings.density, settings.tolerance, partial(_checked, ladder))
+        if setup.has_values:
+            self._tally.add(attended)
+        return attended.output
+
+    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+        return {"attention": self._tally.figures()}
+
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+        notes = [f"Some attention stayed dense, because {why}" for why in self._tally.why_dense]
+        if ran and not self._tally.sparse + self._tally.dense:
+            notes.append("No attention was sparse: none of the self-attention that ran was fused")
+        if self._tally.sparse:
+            notes.append("Sparse attention is an approximation. `sd-npu tune` measures what it costs")
+        return [*self.log.notes, *notes]
+
+
+def _checked(ladder: Ladder, blocks: Blocks, scale: float) -> Tensor:
+    """The kernel's result. At a new size, some of its rows are first held against plain torch on the same blocks."""
+    rows = blocks.kept.shape[1]
+    chosen = slice((rows - 1) % (stride := max(1, rows // _BLOCKS_CHECKED)), rows, stride)  # the last among them
+
+    def reference() -> Reference:
+        some = blocks.of_query_blocks(chosen)
+
+        def plain(given: dict[str, Tensor]) -> Tensor:
+            return SparseKernels().block_attention(some._replace(**given), scale)
+
+        return Reference(plain, {"query": some.query}, ladder.setup.dtype)
+
+    def run(kernels: SparseKernels, _: None) -> Tensor:
+        return kernels.block_attention(blocks, scale)
+
+    def rehearse(kernels: SparseKernels, _: None) -> Tensor:
+        return run(kernels, None).unflatten(1, (-1, BLOCK))[:, chosen].flatten(1, 2)
+
+    stock = partial(run, ladder.kernels, None)
+    return ladder.run(Candidate(run, stock, [reference], rehearse=rehearse, shapes=(blocks.query.shape,)))

@@ -1,0 +1,42 @@
+"""Self-attention as one node of a block's graph, which asks the feature how to run.
+
+So one graph serves every layer, and dense and sparse steps alike.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from ...blocks.attention import AttentionSite, DenseAttention
+from ...ops.cpu import is_traced
+from ...ops.reference import TORCH, Kernels, Mask
+
+# Takes the query, the key, the value, the mask, the scale, the role, and the names of the kernels that were dropped.
+Attend = Callable[[Tensor, Tensor, Tensor, Mask | None, float, str, list[str]], Tensor]
+running: ContextVar[Attend] = ContextVar("sd_npu_sparse")
+_SEPARATOR = "\n"
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], scale: float, role: str, dropped: str
+) -> Tensor:
+    names = dropped.split(_SEPARATOR) if dropped else []
+    return running.get()(query, key, value, Mask(*mask) if mask else None, scale, role, names).contiguous()
+
+
+_node = torch.library.custom_op("sd_npu::self_attention", _attend, mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+_node.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+class SparseAttention(DenseAttention):
+    def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor:
+        if site.role == "cross" or kernels is TORCH:  # the second is a check's reference
+            return super().__call__(kernels, query, key, value, site)
+        mask = [] if site.mask is None else [x for x in site.mask if x is not None]
+        dropped = _SEPARATOR.join(kernels.dropped)
+        return (_node if is_traced() else _attend)(query, key, value, mask, site.scale, site.role, dropped)
+
+
+SPARSE = SparseAttention()

@@ -1,0 +1,57 @@
+"""Tells the picture's tokens from the text's, in the sequence that a block's attention is given."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...executors.calls import BlockCall, DenoiserCall
+from ...executors.fused_block import FusedBlockPatch
+from ...ops.sparse.attention import Tokens
+
+
+def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
+    """The tokens of the longest prompt, and those of the latent or 0. Some models' grids take a host sync to read."""
+    prompts = tree_leaves([call.arguments.get(name) for name in call.spec.prompts])
+    lengths = (x.shape[-2] for x in prompts if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1)
+    grid = call.spec.token_grid(call.module.config, call.arguments) if reads_grid and call.has_values else None
+    return max(lengths, default=0), 0 if grid is None else math.prod(grid)
+
+
+def _picture_first(positions: Tensor, picture: range) -> Tensor:
+    is_picture = (positions >= picture.start) & (positions < picture.stop)
+    return torch.where(is_picture, positions, picture.stop).argsort(stable=True)
+
+
+def _on_ranks(call: BlockCall, role: str, device: torch.device) -> Tokens:
+    """After Ulysses' exchange the ranks' pieces follow each other, and the queries still have their padding."""
+    shard: Any = call.shard
+    lengths, picture = _streams(call.patch.fused, shard.whole, role)
+    positions = shard.attended_positions(lengths)
+    queries, keys = (_picture_first(x, picture).to(device) for x in (positions, positions[positions >= 0]))
+    return Tokens(queries, keys, len(picture))
+
+
+def _streams(fused: Any, arguments: dict[str, Any], role: str) -> tuple[list[int], range]:
+    """The lengths of the streams that attention joins, and where the latent's lies among them."""
+    names = fused.attended() if role == "joint" else (fused.latent,)
+    lengths, place = [arguments[name].shape[1] for name in names], names.index(fused.latent)
+    return lengths, range(sum(lengths[:place]), sum(lengths[: place + 1]))
+
+
+def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:
+    """None if it is no self-attention. `text` and `latent` serve a block that has no fused form."""
+    total, device = query.shape[1], query.device
+    if call.shard is not None:
+        return call.forward.once(("tokens", role, call.shard.sizes), (), lambda: _on_ranks(call, role, device))
+    if key.shape[1] != total:
+        return None
+    if isinstance(call.patch, FusedBlockPatch) and (arguments := call.patch.fused.by_name(call.args, call.kwargs)):
+        lengths, picture = _streams(call.patch.fused, arguments, role)
+        if sum(lengths) == total:
+            return Tokens.of(picture, total, device)
+    # Models join their text before the picture or after it, so as many tokens stay dense at both ends.
+    ends = 0 if total <= latent else text
+    return Tokens.of(range(ends, total - ends), total, device)

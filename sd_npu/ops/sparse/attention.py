@@ -1,0 +1,175 @@
+"""Orders the tokens, sums up the keys, chooses the blocks to keep, and attends. Nothing here syncs with the host."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference import Kernels
+from .guard import Keys, least_enough
+from .kernels import BLOCK, GROUP, Blocks, SparseKernels
+from .sampling import spread_over
+
+_PROBES = 32  # tokens of the other side. A token's features are its scores against them
+_RAISED = (1, 1.5, 2, 3)  # the multiples of the density that the guard tries before it keeps everything
+_GROUPS = BLOCK // GROUP
+# Heads are taken a few at a time, so that no temporary has more values. A card wants few launches, a CPU its cache.
+_VALUES_ON_A_CARD, _VALUES_ON_A_CPU = 1 << 27, 1 << 22
+
+
+class Tokens(NamedTuple):
+    """The numbers of all queries and of all keys, with those of the `picture` first. The others stay dense."""
+
+    queries: Tensor
+    keys: Tensor
+    picture: int
+
+    @classmethod
+    def of(cls, picture: range, total: int, device: torch.device) -> "Tokens":
+        order = torch.arange(total, device=device).roll(-picture.start)
+        return cls(order, order, len(picture))
+
+
+class Attended(NamedTuple):
+    output: Tensor
+    density: Tensor  # for each sample and head: the share of all query-key pairs that were computed exactly
+    error: Tensor | None  # and the error of its sampled queries, if there was a tolerance
+
+
+def _key_bias(mask: Tensor, tokens: Tensor) -> Tensor:
+    """A mask over the keys as (batch or 1, keys) in float32, finite, and in the order of `tokens`."""
+    bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask.float()
+    return bias.flatten(1).index_select(1, tokens).clamp_min(-1e30)
+
+
+def _importance(query: Tensor, means: Tensor, weights: Tensor, key_scores: Tensor, scale: float) -> Tensor:
+    """(heads, query blocks, key blocks): how wrong a block's means would be.
+
+    That is its share of attention times the variance of its groups' scores. Some keys of a wide group score well above
+    its mean, which the share allows for.
+    """
+    groups = key_scores.unflatten(1, (-1, GROUP))
+    variance = (groups - groups.mean(2, keepdim=True)).square_().mean((2, 3))[:, None]
+    scores = ((query.unflatten(1, (-1, GROUP)).mean(2) * scale) @ means.mT).float()
+    shares = scores.add_(weights[:, None] + variance.sqrt()).softmax(-1)
+    return (shares.unflatten(1, (-1, _GROUPS)).sum(2) * variance).unflatten(2, (-1, _GROUPS)).sum(3)
+
+
+def _kept_at(importance: Tensor, densities: list[float]) -> Tensor:
+    """(densities, heads, query blocks, key blocks). A head spends its blocks where they are needed, not row by row."""
+    ranked = importance.flatten(1).sort(descending=True).values
+    ranked = F.pad(ranked, (0, 1), value=-1.0)
+    return importance > torch.stack([ranked[:, int(x * importance[0].numel())] for x in densities])[..., None, None]
+
+
+def _rows(x: Tensor, rows: Tensor) -> Tensor:
+    """Those rows of a contiguous x, counted through all its leading axes."""
+    return x.view(-1, x.shape[-1]).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+class _Sample:
+    """The tensors of one sample, which are (tokens, heads, head size), and what is the same for all its heads."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, tokens: Tokens) -> None:
+        self.query, self.key, self.value, self.bias, self.tokens = query, key, value, bias, tokens
+
+    def _ordered(self, kernels: SparseKernels, heads: slice, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The picture's queries and keys in clusters, as places in `tokens`; and those keys' scores."""
+        queries, keys, count = self.tokens.queries, self.tokens.keys, self.tokens.picture
+        query, key, probed = self.query[:, heads], self.key[:, heads], spread_over(count, _PROBES, queries.device)
+        query_probes, key_probes = (
+            (query[queries[probed]] * scale).permute(1, 2, 0),
+            (key[keys[probed]] * scale).permute(1, 2, 0),
+        )
+        by_query = (query.transpose(0, 1) @ key_probes).index_select(1, queries[:count])
+        by_key = (key.transpose(0, 1) @ query_probes).index_select(1, keys[:count])
+        # Two tokens are near if their scores differ by a constant.
+        features = torch.cat([by_query, by_key])
+        query_order, key_order = kernels.cluster(features.sub_(features.mean(2, keepdim=True))).chunk(2)
+        starts = torch.arange(len(key_order), device=keys.device)[:, None] * count
+        return query_order, key_order, _rows(by_key, starts + key_order).float()
+
+    def blocks(
+        self, kernels: SparseKernels, heads: slice, scale: float, density: float, tolerance: float | None
+    ) -> tuple[Blocks, Tensor, Tensor | None]:
+        """Those heads' blocks, the rows that their queries came from, and the errors that the guard has measured."""
+        tokens, width, dtype = self.tokens, self.query.shape[1], self.query.dtype
+        query_order, key_order, key_scores = self._ordered(kernels, heads, scale)
+        numbers = torch.arange(width, device=key_order.device)[heads, None]
+        query_rows, key_rows = tokens.queries[query_order] * width + numbers, tokens.keys[key_order] * width + numbers
+        query, key, value = _rows(self.query, query_rows), _rows(self.key, key_rows), _rows(self.value, key_rows)
+
+        groups = [x.unflatten(1, (-1, GROUP)) for x in (key, value)]
+        if self.bias is None:
+            means = [x.mean(2) for x in groups]
+            weights = key_scores.new_full(means[0].shape[:2], math.log(GROUP))
+            others = weights.new_zeros(len(key), len(tokens.keys) - tokens.picture)
+        else:
+            own = self.bias[key_order].unflatten(1, (-1, GROUP))
+            means = [(own.softmax(-1).to(dtype)[:, :, None] @ x)[:, :, 0] for x in groups]
+            weights, others = own.logsumexp(-1), self.bias[tokens.picture :].expand(len(key), -1)
+        importance = _importance(query, means[0], weights, key_scores, scale)
+        if self.bias is not None:  # the kernels take no mask, so a block with a masked key counts through its means
+            importance = importance.masked_fill(own.view(len(key), 1, -1, BLOCK).ne(0).any(-1), -1)
+
+        other_rows = tokens.keys[tokens.picture :] * width + numbers
+        summaries = Keys(
+            torch.cat([means[0], _rows(self.key, other_rows)], 1),
+            torch.cat([means[1], _rows(self.value, other_rows)], 1),
+            torch.cat([weights, others], 1),
+        )
+        if tolerance is None:
+            kept, error = _kept_at(importance, [density])[0], None
+        else:
+            choices = _kept_at(importance, [*(density * x for x in _RAISED if density * x < 1), 1])
+            exact = Keys(key, value, None if self.bias is None else own.flatten(1))
+            kept, error = least_enough(choices, query, exact, summaries, scale, tolerance)
+
+        lowest = max(torch.finfo(dtype).min, -1e30) / 2
+        is_shut = F.pad(kept.repeat_interleave(_GROUPS, 2), (0, others.shape[1]))
+        bias = torch.where(is_shut, lowest, (summaries.bias / scale).clamp_min(lowest).to(dtype)[:, None])
+        return Blocks(query, key, value, kept, summaries.keys, summaries.values, bias), query_rows, error
+
+
+def sparse_attention(
+    kernels: SparseKernels,
+    dense: Kernels,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    scale: float,
+    tokens: Tokens,
+    density: float,
+    tolerance: float | None = None,
+    attend: Callable[[Blocks, float], Tensor] | None = None,
+) -> Attended:
+    """Attention on (batch, tokens, heads, head size), with `density` of the picture's pairs computed exactly.
+
+    `mask` is over the keys: (batch or 1, 1, 1, keys). With a `tolerance`, a head that errs by more keeps more blocks.
+    The picture must have a block or more. Those of its tokens that fill no block stay dense.
+    """
+    query, key, value = (x.contiguous() for x in qkv)
+    batch, queries, heads, head_size = query.shape
+    tokens = tokens._replace(picture=tokens.picture // BLOCK * BLOCK)
+    biases = None if mask is None else _key_bias(mask, tokens.keys).expand(batch, -1)
+    largest = max(tokens.picture * head_size, (tokens.picture // GROUP) ** 2)
+    at_once = max(1, (_VALUES_ON_A_CPU if query.is_cpu else _VALUES_ON_A_CARD) // largest)
+
+    output, kept, errors = torch.empty_like(query), [], []
+    with torch._C._DisableAutocast():
+        for index in range(batch):
+            sample = _Sample(query[index], key[index], value[index], None if biases is None else biases[index], tokens)
+            for first in range(0, heads, at_once):
+                blocks, rows, error = sample.blocks(kernels, slice(first, first + at_once), scale, density, tolerance)
+                attended = (attend or kernels.block_attention)(blocks, scale)
+                output[index].view(-1, head_size).index_copy_(0, rows.flatten(), attended.flatten(0, 1))
+                kept.append(blocks.kept.float().mean((1, 2)))
+                errors += [] if error is None else [error]
+                del blocks, attended  # a lower peak
+    if len(others := tokens.queries[tokens.picture :]):
+        prepared = None if mask is None else dense.prepare_mask(mask, query, len(others), key.shape[1])
+        output.index_copy_(1, others, dense.attention(query.index_select(1, others), key, value, prepared, scale))
+    dropped = (1 - torch.cat(kept)) * (tokens.picture**2 / (queries * key.shape[1]))
+    return Attended(output, 1 - dropped, torch.cat(errors) if errors else None)

@@ -1,0 +1,10 @@
+"""Picks tokens without random numbers, so that a request draws the same picture each time."""
+
+import torch
+from torch import Tensor
+
+
+def spread_over(total: int, count: int, device: torch.device) -> Tensor:
+    """`count` of `total` numbers. Steps of the golden ratio meet no period of a grid, as an even stride would."""
+    places = (torch.arange(1, count + 1, device=device, dtype=torch.float32) * 0.618034).frac()
+    return (places * (total - 1)).long()

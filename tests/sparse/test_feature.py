@@ -1,0 +1,156 @@
+import copy
+
+import pytest
+import torch
+
+import sd_npu
+from sd_npu import Parallel, Sparse
+from sd_npu.features.sparse import feature
+from sd_npu.ops.sparse.kernels import SparseKernels
+from tests import models, other_models
+from tests.loras import make_lora
+from tests.models import accelerate, denoise, error, make_inputs, make_model, make_pipeline, run, summary
+from tests.ranks import on_ranks
+
+FIXED = Sparse(tolerance=None, dense_tokens=0)
+GUARDED = Sparse(tolerance=0, dense_tokens=0)  # which keeps every block, through the sparse kernel
+LARGE = {"rows": 22, "columns": 24}
+VIDEO = {"height": 256, "width": 256, "num_frames": 5}
+
+
+@pytest.fixture
+def pictures(monkeypatch):
+    """The places of the picture's queries and keys, in each sparse call."""
+    seen, attend = [], feature.sparse_attention
+
+    def spy(*arguments):
+        tokens = arguments[5]
+        seen.append([x[: tokens.picture].tolist() for x in (tokens.queries, tokens.keys)])
+        return attend(*arguments)
+
+    monkeypatch.setattr(feature, "sparse_attention", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "calls", "first", "tokens"),
+    [("wan", 2, 0, 1056), ("flux", 4, 7, 528), ("sd3.5", 4, 0, 528), ("qwen-image", 2, 7, 528)],
+)
+def test_a_family_is_sparse_on_its_picture_alone(pictures, family, calls, first, tokens):
+    model, stock = models.make_pair(family, attention=FIXED)
+    inputs = make_inputs(stock, batch=2, **LARGE)  # for Qwen-Image, with a padded prompt
+    assert 1e-4 < error(first_result := run(model, inputs), run(stock, inputs)) < 0.3
+    assert pictures == [[list(range(first, first + tokens))] * 2] * calls
+    assert torch.equal(run(model, inputs), first_result)  # so the check's dense result was not used
+    report = summary(model)
+    assert all(x["checked"] for x in report["blocks"])
+    assert report["attention"] == {
+        "density": pytest.approx(0.29, abs=0.04),
+        "error": None,
+        "sparse_calls": calls,
+        "dense_calls": 0,
+    }
+    assert error(run(accelerate(model, attention=GUARDED), inputs), run(stock, inputs)) < 1e-5
+    assert summary(model)["attention"]["density"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "latent", "picture"),
+    [("HunyuanVideo", (16, 2, 32, 32), range(7, 512)), ("PixArt", (4, 32, 64), range(512))],
+)
+def test_a_model_with_no_family(pictures, name, latent, picture):
+    stock, inputs = other_models.make(name)
+    inputs["hidden_states"] = torch.randn(
+        len(inputs["hidden_states"]), *latent, generator=torch.Generator().manual_seed(0)
+    ).to(stock.device)
+    model = accelerate(copy.deepcopy(stock), attention=FIXED)
+    assert 1e-5 < error(run(model, inputs), run(stock, inputs)) < 0.3
+    assert pictures[0] == [list(picture)] * 2
+    assert all(x["checked"] for x in summary(model)["blocks"])
+    assert error(run(accelerate(model, attention=GUARDED), inputs), run(stock, inputs)) < 1e-5
+
+
+def test_a_short_sequence_stays_dense_and_the_report_says_why():
+    model, stock = models.make_pair("wan", attention="sparse")
+    models.assert_as_accurate_as_stock(model, stock, **LARGE)
+    assert summary(model)["attention"] == {"density": 1, "error": None, "sparse_calls": 0, "dense_calls": 2}
+    assert "no more than 4,096 tokens" in str(sd_npu.report(model))
+    assert summary(accelerate(model))["attention"] is None
+
+
+def test_a_mask_for_each_query_stays_dense():
+    model, stock = models.make_pair("flux", attention=FIXED)
+    inputs = make_inputs(stock, **LARGE)
+    inputs["joint_attention_kwargs"] = {"attention_mask": torch.ones(1, 1, 535, 535, device=stock.device).tril().bool()}
+    assert error(run(model, inputs), run(stock, inputs)) < 1e-5
+    assert "a mask for each query" in str(sd_npu.report(model))
+
+
+@pytest.mark.inductor
+def test_early_steps_are_dense_and_one_graph_serves_all():
+    pipe, request = (
+        accelerate(make_pipeline("wan"), compile=True, attention=FIXED),
+        {"num_inference_steps": 6, "guidance_scale": 1},
+    )
+    first, stock, second = (denoise(x, **VIDEO, **request) for x in (pipe, make_pipeline("wan"), pipe))
+    assert [error(*pair) > 1e-4 for pair in zip(first, stock, strict=True)] == [False] * 2 + [True] * 4
+    assert torch.equal(first, second)
+    report = summary(pipe)
+    assert (report["compiles"], report["blocks"][0]["graph"]) == (1, "inductor")
+    assert (report["attention"]["dense_calls"], report["attention"]["sparse_calls"]) == (4, 8)
+
+
+def test_with_the_cache_int8_and_a_lora():
+    def draw(**options):
+        pipe = make_pipeline("wan")
+        pipe.load_lora_weights(make_lora(pipe.transformer, 0))
+        with torch.inference_mode():
+            return denoise(
+                accelerate(pipe, cache=models.STEADY, quantize="int8", **options), **VIDEO, num_inference_steps=12
+            ), summary(pipe)
+
+    (got, report), (want, _) = draw(attention=FIXED), draw()
+    assert 0 < error(got, want) < 0.2
+    assert report["cache"]["skipped"] == 6
+    assert report["attention"]["density"] == 0.25
+    assert not report["fallbacks"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("family", ["wan", "qwen-image"])
+def test_ulysses_takes_the_same_tokens_for_the_picture(family):
+    stock = make_model(family)
+    inputs = make_inputs(stock, batch=2, rows=17, columns=31)  # so that the pieces are padded
+    alone, want = run(accelerate(copy.deepcopy(stock), attention=FIXED), inputs), run(stock, inputs)
+
+    def work(rank):
+        model = accelerate(copy.deepcopy(stock), attention=FIXED, parallel=Parallel(2))
+        assert error(run(model, inputs), alone) < 0.1 * error(alone, want)
+        return summary(model)["attention"]["sparse_calls"]
+
+    assert on_ranks(2, work) == [2, 2]
+
+
+def test_a_wrong_kernel_raises(monkeypatch):
+    class Wrong(SparseKernels):
+        def block_attention(self, blocks, scale):
+            return super().block_attention(blocks._replace(kept=~blocks.kept), scale)
+
+    monkeypatch.setattr(feature, "select_sparse_kernels", lambda *_: Wrong())
+    model = accelerate(make_model("wan"), attention=FIXED)
+    with pytest.raises(sd_npu.VerificationError, match="Sparse attention failed the first-call check"):
+        run(model, make_inputs(model, **LARGE))
+
+
+def test_what_cannot_work_is_refused():
+    for name, value in {"density": 0, "tolerance": -1, "dense": 2, "dense_tokens": None}.items():
+        with pytest.raises(sd_npu.OptionError, match=name):
+            Sparse(**{name: value})
+    for options, cause in (
+        ({"attention": "radial"}, "'dense', 'sparse'"),
+        ({"attention": "sparse", "graph": "ge"}, "cannot hold"),
+    ):
+        with pytest.raises(sd_npu.OptionError, match=cause):
+            sd_npu.accelerate(make_model("wan"), **options)
+    with pytest.raises(sd_npu.UnsupportedError, match="needs blocks"):
+        accelerate(models.make_vae("kl"), attention="sparse")
