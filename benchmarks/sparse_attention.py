@@ -77,7 +77,7 @@ def error(photos: list[Path], density: float = 0.25) -> None:
             ours = ops.sparse_attention(query, key, value, density, (1, SIDE, SIDE))
             both, dense = (ours, rainfusion([query, key, value], density, SIDE)), ops.attention(query, key, value)
             errors.setdefault(photo.name, []).append([relative_error(x, dense) for x in both])
-    for name, layers in (errors | {"all": [x for layers in errors.values() for x in layers]}).items():
+    for name, layers in (errors | {"all": [x for own in errors.values() for x in own]}).items():
         own, theirs = map(statistics.fmean, zip(*layers, strict=True))
         print(f"{name:24} sd_npu {own:.3f}, RainFusion's method {theirs:.3f}: {own / theirs:.2f}x")
 

@@ -23,7 +23,7 @@ def switch_cache(pipe: Any, choice: CacheChoice | Cache | None) -> None:
     """Gives the pipeline another cache. What the earlier one has reported goes with it."""
     for session in _sessions(pipe):
         session.options = replace(session.options, cache=choice)
-        session.features = [StepCache(session) if isinstance(x, StepCache) else x for x in session.features]
+        session.set_features([StepCache(session) if isinstance(x, StepCache) else x for x in session.features])
 
 
 def step_caches(pipe: Any) -> list[StepCache]:

@@ -26,8 +26,9 @@ def python_calls(model, block):
         finally:
             sys.setprofile(None)
 
-    run(model, inputs)
     call, block._compiled_call_impl = block._call_impl, counted
-    run(model, inputs)
+    for _ in range(3):
+        calls.clear()
+        run(model, inputs)
     block._compiled_call_impl = None
     return calls

@@ -19,6 +19,9 @@ class Position(NamedTuple):
     grid: tuple[int, int, int] | None = None  # the frames, rows and columns of the latent's tokens
 
 
+NOWHERE = Position()
+
+
 @dataclass(frozen=True)
 class AttentionSite:
     role: Role

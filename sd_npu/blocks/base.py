@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from ..interop.lazy import compact_form
 from ..ops.reference import Kernels
-from .attention import DENSE, Attention, Position
+from .attention import DENSE, NOWHERE, Attention, Position
 from .binding import Binder
 from .context import BlockContext, ForwardContext
 
 Arguments = dict[str, Any]
-_NOWHERE = Position()
 
 
 class Splitter(Protocol):
@@ -32,7 +31,7 @@ def run_block(block: "FusedBlock", ctx: BlockContext, streams: tuple[Tensor, ...
 
 
 class FusedBlock(ABC):
-    """A block is bound afresh for each call, and copies nothing. Its class names each stock argument by its role."""
+    """A bound block copies nothing. Its class names each stock argument by its role."""
 
     stock: ClassVar[type[nn.Module]]
     processor: ClassVar[type]
@@ -94,7 +93,7 @@ class FusedBlock(ABC):
 
     def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:
         """The inputs of `forward`. Contiguous, because a graph is compiled again for other strides."""
-        return tuple(arguments[name].contiguous() for name in (*self.streams, *self.contexts))
+        return tuple([arguments[name].contiguous() for name in (*self.streams, *self.contexts)])
 
     def leave(self, result: Any, arguments: Arguments) -> Any:
         """What the stock block returns, from what `forward` returned."""
@@ -108,17 +107,24 @@ class FusedBlock(ABC):
     def by_name(cls, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
         """A call's arguments, or None if they do not fit the signature that the block was written for."""
         arguments = dict(zip(cls.parameters, args, strict=False)) | kwargs
-        fits = len(arguments) == len(args) + len(kwargs)
-        fits = fits and all(name in cls.parameters or x is None for name, x in arguments.items())
-        return arguments if fits and all(isinstance(arguments.get(x), Tensor) for x in cls.activations()) else None
+        unknown = [x for name, x in arguments.items() if x is not None and name not in cls.parameters]
+        lacking = [name for name in cls.activations() if not isinstance(arguments.get(name), Tensor)]
+        return None if len(arguments) != len(args) + len(kwargs) or unknown or lacking else arguments
+
+    @classmethod
+    def binding_key(cls, arguments: Arguments) -> tuple[tuple[str, ...], bool]:
+        """What a binding takes from a call: the names of the processor's arguments, and whether there is RoPE.
+
+        Arguments without the streams stand for a call to come from the block's own model.
+        """
+        rotates = cls.rope_tables is not None and (cls.latent not in arguments or bool(arguments.get(cls.rope_tables)))
+        return tuple(arguments.get(cls.extras or "") or ()), rotates
 
     @classmethod
     def bind(
         cls, module: nn.Module, arguments: Arguments, modulation: Callable[..., Tensor] | None = None
     ) -> tuple["FusedBlock", Binder]:
-        """The block for this call. Arguments without the streams stand for a call to come from its own model."""
-        rotates = cls.rope_tables is not None and (cls.latent not in arguments or bool(arguments.get(cls.rope_tables)))
-        binder = Binder(arguments.get(cls.extras or "") or (), rotates, modulation)
+        binder = Binder(*cls.binding_key(arguments), modulation)
         binder.stands_in_for(type(module).forward)
         return cls(module, binder), binder
 
@@ -130,23 +136,24 @@ class FusedBlock(ABC):
         forward: ForwardContext,
         graph: Callable[..., Any] | None = None,
         attention: Attention = DENSE,
-        position: Position = _NOWHERE,
+        position: Position = NOWHERE,
     ) -> Any:
         """Runs on a stock block's arguments. RoPE tables and masks are prepared once for all blocks of `forward`."""
         streams = self.enter(arguments)
         if graph is not None:  # it would be compiled again for a stream that is a view
-            streams = tuple(stream.detach() for stream in streams)
-        like, tokens = streams[0], sum(stream.shape[1] for stream in streams)
+            streams = tuple([stream.detach() for stream in streams])
+        like = streams[0]
         attention_kwargs = dict(arguments.get(self.extras or "") or {})
         attention_kwargs |= {name: arguments.get(name) for name in self.passed_to_attention}
         given_tables, given_mask = arguments.get(self.rope_tables or ""), self.mask(arguments)
         rope, mask, form = None, None, (kernels.dropped, kernels.label, like.dtype, like.device)
         if given_tables is not None:
-            tables = tuple(compact_form(table) for table in given_tables)
+            tables = tuple(map(compact_form, given_tables))
             rope = forward.once(
                 ("rope", *form), tables, lambda: kernels.rope_tables(*self.real_rope(*tables), like, "interleaved")
             )
         if given_mask is not None:
+            tokens = sum([stream.shape[1] for stream in streams])
             mask = forward.once(
                 ("mask", *form),
                 (given_mask,),
@@ -157,4 +164,4 @@ class FusedBlock(ABC):
         if self.activates_embedding and (graph is not None or not forward.meets_other_code):
             silu = forward.once("silu", (embedding,), lambda: F.silu(embedding))
         ctx = BlockContext(kernels, fast_gelu, embedding, silu, rows, rope, mask, attention_kwargs, attention, position)
-        return self.leave((graph or run_block)(self, ctx, streams), arguments)
+        return self.leave(self.forward(ctx, *streams) if graph is None else graph(self, ctx, streams), arguments)

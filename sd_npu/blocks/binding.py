@@ -1,6 +1,7 @@
 """Looks at a block's modules as they are now, and decides for each whether it may be fused or must be called.
 
-This happens on every call, outside any compiled graph, so a LoRA, a hook or a processor takes effect at once.
+It is done outside any compiled graph, and again after any change (`kept.py`).
+So a LoRA, a hook or a processor takes effect at once.
 """
 
 from collections import Counter
@@ -61,6 +62,7 @@ class Binder:
         self.fusions: Counter[str] = Counter()
         self.called: list[tuple[nn.Module, str]] = []
         self.traceable = True
+        self.can_be_kept = modulation is None  # False once a part holds a module, or something of this call's
         # The class of every projection, in order. Blocks that differ here cannot share a graph.
         self.layers: list[type] = []
         self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
@@ -103,7 +105,7 @@ class Binder:
 
     def leave(self, module: nn.Module, why: str) -> None:
         self.called.append((module, why))
-        self.traceable = False
+        self.traceable = self.can_be_kept = False
 
     def linear(self, layer: Any) -> parts.AnyLinear:
         self.layers.append(type(layer))
@@ -111,13 +113,13 @@ class Binder:
             return part
         why = self.obstacle(layer, nn.Linear)
         if why is None and type(weight := layer.weight) in PLAIN_TENSORS:
-            return parts.Linear(weight, layer.bias)
+            return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
         if isinstance(layer, HostLinear):
             why = HOOKED if is_hooked(layer) else None
         else:
             why = why or f"has a {type(layer.weight).__name__} weight"
         self.called += [(layer, why)] if why else []
-        self.traceable = self.traceable and is_traceable(layer)
+        self.traceable, self.can_be_kept = self.traceable and is_traceable(layer), False
         return parts.CalledLinear(layer)
 
     def _host_linear(self, layer: nn.Module) -> parts.AnyLinear | None:
@@ -128,7 +130,7 @@ class Binder:
             return None
         if base is layer:
             return base.part(self._lookup)
-        adapters = adapters_of(layer)
+        adapters, self.can_be_kept = adapters_of(layer), False
         part = None if adapters is None else base.part(self._lookup)
         return None if adapters is None or part is None else parts.LoraLinear(part, adapters)
 

@@ -1,5 +1,6 @@
 """What a fused block is given besides its weights and streams: for one call, and for one forward of its model."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.reference import GeluForm, Kernels, Mask, RopeTables
+from ..ops.reference import Kernels, Mask, RopeTables
 from .attention import Attention, AttentionSite, Position, Role
 
 
@@ -25,7 +26,8 @@ class BlockContext:
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
     attention: Attention
     position: Position
-    _prepared: tuple[Sequence[Tensor], Any] | None = None
+    # The last inputs of a quantised layer, and their prepared form. So q, k and v quantise theirs once.
+    prepared: tuple[Sequence[Tensor], Any] | None = None
 
     @property
     def activated(self) -> Tensor:
@@ -35,16 +37,6 @@ class BlockContext:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, role: Role = "joint") -> Tensor:
         site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None, self.position)
         return self.attention(self.kernels, query, key, value, site)
-
-    def gelu_form(self, own: GeluForm) -> GeluForm:
-        return "fast" if self.fast_gelu else own
-
-    def prepare_once(self, inputs: Sequence[Tensor], prepare: Callable[[], Any]) -> Any:
-        """`prepare()`, or its last result if that was for the same tensors. So q, k and v quantise their input once."""
-        last = () if self._prepared is None else self._prepared[0]
-        if self._prepared is None or len(last) != len(inputs) or any(a is not b for a, b in zip(last, inputs)):  # noqa: B905
-            self._prepared = inputs, prepare()
-        return self._prepared[1]
 
 
 class ForwardContext:
@@ -66,7 +58,7 @@ class ForwardContext:
             return prepare()
         versions = [] if torch.compiler.is_compiling() else [x._version for x in sources if not x.is_inference()]
         known = self._prepared.get(key)
-        if known is None or known[1] != versions or not all(a is b for a, b in zip(known[0], sources, strict=True)):
+        if known is None or known[1] != versions or not all(map(operator.is_, known[0], sources)):
             known = self._prepared[key] = (sources, versions, prepare())
         return known[2]
 

@@ -3,6 +3,7 @@
 Each has a fused form, which holds only tensors and numbers, and a `Called` form for a module that must itself run.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +20,11 @@ from .context import BlockContext
 
 @dataclass
 class Linear:
-    weight: Tensor
+    parameters: dict[str, Any]  # the layer's own, so that a kept binding holds no weight that has been replaced
     bias: Tensor | None
 
     def __call__(self, ctx: BlockContext, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
-        return ctx.kernels.linear(inputs, self.weight, self.bias, gelu)
+        return ctx.kernels.linear(inputs, self.parameters["weight"], self.bias, gelu)
 
 
 @dataclass
@@ -40,8 +41,10 @@ class EncodedLinear:
     weight: EncodedWeight
 
     def __call__(self, ctx: BlockContext, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
-        prepared = ctx.prepare_once(inputs, lambda: self.weight.prepare(ctx.kernels, inputs))
-        return self.weight.multiply(ctx.kernels, prepared, gelu, inputs[0])
+        weight, last = self.weight, ctx.prepared
+        if last is None or len(last[0]) != len(inputs) or not all(map(operator.is_, last[0], inputs)):
+            last = ctx.prepared = inputs, weight.format.prepare(ctx.kernels, inputs, weight.tensors)
+        return weight.format.multiply(ctx.kernels, last[1], weight, gelu, inputs[0])
 
 
 @dataclass
@@ -85,7 +88,7 @@ class Expansion:
     form: GeluForm
 
     def __call__(self, ctx: BlockContext, x: Tensor) -> Tensor:
-        return self.linear(ctx, x, gelu=ctx.gelu_form(self.form))
+        return self.linear(ctx, x, gelu="fast" if ctx.fast_gelu else self.form)
 
 
 @dataclass
@@ -129,7 +132,7 @@ class LayerNorm:
     eps: float
 
     def __call__(self, ctx: BlockContext, x: Tensor) -> Tensor:
-        weight, bias = (None if part is None else part.to(x.dtype) for part in (self.weight, self.bias))
+        weight, bias = [None if part is None else part.to(x.dtype) for part in (self.weight, self.bias)]
         return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
 
 
@@ -240,7 +243,7 @@ class JointAttention:
 
     def _project(self, ctx: BlockContext, layers: list[AnyLinear], x: Tensor) -> list[Tensor]:
         qkv = layers[0](ctx, x).chunk(3, -1) if len(layers) == 1 else [layer(ctx, x) for layer in layers]
-        return [part.unflatten(-1, (-1, self.head_size)) for part in qkv]
+        return [torch.unflatten(part, -1, (-1, self.head_size)) for part in qkv]
 
     def _attend(self, ctx: BlockContext, streams: list[Tensor]) -> Tensor:
         pairs = zip(self.projections, streams, strict=True)
@@ -253,7 +256,7 @@ class JointAttention:
 
     def __call__(self, ctx: BlockContext, image: Tensor, text: Tensor | None = None) -> Any:
         streams = [image] if text is None else [text, image] if self.text_first else [image, text]
-        attended = self._attend(ctx, streams).split([x.shape[1] for x in streams], 1)
+        attended = self._attend(ctx, streams).split_with_sizes([x.shape[1] for x in streams], 1)
         results = [x if out is None else out(ctx, x) for out, x in zip(self.outputs, attended, strict=True)]
         return results[0] if text is None else results[::-1] if self.text_first else results
 

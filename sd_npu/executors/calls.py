@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..blocks.attention import DENSE, Attention, LocalAttention
 from ..blocks.context import ForwardContext
@@ -23,7 +22,12 @@ if TYPE_CHECKING:
 
 
 def first_float(tree: Any) -> Tensor | None:
-    return next((x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()), None)
+    if isinstance(tree, Tensor):
+        return tree if tree.is_floating_point() else None
+    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else ():
+        if (found := first_float(branch)) is not None:
+            return found
+    return None
 
 
 @dataclass

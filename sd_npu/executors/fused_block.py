@@ -6,10 +6,11 @@ import torch
 from diffusers.models import activations
 from torch import Tensor, nn
 
-from ..blocks.attention import Position
+from ..blocks.attention import NOWHERE
 from ..blocks.base import Arguments, FusedBlock, run_block
 from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext
+from ..blocks.kept import KeptBinding
 from ..devices.setup import Setup
 from ..errors import Error, is_out_of_memory, one_line
 from ..interop.copies import descendants, hookless_twin
@@ -42,6 +43,18 @@ class FusedBlockPatch(TracedPatch):
     def __init__(self, session: Session, family: str, fused: type[FusedBlock], module: nn.Module) -> None:
         super().__init__(session, family, module)
         self.fused = fused
+        self._kept: KeptBinding | None = None
+
+    def forget_module(self) -> None:
+        self._kept = None
+
+    def _bind(self, call: BlockCall, arguments: Arguments) -> tuple[FusedBlock, Binder]:
+        key, kept = self.fused.binding_key(arguments), self._kept
+        if kept is not None and call.modulation is None and (bound := kept.get(call.module, key)):
+            return bound
+        block, binder = self.fused.bind(call.module, arguments, call.modulation)
+        self._kept = KeptBinding(call.module, key, block, binder) if binder.can_be_kept else None
+        return block, binder
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why the whole block must run stock."""
@@ -122,12 +135,13 @@ class FusedBlockPatch(TracedPatch):
         if (arguments := self.fused.by_name(call.args, call.kwargs)) is None:
             return self._run_by_patterns(call, UNEXPECTED)
         try:
-            block, binder = self.fused.bind(module, arguments, call.modulation)
+            block, binder = self._bind(call, arguments)
         except AttributeError as error:
             return self._run_by_patterns(
                 call, f"is not built as in the diffusers releases that we know ({one_line(error)})"
             )
-        if replaced := [name for name, trust in binder.untrusted.items() if trust is Trust.REPLACED]:
+        if Trust.REPLACED in binder.untrusted.values():
+            replaced = [name for name, trust in binder.untrusted.items() if trust is Trust.REPLACED]
             return self._run_by_patterns(call, f"calls {', '.join(replaced)}, which other code has replaced")
         if not binder.traceable and call.shard is not None:
             raise NeedsAllTokens("has hooks, offloaded layers or other code inside, which may need all tokens")
@@ -163,7 +177,7 @@ class FusedBlockPatch(TracedPatch):
         self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments, ladder: Ladder
     ) -> Candidate:
         module, shard, inner, fast_gelu = call.module, call.shard, call.attention, ladder.fast_gelu
-        position = call.forward.position(module) if inner.reads_position else Position()
+        position = call.forward.position(module) if inner.reads_position else NOWHERE
         plain = self._for_stock_processor(arguments)
         self.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
 
@@ -189,10 +203,10 @@ class FusedBlockPatch(TracedPatch):
             lambda: reference(lambda given: run_twin(TORCH, None, given)),
         ]
         # The inputs of its graph that have tokens, and those that vary apart from them.
-        sized = (*(arguments[name] for name in (*block.streams, *block.contexts)), *block.conditioning(arguments))
-        shapes = tuple(x.shape for x in (*sized, block.mask(arguments)) if x is not None)
+        sized = (*map(arguments.get, (*block.streams, *block.contexts)), *block.conditioning(arguments))
+        shapes = tuple([x.shape for x in (*sized, block.mask(arguments)) if x is not None])
         if shard is None:
-            batched = len(arguments[block.latent]) > 1  # one sample takes other kernels
+            batched = arguments[block.latent].shape[0] > 1  # one sample takes other kernels
             rehearse = None if binder.traceable else run_twin
             return Candidate(run, last_rung, references, id(module), batched, rehearse, shapes=shapes)
 

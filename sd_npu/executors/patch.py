@@ -54,9 +54,13 @@ class Patch(ABC):
         """The module's entry among the report's blocks. None if it is no block."""
         return None
 
+    def forget_module(self) -> None:  # noqa: B027
+        """Lets go of whatever it has kept of its module."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, session=copy.deepcopy(self.session, memo), last=None)
+        twin.forget_module()
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +80,7 @@ def _forward_for(stock: Callable[..., Any], yields_to_compilers: bool) -> Callab
     @torch.compiler.disable(**{} if torch_obstacle() else {"reason": _COMPILES_ITSELF})
     @functools.wraps(stock)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patch = patch_of(module)
+        patch = module.__dict__.get(_ATTRIBUTE)
         return type(module).forward(module, *args, **kwargs) if patch is None else patch(module, args, kwargs)
 
     @functools.wraps(stock)
@@ -92,11 +96,12 @@ def set_patch(module: nn.Module, patch: Patch | None) -> None:
 
     If a foreign wrapper still holds our forward then, it finds no patch, and runs stock.
     """
+    if (earlier := patch_of(module)) is not None:
+        earlier.forget_module()
     if patch is None:
         module.__dict__.pop(_ATTRIBUTE, None)
         hooks.slide_out(module)
         return
-    earlier = patch_of(module)
     if earlier is None or not earlier.installed or "forward" not in module.__dict__:
         forward = _forward_for(type(module).forward, patch.yields_to_compilers)
         patch.installed = hooks.slide_beneath(module, types.MethodType(forward, module))

@@ -46,7 +46,7 @@ def refuse_unavailable(options: Options) -> None:
 class Session:
     def __init__(self, options: Options, features: Iterable[type[Feature]] = ()) -> None:
         self.options, self.log = options, Log()
-        self.features = [feature(self) for feature in features]  # outermost first
+        self.set_features([feature(self) for feature in features])
         self.ladders: dict[Hashable, Ladder] = {}
         self.graphs: list[Graph | StaticGraphs] = []
         # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
@@ -60,13 +60,10 @@ class Session:
         """A session with the same options, so that a copied model compiles and checks for itself."""
         return Session(self.options, map(type, self.features))
 
-    @property
-    def features_on(self) -> list[Feature]:
-        return [feature for feature in self.features if feature.is_on]
-
-    @property
-    def attention(self) -> LocalAttention:
-        return next((feature.attention for feature in self.features_on if feature.attention), DENSE)
+    def set_features(self, features: list[Feature]) -> None:
+        """Outermost first."""
+        self.features, self.features_on = features, [feature for feature in features if feature.is_on]
+        self.attention: LocalAttention = next((x.attention for x in self.features_on if x.attention), DENSE)
 
     def through_features(self, hook: str, call: Any, innermost: Callable[[Any], Any]) -> Any:
         """Passes `call` through that method of each feature that is on."""

@@ -30,7 +30,8 @@ class _Node(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.encoded is None:
             return torch.ops.sd_npu.called_linear.default(x, self.slot, self.out_features)
-        operands = self.encoded.format.name, list(self.encoded.tensors.values()), self.encoded.bias
+        format = self.encoded.format
+        operands = format.name, [self.encoded.tensors[name] for name in format.tensors], self.encoded.bias
         return torch.ops.sd_npu.encoded_linear.default(x, self.slot, self.out_features, *operands)
 
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from diffusers.models import attention_dispatch
 
+BACKEND_REGISTRY = attention_dispatch._AttentionBackendRegistry
+
 
 def attention_backend(processor: Any) -> str:
     """The backend that a processor would dispatch to. One that calls SDPA itself counts as "native"."""
     if not hasattr(processor, "_attention_backend"):
         return "native"
-    backend = processor._attention_backend or attention_dispatch._AttentionBackendRegistry._active_backend
+    backend = processor._attention_backend or BACKEND_REGISTRY._active_backend
     return getattr(backend, "value", backend)

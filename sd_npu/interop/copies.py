@@ -5,7 +5,7 @@ attributes are its own, so they can be swapped without touching the user's model
 """
 
 import copy
-from collections.abc import Iterator
+import operator
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,15 @@ from .hooks import compute_dtype, weight_hooks, weights_loaded
 
 PLAIN_TENSORS = (nn.Parameter, Tensor, torch._subclasses.FakeTensor)
 PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_is_not_none = partial(operator.is_not, None)
 
 
-def descendants(module: nn.Module) -> Iterator[nn.Module]:
-    """`module.modules()` without the names and the memo, which take most of its time."""
-    yield module
-    for child in module._modules.values():
-        if child is not None:
-            yield from descendants(child)
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()` by depth, without the names and the memo, which take most of its time."""
+    found = [module]
+    for parent in found:
+        found += filter(_is_not_none, parent._modules.values())  # type: ignore[arg-type]
+    return found
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

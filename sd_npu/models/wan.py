@@ -74,7 +74,7 @@ class _Attention:
 
     def __call__(self, ctx: BlockContext, x: Tensor, context: Tensor | None = None) -> Tensor:
         def heads(y: Tensor, rotated: bool = False) -> Tensor:
-            y = y.unflatten(2, (self.heads, -1))
+            y = torch.unflatten(y, 2, (self.heads, -1))
             return ctx.kernels.rope(y, ctx.rope, "interleaved") if rotated and ctx.rope is not None else y
 
         is_self = context is None

@@ -139,7 +139,7 @@ class Int8Weights(WeightFormat):
 
     def prepare(self, kernels: Kernels, inputs: Sequence[Tensor], encoded: Encoded) -> Any:
         dtype = product_dtype(inputs[0])
-        if missing := encoded["values"].shape[1] - sum(x.shape[-1] for x in inputs):
+        if missing := encoded["values"].shape[1] - sum([x.shape[-1] for x in inputs]):
             inputs = [F.pad(concat(inputs, -1), (0, missing))]
         prepare = kernels.quantize if self.rounds_activations else kernels.rotate
         return prepare([x.to(dtype) for x in inputs], encoded["rotation"].to(dtype))
@@ -148,13 +148,14 @@ class Int8Weights(WeightFormat):
         self, kernels: Kernels, prepared: Any, weight: "EncodedWeight", gelu: GeluForm | None, like: Tensor
     ) -> Tensor:
         dtype, values, bias = product_dtype(like), weight.tensors["values"], weight.bias
+        padding = values.shape[0] - weight.outputs
         if bias is not None:
-            bias = (bias if len(bias) == len(values) else F.pad(bias, (0, len(values) - len(bias)))).to(dtype)
+            bias = (F.pad(bias, (0, padding)) if padding else bias).to(dtype)
         operands = (prepared, values, weight.tensors["scales"], bias, gelu)
         out = (
             kernels.int8_linear(*operands, dtype) if self.rounds_activations else kernels.int8_weight_linear(*operands)
         )
-        out = out if weight.outputs == len(values) else out[:, : weight.outputs].contiguous()
+        out = out[:, : weight.outputs].contiguous() if padding else out
         return out.reshape(*like.shape[:-1], weight.outputs)
 
 

@@ -83,13 +83,13 @@ class Kernels(KernelTable):
     @operator
     def linear(self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
         """A linear layer on the concatenation of `inputs`, with an optional GELU after it."""
-        out = F.linear(concat(inputs, -1).contiguous(), weight, bias)
+        out = F.linear(inputs[0].contiguous() if len(inputs) == 1 else torch.cat(list(inputs), -1), weight, bias)
         return out if gelu is None else self.gelu(out, gelu)
 
     def rotate(self, inputs: Sequence[Tensor], rotation: Tensor) -> Tensor:
         """(tokens, width): the concatenation of `inputs`, with each group of channels times `rotation`."""
         x = concat(inputs, -1)
-        return self.linear([x.reshape(1, -1, len(rotation))], rotation.T, None, None).reshape(-1, x.shape[-1])
+        return self.linear([x.reshape(1, -1, rotation.shape[0])], rotation.T, None, None).reshape(-1, x.shape[-1])
 
     @operator
     def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
@@ -103,7 +103,7 @@ class Kernels(KernelTable):
         dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
         """A linear layer on quantised activations. `weight` is int8, with one of `scales` for each row."""
-        tokens, device = len(x.values), weight.device.type
+        tokens, device = x.values.shape[0], weight.device.type
         if device in _MULTIPLIES_INT8:
             padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
             sums = torch._int_mm(padded, weight.T)[:tokens]
@@ -138,8 +138,8 @@ class Kernels(KernelTable):
         width = x.shape[-1]
         if scale.numel() == shift.numel() == width and scale.dtype == shift.dtype == x.dtype:
             # One modulation for all rows is LayerNorm's own weight and bias: a single pass over x.
-            return F.layer_norm(x, (width,), 1 + scale.reshape(width), shift.reshape(width), eps)
-        return torch.addcmul(per_token(shift, x), F.layer_norm(x, (width,), eps=eps), 1 + per_token(scale, x))
+            return torch.layer_norm(x, (width,), 1 + scale.reshape(width), shift.reshape(width), eps)
+        return torch.addcmul(per_token(shift, x), torch.layer_norm(x, (width,), eps=eps), 1 + per_token(scale, x))
 
     @operator
     def gated_residual(self, residual: Tensor, gate: Tensor, x: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ class Kernels(KernelTable):
     def rope(self, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor:
         wide = x.to(_at_least_fp32(x.dtype))
         if mode == "interleaved":
-            first, second = wide.unflatten(-1, (-1, 2)).unbind(-1)
+            first, second = torch.unflatten(wide, -1, (-1, 2)).unbind(-1)
             turned = torch.stack([-second, first], -1).flatten(-2)
         else:
             first, second = wide.chunk(2, -1)

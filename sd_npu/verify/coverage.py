@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 Shapes = tuple[tuple[int, ...], ...]
+_MOST_REMEMBERED = 4096
 
 
 def shapes_in(tree: Any) -> Shapes:
@@ -33,6 +34,7 @@ class Coverage:
 
     def __init__(self) -> None:
         self._tried: dict[Hashable, dict[Hashable, list[_Size]]] = {}  # by case and module
+        self._covered: set[Hashable] = set()  # the calls that were found not due, which they stay
         self._proven: dict[Hashable, dict[Hashable, list[_Size]]] = {}  # those of them that could have failed
 
     @property
@@ -44,11 +46,20 @@ class Coverage:
             passes.setdefault(case, {}).setdefault(module, []).append(_size_of(shapes))
 
     def forget(self, case: Hashable) -> None:
+        self._covered.clear()
         self._tried.pop(case, None)
         self._proven.pop(case, None)
 
     def lacks(self, case: Hashable, module: Hashable, shapes: Shapes, modules: float, cases: float) -> bool:
         """Whether this call is due, if that many modules are to be proven in each of that many cases."""
+        if (call := (case, module, shapes, modules, cases)) in self._covered:
+            return False
+        if not (is_due := self._lacks(*call)):
+            self._covered = self._covered if len(self._covered) < _MOST_REMEMBERED else set()
+            self._covered.add(call)
+        return is_due
+
+    def _lacks(self, case: Hashable, module: Hashable, shapes: Shapes, modules: float, cases: float) -> bool:
         size = _size_of(shapes)
         if case not in self._tried:
             sizes = (x for tried in self._tried.values() for own in tried.values() for x in own)

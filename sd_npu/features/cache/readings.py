@@ -59,7 +59,7 @@ def model_state(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
     """What a callback can change in the model itself: its adapters' settings, and checksums of its weights."""
     settings: list[Any] = []
     weights: list[Any] = []
-    modules = list(descendants(model))
+    modules = descendants(model)
     for module in modules:
         if "base_layer" in module._modules:
             settings.append(adapter_state(module))

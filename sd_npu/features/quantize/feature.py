@@ -68,7 +68,7 @@ class Quantize(Feature):
         return layers
 
     def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
-        return not self.options.verify or all(block in self._checked for block in blocks)
+        return not self.options.verify or all(map(self._checked.__contains__, blocks))
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if torch.is_grad_enabled() or (x := first_float((call.args, call.kwargs))) is None:

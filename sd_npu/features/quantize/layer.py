@@ -83,7 +83,8 @@ class QuantizedLinear(HostLinear):
         return self
 
     def part(self, modulation: Any = None) -> parts.EncodedLinear:
-        return parts.EncodedLinear(EncodedWeight(self.format, self.encoded(), self.bias, self.out_features))
+        self.encoded()  # the part reads the buffers where they are, so that it holds none that `.to()` has replaced
+        return parts.EncodedLinear(EncodedWeight(self.format, self._buffers, self.bias, self.out_features))  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled():  # rounding has no gradient
