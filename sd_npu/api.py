@@ -91,6 +91,7 @@ def accelerate(
     offload_modulation: bool = False,
     parallel: Parallel | None = None,
     attention: AttentionChoice | Sparse = "dense",
+    pin: dict[str, str] | None = None,
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a denoiser or a block in place, and returns it.
@@ -113,10 +114,12 @@ def accelerate(
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
         parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
         attention: "sparse" computes about a quarter of long self-attention exactly, and approximates the rest: lossy.
+        pin: The kernels to prefer, as the report's `kernel_choices` has them. By default they are the winners of the
+            races that `warm_up` has run on this device, and with {} there are none.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
     given |= {"debug": debug, "cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    given |= {"parallel": parallel, "attention": attention}
+    given |= {"parallel": parallel, "attention": attention, "pin": pin}
     options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
     session = Session(options, FEATURES)
     found = discover(target, session)

@@ -65,6 +65,9 @@ class Report:
     quantize: dict[str, int] | None = None  # "layers", "bytes", "original_bytes", and "kept_bytes" on the host
     modulation: dict[str, int] | None = None  # "layers", their "host_bytes", and the "passes" over them so far
     attention: dict[str, Any] | None = None  # of that request: "density", "error", "sparse_calls" and "dense_calls"
+    kernel_choices: dict[str, str] = field(
+        default_factory=dict
+    )  # those that differ from the default, as `pin` takes them
 
     def to_dict(self) -> dict[str, Any]:
         """The report as values that `json.dumps` takes."""
@@ -85,6 +88,7 @@ class Report:
             "attention": [_describe_attention(**self.attention)] if self.attention else [],
             "int8": [_INT8.format(**_in_megabytes(self.quantize))] if self.quantize else [],
             "modulation": [_MODULATION.format(**_in_megabytes(self.modulation))] if self.modulation else [],
+            "chosen": [f"pin={self.kernel_choices!r}"] if self.kernel_choices else [],
             "compiles": [str(self.compiles)],
             "left stock": [f"{_abridged(names)}: {reason}" for reason, names in by_reason.items()],
             "fallbacks": self.fallbacks,
@@ -185,5 +189,6 @@ def build_report(target: Any) -> Report:
         left_stock=[{"module": name, "reason": why} for name, why in dict.fromkeys(stock)],
         fallbacks=[message for owner in (*sessions, *features) for message in owner.log.fallbacks],  # type: ignore[attr-defined]
         notes=list(dict.fromkeys(notes)),
+        kernel_choices={key: name for ladder in ran for key, name in ladder.kernels.chosen.items()},
         **{name: figures for feature in reversed(features) for name, figures in feature.figures(list(names)).items()},
     )

@@ -248,7 +248,12 @@ class JointAttention:
     def _attend(self, ctx: BlockContext, streams: list[Tensor]) -> Tensor:
         pairs = zip(self.projections, streams, strict=True)
         queries, keys, values = zip(*[self._project(ctx, layers, x) for layers, x in pairs], strict=True)
-        query, key, value = self.query_norm(ctx, queries), self.key_norm(ctx, keys), concat(values, 1)
+        query_norm, key_norm = self.query_norm, self.key_norm
+        if isinstance(query_norm, HeadNorm) and isinstance(key_norm, HeadNorm) and query_norm.eps == key_norm.eps:
+            weights = query_norm.weights, key_norm.weights
+            query, key, value = ctx.kernels.joined_qkv((queries, keys, values), weights, key_norm.eps, ctx.rope)
+        else:
+            query, key, value = query_norm(ctx, queries), key_norm(ctx, keys), concat(values, 1)
         del queries, keys, values  # a lower peak
         # Under autocast the norms may have widened their results.
         query, key = query.to(value.dtype), key.to(value.dtype)

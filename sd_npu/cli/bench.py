@@ -91,13 +91,15 @@ def bench(
     verify: flags.Verify = True,
     quantize: flags.Quantize = None,
     attention: flags.Attention = "dense",
+    pin: flags.Pin = None,
     cards: flags.Cards = None,
     ring: Annotated[
         int | None, typer.Option(min=1, help="With --cards: the ring's degree. Ulysses has the rest.")
     ] = None,
 ) -> None:
     """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention)
+    pins = flags.to_pins(pin or (None if warm else ["none"]))  # a race's times would be lost with the empty caches
+    options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention, pin=pins)
     width, height = to_size(size)
     if model is not None and family is not None:
         raise OptionError("give --model or --family, not both")

@@ -61,6 +61,8 @@ def _print_results(results: list[dict[str, Any]]) -> None:
         for x in results
     ]
     print_table(("graph", "case", "", "error", "ms", "stock ms"), rows)
+    for line in (line for x in results if "race" in x for line in (x["race"], *x["declined"])):
+        typer.echo(line)
     for problem in dict.fromkeys(f"graph={x['graph']}: {x['problem']}" for x in results if "problem" in x):
         typer.echo(problem)
     where = next((f", measured on {x['measured_on']} in {x['dtype']}" for x in results if "dtype" in x), "")

@@ -84,6 +84,14 @@ OffloadModulation = Annotated[
         "--offload-modulation", help="Keep the AdaLN weights on the host: exact.", rich_help_panel=_ACCELERATE
     ),
 ]
+Pin = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OPERATOR=KERNEL",
+        help="Prefer this kernel to the winners of past races. Repeat it for several; none keeps to the defaults.",
+        rich_help_panel=_ACCELERATE,
+    ),
+]
 Verify = Annotated[bool, typer.Option(help="Check the first call against stock.", rich_help_panel=_ACCELERATE)]
 
 
@@ -91,6 +99,13 @@ def to_options(
     compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, **rest: Any
 ) -> Options:
     return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, **rest)
+
+
+def to_pins(given: Pin) -> dict[str, str] | None:
+    pairs = [text.partition("=") for text in given or () if text != "none"]
+    if not all(kernel for _, _, kernel in pairs):
+        raise OptionError("--pin takes OPERATOR=KERNEL, such as attention=npu_fusion_attention, or none")
+    return {operator: kernel for operator, _, kernel in pairs} if given else None
 
 
 def to_loras(names: Loras, scales: LoraScale, experts: LoraExpert) -> list[Lora]:

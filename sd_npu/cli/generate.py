@@ -58,13 +58,16 @@ def generate(
     cache: flags.CacheFlag = None,
     quantize: flags.Quantize = None,
     attention: flags.Attention = "dense",
+    pin: flags.Pin = None,
     offload_modulation: flags.OffloadModulation = False,
     cards: flags.Cards = None,
     tile_vae: flags.TileVae = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
     features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    options = flags.to_options(compile, graph, kernels, gelu, verify, attention=attention, **features)
+    options = flags.to_options(
+        compile, graph, kernels, gelu, verify, attention=attention, pin=flags.to_pins(pin), **features
+    )
     if prompt is None and model is None:
         raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)

@@ -11,17 +11,17 @@ from . import ge_cache
 from .runners import Runner
 
 MOST_SHAPES, MOST_WARMED_SHAPES = 4, 16
-_is_warming: ContextVar[bool] = ContextVar("sd_npu_warming", default=False)
+is_warming: ContextVar[bool] = ContextVar("sd_npu_warming", default=False)
 
 
 @contextmanager
 def warming() -> Iterator[None]:
     """The shapes that run inside are those that the user has named, which are worth a compile."""
-    token = _is_warming.set(True)
+    token = is_warming.set(True)
     try:
         yield
     finally:
-        _is_warming.reset(token)
+        is_warming.reset(token)
 
 
 class StaticGraphs:
@@ -56,12 +56,12 @@ class StaticGraphs:
 
     def is_undecided(self, *call: Hashable) -> bool:
         key = self._key(*call)
-        return key not in self._graphs or (key in self._passed_over and _is_warming.get())
+        return key not in self._graphs or (key in self._passed_over and is_warming.get())
 
     def why_not(self, shapes: Hashable) -> str | None:
         """Why a new shape gets no graph."""
-        most, is_known = MOST_WARMED_SHAPES if _is_warming.get() else MOST_SHAPES, shapes in self._admitted
-        if self.runner.is_on_trial and not (_is_warming.get() or is_known):
+        most, is_known = MOST_WARMED_SHAPES if is_warming.get() else MOST_SHAPES, shapes in self._admitted
+        if self.runner.is_on_trial and not (is_warming.get() or is_known):
             if not ge_cache.holds((self._identity, shapes)):
                 return "graph='auto' compiles only a shape that warm_up names or that the cache folder holds"
             most = MOST_WARMED_SHAPES
@@ -71,7 +71,7 @@ class StaticGraphs:
 
     def decline(self, *call: Hashable, for_good: bool) -> None:
         self._graphs[key := self._key(*call)] = None
-        (self._passed_over.discard if for_good or _is_warming.get() else self._passed_over.add)(key)
+        (self._passed_over.discard if for_good or is_warming.get() else self._passed_over.add)(key)
 
     @contextmanager
     def compiling(self, shapes: Hashable, scalars: Hashable) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Which Ascend chip a tensor is on, and what that chip supports."""
 
+import functools
 import re
 from dataclasses import dataclass
 from importlib import import_module
@@ -27,14 +28,18 @@ class Chip:
 
 
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
-BLOCK_SPARSE = "npu_block_sparse_attention"
-_FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score", BLOCK_SPARSE}
+BLOCK_SPARSE, FUSED_GELU = "npu_block_sparse_attention", "npu_quant_matmul_gelu"
+_FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
+_FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant"}
 _BOTH_MODES = ("int8", "int8-weights")
 
 A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES, has_graphs=True)
 A3 = Chip("A3", operators=_FROM_A2, int8_modes=_BOTH_MODES, has_graphs=True)
-# fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`.
-ASCEND_950 = Chip("950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, has_graphs=True)
+# fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`. Its int8 product is
+# known from the vendor's tests alone.
+ASCEND_950 = Chip(
+    "950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, int8_modes=("int8",), has_graphs=True
+)
 ASCEND_310P = Chip(
     "310P",
     bfloat16=False,
@@ -68,6 +73,16 @@ def load_torch_npu() -> ModuleType:
             f"the Ascend kernels need torch_npu, which cannot be imported ({one_line(error)}); "
             "install CANN and the torch_npu that matches your torch, or use kernels='auto' on another device"
         ) from error
+
+
+@functools.cache
+def load_mindiesd() -> bool:
+    """Whether MindIE-SD's operators are there. CANN may find their kernels only if this comes before its start."""
+    try:
+        import_module("mindiesd")
+    except Exception:  # it is optional, and raises its own classes for a torch that it has no plugin for
+        return False
+    return hasattr(torch.ops.mindiesd, "la")
 
 
 def current_chip() -> Chip:

@@ -25,6 +25,8 @@ def pick_device(name: str = "auto") -> torch.device:
         raise OptionError(f"unknown device {name!r}; use auto, npu, cuda or cpu, or one card such as npu:1")
     if kind == "npu" and not has_npu():
         raise UnsupportedError("no NPU was found: it needs the Ascend driver, CANN and torch_npu")
+    if kind == "npu":
+        ascend.load_mindiesd()  # before CANN starts
     try:
         # Where a tensor lands is the truth: under transfer_to_npu, "cuda" is the NPU.
         return torch.empty(0, device=name).device

@@ -154,7 +154,7 @@ class FusedBlockPatch(TracedPatch):
         session, setup = self.session, Setup.of(arguments[block.latent])
         embedding, rows = block.conditioning(arguments)
         variant = [block.mask(arguments) is not None, rows is not None, embedding.ndim, type(call.attention)]
-        settings: dict[str, Any] = {"fast_gelu": session.uses_fast_gelu(session.kernels(setup))}
+        settings: dict[str, Any] = {"fast_gelu": session.uses_fast_gelu(session.kernels(setup)), "race": session.race}
         if call.shard is not None:
             variant.append(call.shard.variant)
             settings["cases"] = _SIZES_CHECKED_ON_RANKS

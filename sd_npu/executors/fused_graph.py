@@ -116,6 +116,7 @@ class FusedGraph:
         ladder.kernels = self._traced_kernels = session.kernels(ladder.setup)
         ladder.fast_gelu = session.uses_fast_gelu(ladder.kernels)
         self._waiting.append(lambda: session.announce(ladder.kernels))
+        self._waiting.append(lambda: session.choices.require_pins(ladder.kernels) if ladder.kernels.available else None)
         aten.pin_floats(self._stock)
         self._plain = aten.retrace(self._stock)
         self._written = aten.written_inputs(self._plain)
@@ -125,6 +126,7 @@ class FusedGraph:
         self._dump.log(f"fused: {dict(self._fused.counts)}")
         self._uncompiled = aten.retrace(self._fused.graph, self._interpreter(ladder.kernels))
         self._fusions = self._fused.counts
+        ladder.race = None if any(map(aten.is_random, self._plain.graph.nodes)) else session.race
         if session.options.verify and any(map(aten.is_random, self._plain.graph.nodes)):
             ladder.cases = 0
             session.log.note(f"{ladder.label} draws random numbers, so it cannot be checked against stock")

@@ -15,7 +15,7 @@ from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.runners import Runner, torch_obstacle
 from ..compiler.static import StaticGraphs
-from ..devices.ascend import current_chip, load_torch_npu
+from ..devices.ascend import FUSED_GELU, current_chip, load_torch_npu
 from ..devices.choice import rounding_dtype
 from ..devices.setup import Setup
 from ..errors import OptionError, UnsupportedError
@@ -24,9 +24,12 @@ from ..ops.reference import TORCH, Kernels
 from ..ops.selection import select_kernels, select_spatial_kernels
 from ..ops.spatial import SpatialKernels
 from ..options import KernelChoice, Options
-from ..verify.ladder import Ladder
+from ..verify.ladder import Candidate, Ladder, attempt
 from ..verify.log import Log
 from .calls import Feature
+from .choices import Choices, check_pins
+
+_NO_CONVERTER = "Blocks run on fused operators, because a kernel that was chosen for them has no GE converter"
 
 
 def refuse_unavailable(options: Options) -> None:
@@ -36,6 +39,7 @@ def refuse_unavailable(options: Options) -> None:
     runner = Runner(options.graph, options.graph_config)
     if options.graph in ("ge", "aclgraph") and (why := runner.obstacle(torch.device("cpu"))):
         raise UnsupportedError(f"graph={options.graph!r} cannot run: {why}")
+    check_pins(options.pin or {})
     if options.debug is not None:
         try:
             os.makedirs(options.debug, exist_ok=True)
@@ -47,6 +51,7 @@ class Session:
     def __init__(self, options: Options, features: Iterable[type[Feature]] = ()) -> None:
         self.options, self.log = options, Log()
         self.set_features([feature(self) for feature in features])
+        self.choices = Choices(options, self.log)
         self.ladders: dict[Hashable, Ladder] = {}
         self.graphs: list[Graph | StaticGraphs] = []
         # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
@@ -82,7 +87,9 @@ class Session:
 
     def kernels(self, setup: Setup) -> Kernels:
         if (Kernels, setup) not in self._tables:
-            self._tables[Kernels, setup] = select_kernels(self.kernel_choice, setup.device, setup.dtype)
+            kernels = select_kernels(self.kernel_choice, setup.device, setup.dtype)
+            # With no features, this is `compile`, `Backend` or an export, which keep to the defaults.
+            self._tables[Kernels, setup] = self.choices.apply(kernels, setup) if self.features else kernels
         return self._tables[Kernels, setup]
 
     def spatial_kernels(self, setup: Setup) -> SpatialKernels:
@@ -105,7 +112,10 @@ class Session:
         return rounding_dtype(setup.device, setup.dtype, convolves)
 
     def uses_fast_gelu(self, kernels: Kernels) -> bool:
-        return self.options.gelu == "fast" or (self.options.gelu == "auto" and kernels.prefers_fast_gelu)
+        is_free = self.options.quantize == "int8" and FUSED_GELU in kernels.vendor_operators  # the model's own is
+        return self.options.gelu == "fast" or (
+            self.options.gelu == "auto" and kernels.prefers_fast_gelu and not is_free
+        )
 
     def runner(self, setup: Setup) -> Runner | None:
         options = self.options
@@ -121,6 +131,9 @@ class Session:
         # With no features, this is `compile` or `Backend`, whose user has asked for a graph.
         if setup.device.type != "npu" and not (self.features and self.kernels(setup).chip):
             return None if self.kernels(setup).chip else Runner("inductor")
+        if not self.kernels(setup).fits_ascend_graphs:
+            self.log.note(_NO_CONVERTER)
+            return None
         if part := next(filter(None, (feature.runs_python_in_graphs for feature in self.features_on)), None):
             self.log.note(f"Nothing is compiled, because GE cannot hold {part}")
             return None
@@ -147,6 +160,23 @@ class Session:
 
         return Ladder(label, setup, kernels, self.options, self.log, on_drop=distrust, **settings)
 
+    def race(self, ladder: Ladder, candidate: Candidate) -> None:
+        """For a block's ladder, at a shape that `warm_up` names: races its kernels, and hands out the winners."""
+        setup, run = ladder.setup, candidate.run if candidate.agree else candidate.rehearse or candidate.run
+        if not (self.features and self.choices.races and ladder.kernels.available):
+            return
+        before = self.kernels(setup)
+        choices = self.choices.race(lambda kernels: attempt(lambda: run(kernels, None)), before, setup, candidate.agree)
+        if choices == before.choices:
+            return
+        self._tables[Kernels, setup] = before.choosing(choices)
+        self.traced.clear()
+        for each in {ladder, *(x for x in self.ladders.values() if x.setup == setup and x.race is not None)}:
+            each.change_kernels(each.kernels.choosing(choices))
+            if each.static is not None and not each.kernels.fits_ascend_graphs:
+                self.log.note(_NO_CONVERTER)
+                each.graph = None
+
     def announce(self, kernels: Any) -> None:
         if kernels.fallback is not None:
             self.log.fall_back("compiler", kernels.fallback)
@@ -169,6 +199,8 @@ class Session:
         key = (label, setup, variant, to_compile, owner)
         if key not in self.ladders:
             self.announce(kernels := kernels or self.kernels(setup))
+            if settings.get("race"):
+                self.choices.require_pins(kernels)
             ladder = self.new_ladder(label, setup, kernels, **settings)
             if to_compile is not None and (runner := self.runner(setup)) and self.can_compile(ladder, runner):
                 build = functools.partial(Graph, to_compile, runner, lambda: Dump(self.options.debug, label))

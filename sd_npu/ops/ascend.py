@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices.ascend import ASCEND_950
+from ..devices.ascend import ASCEND_950, FUSED_GELU
 from .reference import NO_KEYS, TORCH, GeluForm, Mask, Quantized, RopeMode, RopeTables
 from .registry import register
 from .spatial import SpatialKernels
@@ -35,9 +35,32 @@ def _can_use(k: Any, operator: str, within_limits: bool = True) -> bool:
     return False
 
 
+@_npu("quantize", name="npu_rotate_quant")
+def _rotate_quant(k: Any, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized | None:
+    width = inputs[0].shape[-1] if len(inputs) == 1 else sum([x.shape[-1] for x in inputs])
+    if "npu_rotate_quant" not in k.vendor_operators or not 128 <= width <= 16000 or rotation.shape[0] < 16:
+        return None
+    x = inputs[0] if len(inputs) == 1 else torch.cat(list(inputs), -1)
+    return Quantized(*k.npu.npu_rotate_quant(x.reshape(-1, width), rotation, dst_dtype=torch.int8))
+
+
 @_npu("quantize", name="npu_dynamic_quant")
 def _quantize(k: Any, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
     return Quantized(*k.npu.npu_dynamic_quant(k.rotate(inputs, rotation)))
+
+
+@_npu("int8_linear", name=FUSED_GELU)
+def _int8_linear_gelu(
+    k: Any, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None, dtype: torch.dtype
+) -> Tensor | None:
+    if gelu not in ("none", "tanh") or FUSED_GELU not in k.vendor_operators:
+        return None
+    # The scales' dtype sets the output's: float32 gives float16. They were rounded to the model's dtype when made.
+    scales, form = (
+        scales.to(dtype) if dtype == torch.bfloat16 else scales,
+        "gelu_erf" if gelu == "none" else "gelu_tanh",
+    )
+    return k.npu.npu_quant_matmul_gelu(x.values, weight.T, x.scales, scales, bias=bias, approximate=form)
 
 
 @_npu("int8_linear", name="npu_quant_matmul")
@@ -78,7 +101,7 @@ def erf_gelu(x: Tensor) -> Tensor:
     return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
 
 
-@_npu("gelu", name="erf GELU")
+@_npu("gelu", name="erf GELU", is_rival=False)
 def _written_out_gelu(k: Any, x: Tensor, form: GeluForm) -> Tensor | None:
     return erf_gelu(x) if _needs_own_erf(k, form) else None
 
@@ -104,7 +127,7 @@ def _group_norm_silu(
     return k.npu.npu_group_norm_silu(x.contiguous(), weight, bias, groups, eps)[0]
 
 
-@_npu("table_dtype", name="npu_rotary_mul")
+@_npu("table_dtype", name="npu_rotary_mul", is_rival=False)
 def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
     # The kernel would cast the tables to the input's dtype on every call.
     rotates = "npu_rotary_mul" in k.vendor_operators and (mode == "half" or not k.chip.legacy_rope)
@@ -127,7 +150,7 @@ def _rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor | Non
     return k.npu.npu_rotary_mul(x, tables.cos, tables.sin, rotary_mode="interleave")
 
 
-@_npu("prepare_mask", name="npu attention mask")
+@_npu("prepare_mask", name="npu attention mask", is_rival=False)
 def _prepare_mask(k: Any, mask: Tensor, like: Tensor, queries: int, keys: int) -> Mask:
     kept = TORCH.prepare_mask(mask, like, queries, keys).sdpa
     if kept.dtype != torch.bool:
@@ -154,20 +177,26 @@ def _attends(k: Any, operator: str, query: Tensor, key: Tensor, mask: Mask | Non
 
 
 def _call(k: Any, operator: str, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, **settings: Any) -> Any:
-    qkv, excluded = (query.contiguous(), key.contiguous(), value.contiguous()), None if mask is None else mask.excluded
+    """The operator's results, with the output first and tokens before heads. `input_layout` is that inside."""
     settings["head_num" if operator == _FUSION else "num_heads"] = query.shape[2]
-    return getattr(k.npu, operator)(*qkv, atten_mask=excluded, input_layout="BSND", **settings)
+    if is_heads_first := settings["input_layout"] == "BNSD":
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    qkv, excluded = (query.contiguous(), key.contiguous(), value.contiguous()), None if mask is None else mask.excluded
+    results = getattr(k.npu, operator)(*qkv, atten_mask=excluded, **settings)
+    out, *rest = [results] if operator == _PROMPT else results
+    return out.transpose(1, 2) if is_heads_first else out, *rest
 
 
-def _attention(operator: str, k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Any:
+def _attention(
+    operator: str, heads_first: bool, k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
+) -> Any:
     if not _attends(k, operator, query, key, mask):
         return None
-    if operator == _PROMPT:
-        out = _call(
-            k, operator, query, key, value, mask, scale_value=scale, pre_tokens=_NO_WINDOW, next_tokens=_NO_WINDOW
-        )
-    else:
-        out = _call(k, operator, query, key, value, mask, scale=scale)[0]
+    # A kernel that was chosen before this one may have left its results so.
+    heads_first = heads_first or (bool(k.chosen) and not key.is_contiguous() and key.transpose(1, 2).is_contiguous())
+    settings = {"scale_value": scale, "pre_tokens": _NO_WINDOW, "next_tokens": _NO_WINDOW}
+    settings = settings if operator == _PROMPT else {"scale": scale}
+    out = _call(k, operator, query, key, value, mask, input_layout="BNSD" if heads_first else "BSND", **settings)[0]
     return out if mask is None else out.masked_fill(mask.empty_rows, 0)
 
 
@@ -177,9 +206,9 @@ def _attention_with_lse(
     if not _attends(k, operator, query, key, mask):
         return None
     if operator == _INFER:
-        out, lse = _call(k, operator, query, key, value, mask, scale=scale, softmax_lse_flag=True)
+        out, lse = _call(k, operator, query, key, value, mask, input_layout="BSND", scale=scale, softmax_lse_flag=True)
     else:  # its statistics come eight times over
-        out, top, total, *_ = _call(k, operator, query, key, value, mask, scale=scale)
+        out, top, total, *_ = _call(k, operator, query, key, value, mask, input_layout="BSND", scale=scale)
         lse = top[..., :1] + total[..., :1].log()
     lse = lse.transpose(1, 2)
     if mask is None:
@@ -188,19 +217,20 @@ def _attention_with_lse(
 
 
 for _operator in (_INFER, _FUSION, _PROMPT):
-    _npu("attention", name=_operator)(partial(_attention, _operator))
+    _npu("attention", name=_operator)(partial(_attention, _operator, False))
+    _npu("attention", name=f"{_operator}, BNSD", is_default=False)(partial(_attention, _operator, True))
 for _operator in (_INFER, _FUSION):
     _npu("attention_with_lse", name=_operator)(partial(_attention_with_lse, _operator))
 
 
 # These two only tell the report that no kernel above took the call.
-@_npu("attention", name="npu attention mask")
+@_npu("attention", name="npu attention mask", is_rival=False)
 def _decline_attention(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> None:
     is_additive = mask is not None and mask.sdpa.is_floating_point()
     why = "the mask is additive, not bool" if is_additive else "no fused kernel takes this dtype, shape or mask"
     k.decline("Attention", why)
 
 
-@_npu("attention_with_lse", name="npu attention mask")
+@_npu("attention_with_lse", name="npu attention mask", is_rival=False)
 def _decline_lse(k: Any, *arguments: Any) -> None:
     k.decline("Ring attention", "no fused kernel gives the log-sum-exp for this chip, dtype or mask")

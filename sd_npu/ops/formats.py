@@ -139,7 +139,8 @@ class Int8Weights(WeightFormat):
 
     def prepare(self, kernels: Kernels, inputs: Sequence[Tensor], encoded: Encoded) -> Any:
         dtype = product_dtype(inputs[0])
-        if missing := encoded["values"].shape[1] - sum([x.shape[-1] for x in inputs]):
+        width = inputs[0].shape[-1] if len(inputs) == 1 else sum([x.shape[-1] for x in inputs])
+        if missing := encoded["values"].shape[1] - width:
             inputs = [F.pad(concat(inputs, -1), (0, missing))]
         prepare = kernels.quantize if self.rounds_activations else kernels.rotate
         return prepare([x.to(dtype) for x in inputs], encoded["rotation"].to(dtype))

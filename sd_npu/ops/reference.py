@@ -5,7 +5,7 @@ Activations are (batch, tokens, width), and attention inputs (batch, tokens, hea
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -186,6 +186,14 @@ class Kernels(KernelTable):
         """RMSNorm each stream with its own weight, join them along the tokens, and rotate."""
         x = concat([self.rms_norm(stream, weight, eps) for stream, weight in zip(streams, weights, strict=True)], 1)
         return x if tables is None else self.rope(x, tables, mode)
+
+    @operator
+    def joined_qkv(
+        self, qkv: Sequence[Sequence[Tensor]], weights: Sequence[Sequence[Any]], eps: float, tables: RopeTables | None
+    ) -> tuple[Tensor, ...]:
+        """`norm_rope` of the streams' queries and of their keys, with interleaved RoPE, and their values joined."""
+        query = self.norm_rope(qkv[0], weights[0], eps, tables, "interleaved")
+        return query, self.norm_rope(qkv[1], weights[1], eps, tables, "interleaved"), concat(qkv[2], 1)
 
     @operator
     def prepare_mask(self, mask: Tensor, like: Tensor, queries: int, keys: int) -> Mask:

@@ -5,13 +5,16 @@ it. It returns None for arguments that it does not take, which passes the call t
 """
 
 import functools
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from ..devices.ascend import Chip, installed_operators, load_torch_npu
+from ..errors import OptionError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Table = TypeVar("Table", bound="KernelTable")
@@ -24,21 +27,25 @@ class Kernel:
     name: str  # kernels that share a name are dropped together
     run: Callable[..., Any]
     suits: Callable[[Any], bool]  # whether this host should use it for a dtype
+    is_default: bool = True  # or it runs only where it is chosen
+    is_rival: bool = True  # False for one that only prepares for others, and cannot be chosen alone
+    has_converter: bool = True  # whether Ascend's graphs can hold it
 
 
 REGISTRY: list[Kernel] = []
-_OPERATORS: set[str] = set()
+REFERENCES: dict[str, Callable[..., Any]] = {}  # by operator
+PLAIN = "torch"  # the reference, as a choice
 
 
 def register(
-    operator: str, *, device: str, name: str, suits: Callable[[Any], bool] = lambda dtype: True
+    operator: str, *, device: str, name: str, suits: Callable[[Any], bool] = lambda dtype: True, **traits: bool
 ) -> Callable[[_Function], _Function]:
     """Decorates `kernel(table, *the operator's arguments)`. Kernels are tried in the order of registration."""
-    if operator not in _OPERATORS:
-        raise ValueError(f"{operator} is none of the operators: {', '.join(sorted(_OPERATORS))}")
+    if operator not in REFERENCES:
+        raise ValueError(f"{operator} is none of the operators: {', '.join(sorted(REFERENCES))}")
 
     def add(function: _Function) -> _Function:
-        REGISTRY.append(Kernel(operator, device, name, function, suits))
+        REGISTRY.append(Kernel(operator, device, name, function, suits, **traits))
         return function
 
     return add
@@ -46,7 +53,7 @@ def register(
 
 def operator(reference: _Function) -> _Function:
     """Decorates a table's method, so that the table's kernels for it are tried first."""
-    _OPERATORS.add(name := reference.__name__)
+    REFERENCES[name := reference.__name__] = reference
 
     @functools.wraps(reference)
     def dispatch(table: "KernelTable", *arguments: Any) -> Any:
@@ -56,6 +63,28 @@ def operator(reference: _Function) -> _Function:
         return reference(table, *arguments)
 
     return cast(_Function, dispatch)
+
+
+def size_of(arguments: Sequence[Any]) -> int:
+    """The values in all of a call's tensors."""
+    nested = (size_of(x) for x in arguments if isinstance(x, (list, tuple)))
+    return sum(x.numel() for x in arguments if isinstance(x, Tensor)) + sum(nested)
+
+
+def choice_key(operator: str, arguments: Sequence[Any]) -> str:
+    """Names the calls of that operator whose size has the same power of two."""
+    return f"{operator} 2^{size_of(arguments).bit_length() - 1}"
+
+
+def parse_key(key: str) -> tuple[str, int | None]:
+    """The operator, and the least size of the calls that are meant. A bare operator means all its calls."""
+    if not (found := re.fullmatch(r"(\w+)(?: 2\^(\d\d?))?", key)) or found[1] not in REFERENCES:
+        raise OptionError(f"pin: {key!r} is no operator, such as 'attention', or operator and size, 'attention 2^25'")
+    return found[1], None if found[2] is None else 1 << int(found[2])
+
+
+def _at_size(least: int, run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda table, *arguments: run(table, *arguments) if least <= size_of(arguments) < 2 * least else None
 
 
 @dataclass(eq=False)
@@ -69,12 +98,20 @@ class KernelTable:
     fallback: str | None = None  # why it lacks faster kernels that the device could have had
     dropped: tuple[str, ...] = ()  # the kernels that failed the check
     available: tuple[Kernel, ...] = field(default=(), repr=False)
+    choices: Mapping[str, str] = field(default_factory=dict)  # the kernel that goes first, by `choice_key`
 
     def __post_init__(self) -> None:
         self.by_operator: dict[str, list[Callable[..., Any]]] = {}
         for kernel in self.available:
-            if kernel.name not in self.dropped:
+            if kernel.is_default and kernel.name not in self.dropped:
                 self.by_operator.setdefault(kernel.operator, []).append(kernel.run)
+        usable = {(x.operator, x.name): x.run for x in self.available if x.is_rival and x.name not in self.dropped}
+        self.chosen: dict[str, str] = {}  # those of the choices that are in force
+        for key, name in sorted(self.choices.items()):  # so that one for a size goes before one for all
+            operator, least = parse_key(key)
+            if run := REFERENCES[operator] if name == PLAIN else usable.get((operator, name)):
+                self.by_operator.setdefault(operator, []).insert(0, run if least is None else _at_size(least, run))
+                self.chosen[key] = name
         self.npu: Any = self.chip and load_torch_npu()
         self.vendor_operators = installed_operators(self.chip) if self.chip else frozenset()
         declined: set[str] = set()  # why an operator ran on plain torch, for the report
@@ -107,6 +144,13 @@ class KernelTable:
 
     def uses(self, name: str) -> bool:
         return name not in self.dropped and any(kernel.name == name for kernel in self.available)
+
+    @property
+    def fits_ascend_graphs(self) -> bool:
+        return all(x.has_converter for x in self.available if x.name in self.chosen.values())
+
+    def choosing(self: Table, choices: Mapping[str, str]) -> Table:
+        return self if choices == self.choices else replace(self, choices=choices)
 
     def without(self: Table, names: Collection[str]) -> Table:
         return replace(self, dropped=(*self.dropped, *names)) if names else self

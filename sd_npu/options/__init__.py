@@ -15,7 +15,7 @@ KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
 QuantizeChoice = Literal["int8", "int8-weights"]
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel", "attention")
+ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel", "attention", "pin")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -38,6 +38,7 @@ class Options:
     offload_modulation: bool = False
     parallel: Parallel | None = None
     attention: AttentionChoice | Sparse = "dense"
+    pin: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -55,6 +56,10 @@ class Options:
             raise OptionError(f"graph={self.graph!r} cannot hold sparse attention; leave graph on 'auto'")
         if not isinstance(self.parallel, Parallel | None):
             raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
+        if self.pin is not None:
+            if not isinstance(self.pin, dict) or not all(isinstance(x, str) for x in (*self.pin, *self.pin.values())):
+                raise OptionError(f"pin={self.pin!r} must name a kernel for each operator, or be {{}} for the defaults")
+            object.__setattr__(self, "pin", dict(self.pin))
         if self.names_a_runner and not self.compile:
             raise OptionError(
                 f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"

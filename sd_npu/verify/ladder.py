@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..compiler.static import StaticGraphs
+from ..compiler.static import StaticGraphs, is_warming
 from ..devices.choice import seconds_of
 from ..devices.setup import Setup
 from ..errors import Error, GraphError, UnsupportedError, VerificationError, is_out_of_memory, one_line
@@ -78,6 +78,8 @@ class Ladder:
     left_stock: str | None = None
     static: StaticGraphs | None = None  # `graph`, if that is one for each shape. It stays when `graph` is dropped
     last_runner: str = "none"
+    race: Callable[["Ladder", Candidate], None] | None = None  # finds the fastest kernels for a call
+    _raced: set[Shapes] = field(default_factory=set)
     _coverage: Coverage = field(default_factory=Coverage)
 
     @property
@@ -86,6 +88,10 @@ class Ladder:
 
     def run(self, candidate: Candidate) -> Any:
         """The call's result, on the highest rung that agrees with stock."""
+        if is_warming.get() and self.race and candidate.shapes not in self._raced and self.setup.has_values:
+            self._raced.add(candidate.shapes)
+            with rehearsing():
+                self.race(self, candidate)
         if self.static is not None and self.static.is_undecided(candidate.shapes, candidate.scalars):
             output = self._meet_shape(candidate, self.static)
         else:
@@ -147,6 +153,11 @@ class Ladder:
         if self._is_due(candidate):
             with rehearsing():
                 self._check(candidate)
+
+    def change_kernels(self, kernels: Any) -> None:
+        """They are checked like any new ones."""
+        self.kernels, self._coverage = kernels, Coverage()
+        self.graph = self.graph if self.graph and self.graph.takes_kernels else None
 
     def drop_graph(self, cause: str, why: str, error: type[Error] = UnsupportedError) -> None:
         if self.options.graph != "auto":

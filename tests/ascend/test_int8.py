@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sd_npu
+from sd_npu.executors.session import Session
 from tests import models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -22,7 +23,7 @@ ONE_OF_EACH = {"num_layers": 1, "num_single_layers": 1}
 def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
     stock = make_model("flux", **ONE_OF_EACH).to(dtype)
     model = copy.deepcopy(stock)
-    if chip == "950" or (chip, mode) == ("310P", "int8") or dtype == torch.float32:
+    if (chip, mode) in (("950", "int8-weights"), ("310P", "int8")) or dtype == torch.float32:
         with pytest.raises(sd_npu.UnsupportedError, match=f"Ascend {chip} .*quantize='{mode}'"):
             accelerate(model, kernels="ascend", quantize=mode)
         assert torch.equal(run(model), run(stock))
@@ -30,7 +31,32 @@ def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
     run(accelerate(model, kernels="ascend", quantize=mode))
     rig.calls.clear()
     assert 1e-3 < error(run(model), run(stock)) < 0.04
-    assert (rig.calls[OPERATORS[mode]], rig.calls["npu_dynamic_quant"]) == (17, 10 if mode == "int8" else 0)
+    # Only the feed-forward's inner width is enough for the fused rotation.
+    fused = {"npu_quant_matmul": 14, "npu_quant_matmul_gelu": 3, "npu_dynamic_quant": 7, "npu_rotate_quant": 3}
+    expected = {"npu_quant_matmul": 17, "npu_dynamic_quant": 10} if chip == "950" else fused
+    assert {name: x for name, x in rig.calls.items() if "quant" in name} == (
+        expected if mode == "int8" else {OPERATORS[mode]: 17}
+    )
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("operator", ["npu_rotate_quant", "npu_quant_matmul_gelu"])
+def test_a_cann_that_lacks_a_fused_operator_costs_that_operator(operator, monkeypatch):
+    monkeypatch.setattr(Session, "kernel_choice", "ascend")  # as on a card, where none is named
+    rig.faults[operator] = lambda *_: rig.need(False, "aclnn has no such operator")
+    stock = make_model("flux", **ONE_OF_EACH).bfloat16()
+    with pytest.warns(sd_npu.FallbackWarning, match=f"running without {operator}, because"):
+        assert error(run(accelerate(copy.deepcopy(stock), quantize="int8")), run(stock)) < 0.04
+
+
+@pytest.mark.cpu_only
+def test_gelu_is_the_models_own_where_the_product_has_it_for_free():
+    run(
+        model := accelerate(
+            make_model("flux", **ONE_OF_EACH).bfloat16(), kernels="ascend", quantize="int8", gelu="auto"
+        )
+    )
+    assert ({x["gelu"] for x in summary(model)["blocks"]}, rig.calls["npu_fast_gelu"]) == ({"exact"}, 0)
 
 
 @pytest.mark.parametrize("family", ["sd3.5", "qwen-image", "wan"])
@@ -76,4 +102,7 @@ def test_everything_at_once_under_ge(mode):
     assert result["cache"]["skipped"] > 0
     if models.DEVICE.type != "npu":
         (graph,) = engine.loaded
-        assert (graph.types[NODES[mode]], graph.types["DynamicQuant"]) == (5, 2 if mode == "int8" else 0)
+        assert (graph.types[NODES[mode]], graph.types["DynamicQuant"] + graph.types["RotateQuant"]) == (
+            5,
+            2 if mode == "int8" else 0,
+        )

@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_npu
 from accelerate import init_empty_weights
 from diffusers.models import normalization
 from diffusers.models.attention import JointTransformerBlock
@@ -56,6 +57,24 @@ def test_cost_of_a_block_at_1024_px(build, shape, kernels, megabytes):
     assert trace.kernels.count("npu_fused_infer_attention_score") == 1
     assert len(trace.kernels) <= kernels
     assert trace.megabytes <= megabytes
+
+
+def test_cost_of_an_int8_block_with_the_rotation_included():
+    def megabytes(*missing):
+        with torch.device("meta"):
+            block = FluxSingleTransformerBlock(3072, 24, 128).bfloat16()
+        with pytest.MonkeyPatch.context() as patch:
+            for name in missing:
+                patch.delattr(torch_npu, name)
+            sd_npu.accelerate(block, kernels="ascend", compile=False, verify=False, quantize="int8")
+            trace = cost(block, block_inputs(1, 512, 3072, True))
+        rotations = [x for x in trace.calls if x.name in ("mm", "linear") and x.inputs[1].shape == (128, 128)]
+        trace.calls = [x for x in trace.calls if "quant_matmul" not in x.name]
+        return trace.megabytes + sum(y.nbytes for x in rotations for y in x.inputs + x.outputs) / 1e6
+
+    fused, apart = megabytes(), megabytes("npu_rotate_quant", "npu_quant_matmul_gelu")
+    print(f"counted: {fused:.0f} MB, and {apart:.0f} MB without the two fused operators")
+    assert fused <= 0.65 * apart
 
 
 @pytest.mark.parametrize(

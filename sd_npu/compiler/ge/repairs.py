@@ -37,6 +37,14 @@ def _gelu(node: Node, given: dict[str, Any]) -> Any:
     return erf_gelu(given["self"])
 
 
+def _quant_matmul_gelu(node: Node, given: dict[str, Any]) -> Any:
+    """It has no converter. GE may fuse the two again."""
+    kernels, dtype = Kernels(chip=current_chip()), node.meta["val"].dtype
+    scales = {"scale": given["x2_scale"], "pertoken_scale": given["x1_scale"]}
+    out = kernels.npu.npu_quant_matmul(given["x1"], given["x2"], **scales, bias=given["bias"], output_dtype=dtype)
+    return _gelu(node, {"self": out, "approximate": "tanh" if given["approximate"] == "gelu_tanh" else "none"})
+
+
 def _fusion_attention(node: Node, given: dict[str, Any]) -> Any:
     """The converter takes no BSND, which is BSH but for a view; and it discards a bias."""
     if given["pse"] is not None:
@@ -70,6 +78,7 @@ def _sdpa(node: Node, given: dict[str, Any]) -> Any:
 REPAIRS = {
     "npu.npu_rotary_mul.default": _rotary,
     "npu.npu_fusion_attention.default": _fusion_attention,
+    "npu.npu_quant_matmul_gelu.default": _quant_matmul_gelu,
     "aten.gelu.default": _gelu,
     "aten.scaled_dot_product_attention.default": _sdpa,
 }

@@ -71,6 +71,12 @@ VAES: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+def races(device: torch.device) -> dict[str, tuple[int, int]]:
+    """The tokens and heads of the attention that is raced. A card gets Flux's at 1024 px, and Wan 1.3B's at 480p."""
+    shapes = [(1024, _HEADS)] if device.type == "cpu" else [(4608, 24), (32760, 12)]
+    return {f"race: attention over {tokens:,} tokens": (tokens, heads) for tokens, heads in shapes}
+
+
 def _inputs(names: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
     generator = torch.Generator().manual_seed(0)
 

@@ -18,12 +18,14 @@ from ...compiler.graph import Graph
 from ...compiler.runners import Runner
 from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype, rounding_dtype, seconds_of
 from ...errors import FallbackWarning, UnsupportedError, one_line
+from ...executors.choices import times_file
 from ...models.workloads import decode_inputs, random_weights
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
 from ...ops.sparse.devices import select_sparse_kernels
 from ...ops.sparse.kernels import SparseKernels
 from ...verify.compare import tensors_in
+from ...verify.race import DEFAULT, Race, describe, winners
 from ..metrics import relative_error
 from . import cases
 from .child import send
@@ -81,6 +83,18 @@ class _Trial:
         )
         return result | {"kernels": kernels.name, "declined": []}
 
+    def race(self, name: str) -> dict[str, Any]:
+        """Times the rivals for that shape of attention, and keeps the times for later requests."""
+        kernels = select_kernels(self.kernels, self.device, self.dtype)
+        race, shape = Race(kernels, self.device), (3, 1, *cases.races(self.device)[name], 128)
+        race.enter("attention", *torch.randn(shape, dtype=self.dtype).to(self.device), None, cases.SCALE)
+        times_file(kernels, self.device, self.dtype).add(race.times)
+        result: dict[str, Any] = {"passed": True, "kernels": kernels.name, "declined": race.problems}
+        for key, times in race.times.items():
+            winner = winners(race.times).get(key, DEFAULT)
+            result |= {"winner": winner, "ms": 1000 * times[winner], "race": describe(key, times)}
+        return result
+
     def has_sparse(self) -> bool:
         try:
             return self.graph == "none" and bool(select_sparse_kernels(self.kernels, self.device, self.dtype))
@@ -116,6 +130,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
     trial = _Trial(device, dtype, kernels, graph)
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
     runs |= {"sparse attention": functools.partial(trial.sparse)} if trial.has_sparse() else {}
+    runs |= {name: functools.partial(trial.race, name) for name in cases.races(device) if graph == "none"}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
     runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
     send({"measured_on": device_name(device), "dtype": dtype_name(dtype), "cases": list(runs)})

@@ -82,6 +82,15 @@ class LayerCheck:
         sample, error = self._samples[layer.host]
         if not self._exceeds(error):
             return False
+        return self._exceeds(sample.error(self._verified_on(layer, sample)))
+
+    def try_kernels(self, layer: QuantizedLinear, like: Tensor) -> None:
+        """Before any layer is called: an older CANN may lack an operator that this torch_npu has."""
+        values = torch.arange(2 * layer.in_features, device=like.device, dtype=torch.float32).sin()
+        self._verified_on(layer, _Sample(layer, values.view(2, -1).to(layer.placement.dtype)))
+
+    def _verified_on(self, layer: QuantizedLinear, sample: _Sample) -> Kernels:
+        """The kernels, without any that are wrong on this sample."""
         session, setup = self._session, sample.setup
         ladder = session.ladder("Quantised layers", setup, modules=math.inf, subject="the {kernels} int8 kernels")
         plain = ladder.kernels.without(ladder.kernels.suspects)
@@ -91,4 +100,4 @@ class LayerCheck:
                 lambda k, _: sample.weight.linear(k, sample.x), lambda: None, references, layer.host, agree=self._agree
             )
         )
-        return self._exceeds(sample.error(ladder.kernels))
+        return ladder.kernels

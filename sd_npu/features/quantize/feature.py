@@ -79,10 +79,13 @@ class Quantize(Feature):
             return inner(call)
         agree = None if call.shard is None else call.shard.agree
         check = LayerCheck(self.session, agree)
+        layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
+        if self.session.kernels(setup).chip and not self._checked:
+            for layer in {each.in_features: each for each in layers if not each.placement.is_meta}.values():
+                check.try_kernels(layer, x)
         rehearsed = check.observing(lambda: call.patch.rehearse(call))
         # A block that cannot be run unnoticed is measured on its real call, which is then stock's.
         output = check.observing(call.stock) if rehearsed is None and call.shard is None else None
-        layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
         sensitive = [layer for layer in layers if check.is_sensitive(layer) and layer.host.original is not None]
         # An offload hook would not know a new parameter.
         form = Form(HostLinear if hooks.owner_of_weights(call.module.modules(), True) else nn.Linear)

@@ -143,6 +143,11 @@ def dynamic_quant(x, smooth_scales=None, group_index=None, dst_type=2):
     return kernels.npu_dynamic_quant(x)
 
 
+def rotate_quant(x, rotation, alpha=None, *, y_dtype, **_):
+    need(alpha is None and DTYPES[y_dtype] == torch.int8, "extras")
+    return kernels.npu_rotate_quant(x, rotation)
+
+
 def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x1, transpose_x2, **_):
     need(offset is None and not transpose_x1 and not transpose_x2, "extras")
     number = {torch.half: 5, torch.bfloat16: 15}.get(DTYPES[dtype])
@@ -243,6 +248,7 @@ NODES = {
     "HcomAllToAll": equal_all_to_all,
     "HcomAllToAllV": all_to_all,
     "DynamicQuant": dynamic_quant,
+    "RotateQuant": rotate_quant,
     "QuantBatchMatmulV3": quant_matmul,
     "WeightQuantBatchMatmulV2": weight_quant_matmul,
 }

@@ -240,13 +240,22 @@ def npu_block_sparse_attention(
     return rounded(weights / total @ wide(value), query.dtype), rounded(lse, torch.float32)
 
 
-@operator("A2", "A3")
+@operator("A2", "A3", "950")
 def npu_dynamic_quant(input):
     need(input.dtype in HALF and input.ndim >= 2, "fp16 or bf16, and 2 or more dims")
     scale = abs(wide(input)).max(-1) / 127
     with np.errstate(invalid="ignore"):  # what a row of zeros gives is not documented
         values = np.nan_to_num(np.rint(wide(input) / scale[..., None]), nan=-128)
     return rounded(values, torch.int8), rounded(scale, torch.float32)
+
+
+@operator("A2", "A3")
+def npu_rotate_quant(x, rotation, *, dst_dtype=None):
+    need(x.dtype in HALF and rotation.dtype == x.dtype and dst_dtype in (None, 1), "one half type, and int8 out")
+    need(x.ndim == 2 and 128 <= x.shape[1] <= 16000 and x.shape[1] % 8 == 0, "2-D, with 128 to 16,000 columns")
+    size = len(rotation)
+    need(rotation.shape == (size, size) and 16 <= size <= 1024 and x.shape[1] % size == 0, "this rotation")
+    return npu_dynamic_quant(rounded((wide(x).reshape(-1, size) @ wide(rotation)).reshape(x.shape), x.dtype))
 
 
 def _int8_limits(x, weight, scale, bias):
@@ -256,7 +265,7 @@ def _int8_limits(x, weight, scale, bias):
     need(bias is None or bias.shape == weight.shape[1:], "one bias for each of N")
 
 
-@operator("A2", "A3", "310P")
+@operator("A2", "A3", "310P", "950")
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
     _int8_limits(x1, x2, scale, bias)
     need(x1.dtype == torch.int8 and 2 <= x1.ndim <= 6, "int8 activations with 2 to 6 dims")
@@ -268,6 +277,17 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
     need(bias is None or bias.dtype in (dtype, torch.float32), "this bias dtype")
     out = wide(x1) @ wide(x2) * wide(scale) * wide(pertoken_scale)[:, None]
     return rounded(out if bias is None else out + wide(bias), dtype)
+
+
+@operator("A2", "A3")
+def npu_quant_matmul_gelu(x1, x2, x1_scale, x2_scale, *, bias=None, approximate="gelu_erf"):
+    _int8_limits(x1, x2, x2_scale, bias)
+    need(x1.dtype == torch.int8 and x1.ndim == 2 and approximate in ("gelu_erf", "gelu_tanh"), "int8, a known form")
+    need(x1_scale.dtype == torch.float32 and x1_scale.shape == x1.shape[:1], "1-D fp32 token scales")
+    need(x2_scale.dtype in (torch.float32, torch.bfloat16), f"a {x2_scale.dtype} scale")
+    out = wide(x1) @ wide(x2) * wide(x2_scale) * wide(x1_scale)[:, None] + (0 if bias is None else wide(bias))
+    out = npu_gelu(torch.from_numpy(out), approximate="tanh" if approximate == "gelu_tanh" else "none")
+    return out.to(torch.bfloat16 if torch.bfloat16 in (x2_scale.dtype, getattr(bias, "dtype", None)) else torch.half)
 
 
 @operator("A2", "A3", "310P")

@@ -1,0 +1,68 @@
+"""Which kernels a session prefers: those that the user has pinned, or else the winners of this device's races."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ..devices.choice import device_name, dtype_name
+from ..devices.setup import Setup
+from ..devices.winners import TimesFile
+from ..errors import OptionError
+from ..ops.reference import Kernels
+from ..ops.registry import PLAIN, REGISTRY, parse_key
+from ..options import Options
+from ..verify import race
+from ..verify.ladder import Agree
+from ..verify.log import Log
+
+
+def times_file(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> TimesFile:
+    return TimesFile(device_name(device), kernels.label, dtype_name(dtype))
+
+
+def check_pins(pins: dict[str, str]) -> None:
+    for key, name in pins.items():
+        operator, _ = parse_key(key)
+        known = [*dict.fromkeys(x.name for x in REGISTRY if x.operator == operator and x.is_rival), PLAIN]
+        if name not in known:
+            raise OptionError(f"pin: {operator} has no kernel {name!r}; it has {', '.join(map(repr, known))}")
+
+
+class Choices:
+    def __init__(self, options: Options, log: Log) -> None:
+        self._pins, self._log = options.pin, log
+        # A vendor's graph that was named must be able to hold every kernel.
+        self._barred = [x.name for x in REGISTRY if not x.has_converter and options.graph in ("ge", "aclgraph")]
+
+    @property
+    def races(self) -> bool:
+        return self._pins is None
+
+    def apply(self, kernels: Kernels, setup: Setup) -> Kernels:
+        if self._pins is None:
+            is_timed = kernels.available and setup.has_values
+            times = times_file(kernels, setup.device, setup.dtype).read() if is_timed else {}
+            with suppress(OptionError):  # a key that was edited
+                return kernels.choosing(race.winners(times, self._barred))
+            return kernels
+        return kernels.choosing(self._pins)
+
+    def require_pins(self, kernels: Kernels) -> None:
+        for key, name in (self._pins or {}).items():
+            if name in self._barred or not (name == PLAIN or kernels.uses(name) or name in kernels.dropped):
+                raise OptionError(f"pin: {name!r} cannot run {key} on the {kernels.label} kernels, with this graph")
+
+    def race(
+        self, run: Callable[[Kernels], Any], kernels: Kernels, setup: Setup, agree: Agree | None
+    ) -> dict[str, str]:
+        """Races the kernels of whatever `run` calls, and returns all choices as they now stand."""
+        file, entries = times_file(kernels, setup.device, setup.dtype), race.Race(kernels, setup.device, self._barred)
+        run(entries.entering_all(known := file.read()))
+        times = entries.times if agree is None else entries.agreed(agree)
+        if times.keys() - known.keys() or (times and agree is not None):
+            file.add(times)
+        for note in (*entries.problems, *(race.describe(*entry) for entry in times.items())):
+            self._log.note(note)
+        return {key: x for key, x in kernels.choices.items() if key not in times} | race.winners(times, self._barred)
