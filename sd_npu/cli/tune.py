@@ -9,6 +9,7 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
+from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
 from ..serving.hubs import model_or_toy
 from ..serving.pictures import read_picture
@@ -57,6 +58,9 @@ def tune(
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
     verify: flags.Verify = True,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Also search for the best steps to compute, at 2x and at 3x.")
+    ] = False,
     attention: Annotated[
         AttentionChoice | None,
         typer.Option(help="sparse tries it too, dense does not. Default: if the request is large enough for it."),
@@ -96,7 +100,7 @@ def tune(
         )
         pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
         tried = settings_to_try(attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens)
-        bars.update(task, total=(len(tried) + 1) * (len(lines) + 1) + 1)
+        bars.update(task, total=None if calibrate else (len(tried) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
             pipe,
             lines,
@@ -106,6 +110,7 @@ def tune(
             tried,
             lambda stage: bars.update(task, description=stage, advance=1),
             warn,
+            calibrate,
         )
         bars.advance(task)
 
@@ -122,6 +127,11 @@ def tune(
         for trial in trials
     ]
     print_table(["", "a prompt", "speed-up", "steps computed", "PSNR", "worst PSNR", "SSIM"], rows)
+    for trial in trials:
+        if trial.options and isinstance(trial.options.cache, Cache):
+            typer.echo(f"{trial.name}: cache=sd_npu.{trial.options.cache!r}")
+    if calibrate and not any(isinstance(trial.options and trial.options.cache, Cache) for trial in trials):
+        typer.echo("No schedule that was tried does better than the presets.")
     save_file(charts.curve(trials, min_psnr, device_name(where)), output)
     save_file(charts.contact_sheet(trials), sheet)
     typer.echo(f"Wrote {output} and {sheet}")

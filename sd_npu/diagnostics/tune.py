@@ -11,12 +11,13 @@ from torch import Tensor
 from ..api import accelerate, report, restore
 from ..errors import OptionError, UnsupportedError
 from ..options import Options
-from ..options.cache import PRESETS
+from ..options.cache import PRESETS, Cache
 from ..serving.drawing import draw
 from ..switching import switch_cache
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
+_CALIBRATED = "balanced", "fast"
 _VARIED = "attention", "quantize", "cache"
 
 
@@ -56,6 +57,33 @@ def _warm_up(
         draw(pipe, _with_prompt(request, prompt) | {"num_inference_steps": 4}, seed, "the warm-up")
 
 
+def schedules(steps: int, computed: int) -> list[tuple[int, ...]]:
+    """Ways to place that many steps: a dense start, then even or growing gaps, which end at the last step or before."""
+    found = []
+    for dense, growth, tail in product((1, max(2, computed // 4)), (1, 1.3, 1.6), (1, steps // computed)):
+        chosen = list(range(dense))
+        for index in range(1, computed - dense + 1):
+            place = dense - 1 + (steps - tail - dense + 1) * (index / (computed - dense)) ** growth
+            chosen.append(max(chosen[-1] + 1, int(place)))
+        found.append(tuple(chosen))
+    return list(dict.fromkeys(found))
+
+
+def _calibrated(preset: Trial, measure: Callable[[str, Any], Trial]) -> list[Trial]:
+    """The schedule that does best with as many steps as the preset has computed, if that is better than the preset."""
+    options: Any = preset.options
+    counts, prompts = preset.steps or {}, len(preset.stills)
+    if not counts.get("skipped"):
+        return []
+    steps, tolerance = sum(counts.values()) // prompts, options.cache_settings.tolerance
+    caches = (
+        Cache(schedule=x, steps=steps, tolerance=tolerance) for x in schedules(steps, counts["computed"] // prompts)
+    )
+    tried = (measure(f"{preset.name}, calibrated", replace(options, cache=cache)) for cache in caches)
+    better = (x for x in tried if x.psnr > preset.psnr and (x.steps or {})["computed"] <= counts["computed"])
+    return sorted(better, key=lambda x: x.psnr)[-1:]
+
+
 def run_trials(
     pipe: Any,
     prompts: Sequence[str | None],
@@ -65,34 +93,21 @@ def run_trials(
     settings: dict[str, dict[str, Any]],
     announce: Callable[[str], None],
     remark: Callable[[str], None],
+    calibrates: bool = False,
 ) -> list[Trial]:
     """Draws with stock, then each setting. `announce` is told of each picture, `remark` of what is left out."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
-    can_run = True
-    for name, setting in {STOCK: {}, **settings}.items():
-        announce(f"{name}: warming up")
-        if setting.get("cache") is None:
-            try:
-                options = replace(base, **setting) if setting else None
-                _warm_up(pipe, options, prompts, request, seed)
-                can_run = True
-            except (OptionError, UnsupportedError) as error:
-                if name in (STOCK, UNCACHED):
-                    raise
-                remark(f"{name} is left out: {error}")
-                can_run = False
-        elif can_run:  # calling accelerate again would compile again
-            options = replace(base, **setting)
+
+    def measure(name: str, options: Options | None) -> Trial:
+        if options is not None:  # calling accelerate again would compile again
             switch_cache(pipe, options.cache)
-        if not can_run:
-            continue
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")
             drawing = draw(pipe, _with_prompt(request, prompt), seed + index, name)
             pixels = drawing.pixels
-            stock += [pixels] if options is None else []
+            stock.extend([pixels] if options is None else [])
             times.append(drawing.total_s)
             psnrs.append(psnr(pixels, stock[index]))
             ssims.append(ssim(pixels, stock[index]))
@@ -102,7 +117,23 @@ def run_trials(
         median = statistics.median(times)
         speedup = trials[0].seconds / median if trials else 1.0
         quality = statistics.fmean(psnrs), min(psnrs), statistics.fmean(ssims)
-        trials.append(Trial(name, options, median, speedup, *quality, steps if any(steps.values()) else None, stills))
+        return Trial(name, options, median, speedup, *quality, steps if any(steps.values()) else None, stills)
+
+    can_run = True
+    for name, setting in {STOCK: {}, **settings}.items():
+        announce(f"{name}: warming up")
+        if setting.get("cache") is None:
+            try:
+                _warm_up(pipe, replace(base, **setting) if setting else None, prompts, request, seed)
+                can_run = True
+            except (OptionError, UnsupportedError) as error:
+                if name in (STOCK, UNCACHED):
+                    raise
+                remark(f"{name} is left out: {error}")
+                can_run = False
+        if can_run:
+            trials.append(measure(name, replace(base, **setting) if setting else None))
+            trials += _calibrated(trials[-1], measure) if calibrates and name in _CALIBRATED else []
     restore(pipe)
     return trials
 

@@ -8,6 +8,7 @@ import torch
 
 import sd_npu
 from sd_npu.features.cache.budget import StepBudget
+from sd_npu.features.cache.course import Course
 from sd_npu.features.cache.forecast import Forecaster
 from sd_npu.options.cache import PRESETS
 
@@ -15,20 +16,29 @@ from sd_npu.options.cache import PRESETS
 def computed(settings, steps, error_at=lambda step: 0.0):
     plan = StepBudget(settings, steps)
     plan.computed.append(0)
-    while plan.computed[-1] < steps - 1:
-        plan.computed.append(plan.next_step(error_at(plan.computed[-1])))
+    while (step := plan.next_step(error_at(plan.computed[-1]))) < steps:
+        plan.computed.append(step)
     return plan.computed
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_preset_meets_its_aim_with_a_dense_start_and_even_gaps(preset):
+def test_a_preset_meets_its_aim_with_a_dense_start_and_gaps_that_never_shrink(preset):
     settings = PRESETS[preset]
     for steps in range(18, 120):
-        chosen, dense = computed(settings, steps), max(2, round(settings.dense * steps))
+        chosen, dense = computed(settings, steps), max(1, round(settings.dense * steps))
         gaps = [end - start for start, end in pairwise(chosen[dense - 1 :])]
-        assert (chosen[:dense], chosen[-1]) == (list(range(dense)), steps - 1)
+        assert chosen[:dense] == list(range(dense))
         assert len(chosen) == int(steps / settings.speedup)
-        assert max(gaps) - min(gaps) <= 1
+        assert gaps == sorted(gaps)
+        assert max(*gaps, steps - chosen[-1]) - min(gaps) <= 1
+
+
+def test_a_schedule_is_followed_stretched_and_still_guarded():
+    settings = sd_npu.Cache(schedule=[7, 0, 1, 3, 12], steps=15)
+    assert computed(settings, 15) == [0, 1, 3, 7, 12]
+    assert computed(settings, 30) == [0, 2, 6, 14, 24]
+    assert computed(settings, 15, lambda step: 9.0 * (step == 7)) == [0, 1, 3, 7, 8, 12]
+    assert eval(f"sd_npu.{settings!r}") == settings
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4, 8, 9])
@@ -45,36 +55,85 @@ def test_a_large_error_shortens_the_gap_and_the_aim_gives_way():
     assert computed(PRESETS["fast"], 50, lambda step: math.nan) == list(range(50))
 
 
-@pytest.mark.parametrize(("curvature", "pays_back", "exact"), [(0, False, True), (3, True, True), (3, False, False)])
-def test_a_line_is_forecast_exactly_and_a_parabola_is_paid_back_exactly(curvature, pays_back, exact):
-    sigmas = (torch.linspace(1, 0, 13, dtype=torch.float64) ** 0.7).tolist()
+SIGMAS = (torch.linspace(1, 0, 13, dtype=torch.float64) ** 0.7).tolist()
+
+
+def integrate(velocity, steps=(0, 1, 4, 6, 11), levels=SIGMAS):
+    """Where Euler's steps end, if only these are computed."""
+    course = Course(SIGMAS, levels)
+    forecaster, x = Forecaster(course), torch.ones(2, 5, dtype=torch.float64)
+    for step, sigma in enumerate(SIGMAS[:-1]):
+        exact = velocity(x, sigma)
+        x = x + course.stride(step) * (
+            forecaster.record(exact, step)[0] if step in steps else forecaster.forecast(step)
+        )
+        exact.zero_()  # as a graph that reuses its buffer would
+    return x
+
+
+@pytest.mark.parametrize("curvature", [0, 3])
+def test_a_line_is_forecast_exactly_and_a_parabola_is_paid_back_exactly(curvature):
     a, b, c = torch.randn(3, 2, 5, dtype=torch.float64)
-    branch, ours, stock = Forecaster(), 0, 0
-    for step, (sigma, end) in enumerate(pairwise(sigmas)):
-        velocity, stride = 1e3 + a + b * sigma + curvature * c * sigma**2, end - sigma
-        told = stride if pays_back else 0  # a step of no length can pay nothing back
-        given = branch.record(velocity, sigma, told)[0] if step in (0, 1, 4, 6, 11) else branch.forecast(sigma, told)
-        ours, stock = ours + stride * given, stock + stride * velocity
-        velocity.zero_()  # as a graph that reuses its buffer would
-    assert torch.allclose(ours, stock, rtol=0, atol=1e-6) == exact
+    rising = [1 - x for x in SIGMAS]  # for which the output is not taken to answer to the latent
+    ends = (
+        integrate(lambda _, x: 1e3 + a + b * x + curvature * c * x**2, steps, rising)
+        for steps in ((0, 1, 4, 6, 11), range(12))
+    )
+    assert torch.allclose(*ends, rtol=0, atol=1e-6)
+
+
+def test_what_the_model_takes_out_itself_is_not_paid_back_twice(monkeypatch):
+    def miss():
+        ends = (
+            integrate(lambda x, sigma: 100 + 0.75 * (x - 100 * sigma + 99) / sigma + sigma**2, steps)
+            for steps in ((0, 1, 4, 8, 11), range(12))
+        )
+        return torch.dist(*ends)
+
+    allowing_for_it = miss()
+    monkeypatch.setattr("sd_npu.features.cache.course._PULL", 0)
+    assert allowing_for_it < 0.5 * miss()
 
 
 def test_a_wild_miss_is_hardly_paid_back():
-    branch, flat = Forecaster(), torch.ones(2, 4)
-    for sigma in (1.0, 0.9):
-        branch.record(flat, sigma, -0.1)
-    branch.forecast(0.8, -0.1)
-    mild, wild = branch.record(flat * torch.tensor([[1.03], [-1.0]]), 0.7, -0.1)[0][:, 0].tolist()
+    levels, flat = [0.0, 0.1, 0.2, 0.3, 0.4], torch.ones(2, 4)
+    forecaster = Forecaster(Course(levels, levels))
+    for step in (0, 1):
+        forecaster.record(flat, step)
+    forecaster.forecast(2)
+    mild, wild = forecaster.record(flat * torch.tensor([[1.03], [-1.0]]), 3)[0][:, 0].tolist()
     assert (mild, wild) == pytest.approx((1.04, -1.0), abs=2e-3)
 
 
 def test_the_error_is_the_worst_samples():
-    branch, flat = Forecaster(), torch.ones(2, 4)
-    assert [branch.record(flat, sigma, -0.1)[1] for sigma in (1.0, 0.9)] == [None, 0]
-    assert branch.record(flat * torch.tensor([[1.0], [2.0]]), 0.8, -0.1)[1] == pytest.approx(0.5)
+    forecaster, flat = Forecaster(Course(SIGMAS, SIGMAS)), torch.ones(2, 4)
+    assert (forecaster.record(flat, 0)[1], forecaster.record(flat, 1)[1][0]) == (None, 0)
+    assert forecaster.record(flat * torch.tensor([[1.0], [2.0]]), 2)[1][0] == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize("given", [{"speedup": 0.5}, {"speedup": "2"}, {"dense": 3}, {"tolerance": math.nan}], ids=str)
+@pytest.mark.parametrize("rule", range(3))
+def test_the_rule_that_would_have_been_right_is_chosen(rule):
+    course = Course(SIGMAS, SIGMAS)
+    forecaster, steps, direction = Forecaster(course), (0, 5, 10), torch.randn(2, 4, dtype=torch.float64)
+    outputs = [direction * (sigma, step, math.log(sigma))[rule] for step, sigma in enumerate(SIGMAS[:-1])]
+    figures = [forecaster.record(outputs[step], step)[1] for step in steps][-1]
+    course.choose(course.losses(steps, *figures[1:].tolist()))
+    assert torch.allclose(forecaster.forecast(11), outputs[11])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"speedup": 0.5},
+        {"speedup": "2"},
+        {"dense": 3},
+        {"tolerance": math.nan},
+        {"schedule": [0, 2]},
+        {"schedule": [1], "steps": 4},
+        {"schedule": [0, 4], "steps": 4},
+    ],
+    ids=str,
+)
 def test_a_bad_setting_is_named(given):
     with pytest.raises(sd_npu.OptionError, match=next(iter(given))):
         sd_npu.Cache(**given)

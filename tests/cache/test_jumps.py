@@ -83,6 +83,26 @@ def test_a_callback_edits_in_place_under_inference_mode(edit):
     assert error(got, want) < min(10 * usual, 0.3 * error(unedited, want))
 
 
+def test_an_edit_after_the_first_step_has_no_line_to_leave_and_is_seen_all_the_same():
+    def steps_with(gain):
+        def callback(pipe, index, timestep, given):
+            return {"latents": given["latents"] * (gain if index == 0 else 1)}
+
+        steps = computed_steps(pipe := accelerate(pipeline(), cache="fast"))
+        request = {"prompt_embeds": noise(1, 7, models.TEXT), "pooled_prompt_embeds": noise(1, models.TEXT)}
+        pipe(
+            **request,
+            height=32,
+            width=48,
+            num_inference_steps=STEPS,
+            output_type="latent",
+            callback_on_step_end=callback,
+        )
+        return steps[:3]
+
+    assert (steps_with(1), steps_with(0.7)) == ([0, 3, 6], [0, 1, 2])
+
+
 @pytest.mark.parametrize("window", [(0, 0.05), (0, 0.4), (0.4, 0.5), (0.5, 1)], ids=str)
 def test_a_controlnet_starts_and_ends(window):
     def errors(start, end):

@@ -4,7 +4,8 @@ import pytest
 from PIL import Image
 
 from sd_npu.cli.files import read_lines
-from sd_npu.options.cache import PRESETS
+from sd_npu.diagnostics import tune
+from sd_npu.options.cache import PRESETS, Cache
 from tests import saved_pipelines
 from tests.commands import assert_refused
 
@@ -74,3 +75,22 @@ def test_generate_takes_what_tune_may_print(command):
     status, out, _ = command("generate", "a red circle", *flags, "--steps", 8)
     assert status == 0
     assert re.search(r"cache .* skipped\n  int8 .* 44 layers .*\n  modulation 8 layers.* so far: 1\n", out), out
+
+
+def test_a_calibrated_schedule_is_printed_as_code(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "fast", Cache(speedup=3, dense=0.3, tolerance=9))  # which leaves one long gap
+    monkeypatch.setattr(tune, "_CALIBRATED", ["fast"])
+    (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
+    flags = ("--steps", 18, "--size", 32, "--compile", "false", "--dtype", "fp32", "--min-psnr", 0)
+    status, out, _ = command("tune", prompts, *flags, "--calibrate")
+    cache = eval(re.search(r"fast, calibrated: cache=sd_npu\.(.*)", out)[1])
+    assert (status, cache.steps, len(cache.schedule)) == (0, 18, 7)
+
+
+def test_sparse_attention_is_tried_too(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "PRESETS", ())
+    (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
+    flags = ("--steps", 2, "--size", 32, "--compile", "false", "--dtype", "fp32", "--attention", "sparse")
+    out = command("tune", prompts, *flags)[1]
+    rows = [re.split(r"\s{2,}", line.strip())[0] for line in out.splitlines() if " dB  " in line]
+    assert rows == ["no cache", "int8", "sparse", "sparse + int8"]

@@ -224,7 +224,7 @@ def test_the_ranks_skip_the_same_steps_and_leave_the_same_layers():
         pipe = accelerate(make_pipeline("flux"), parallel=Parallel(2), cache=sd_npu.Cache(tolerance=5), quantize="int8")
         if rank:  # this rank alone finds every forecast wild, and one layer sensitive
             record, layer = Forecaster.record, pipe.transformer.transformer_blocks[1].ff.net[2]
-            Forecaster.record = lambda *x: (record(*x)[0], torch.tensor(1e4))
+            Forecaster.record = lambda *x: (record(*x)[0], torch.tensor([1e4, 0, 0, 0]))
             error, address = _Sample.error, layer.values.data_ptr()
             _Sample.error = lambda self, kernels: (
                 error(self, kernels) + (self.weight.tensors["values"].data_ptr() == address)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves_with_path
 from ...executors.calls import DenoiserCall
 from ...interop.copies import PLAIN_VALUES
 from ...interop.lazy import LazyTensor
+from .course import Course
 from .forecast import Forecaster
 from .jumps import LATENTS_SLACK, OTHER_SLACK, Track
 
@@ -46,10 +47,11 @@ class Inputs:
 class Branch:
     """The calls, one a step, that are laid out alike. Each output has its own forecaster."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.layout = inputs.layout
+    def __init__(self, inputs: Inputs, course: Course, holds: bool) -> None:
+        """With `holds`, its second step may be forecast from its first alone."""
+        self.layout, self._course, self._holds = inputs.layout, course, holds
         self._given: list[weakref.ref[Tensor]] = []
-        self._tracks: dict[str, Track] = defaultdict(Track)
+        self._tracks: dict[str, Track] = {}
         self._forecasters: list[Forecaster | None] = []  # None for an output that is None
         self._structure: Any = None
 
@@ -72,12 +74,13 @@ class Branch:
             slack = (LATENTS_SLACK if name in spec.latents else OTHER_SLACK) + roughness
             rounding = _ROUNDINGS * torch.finfo(tensors[0].dtype).eps if tensors[0].is_floating_point() else 0
             reading = np.concatenate(list(map(read, tensors)))
-            jumps.append(self._tracks[name].jumps_to(reading, level, None if name in spec.prompts else slack, rounding))
+            track = self._tracks.setdefault(name, Track(self._holds))
+            jumps.append(track.jumps_to(reading, level, None if name in spec.prompts else slack, rounding))
         return any(jumps)
 
     def restart(self, has_been_read: bool) -> None:
         """Forgets all that came before a jump, so that no forecast spans it."""
-        self._forecasters = []
+        self._forecasters, self._holds = [], False
         if not has_been_read:
             self._tracks.clear()
         for track in self._tracks.values():
@@ -87,17 +90,17 @@ class Branch:
     def can_forecast(self) -> bool:
         return any(self._forecasters) and all(x is None or x.can_forecast for x in self._forecasters)
 
-    def forecast(self, level: float, stride: float) -> Any:
-        return self._structure.unflatten([x and x.forecast(level, stride) for x in self._forecasters])
+    def forecast(self, step: int) -> Any:
+        return self._structure.unflatten([x and x.forecast(step) for x in self._forecasters])
 
-    def record(self, output: Any, level: float, stride: float, errors: list[Tensor]) -> Any:
-        """What to hand the scheduler for a computed output. The errors of a forecast are added to `errors`."""
+    def record(self, output: Any, step: int, figures: list[Tensor]) -> Any:
+        """What to hand the scheduler for a computed output. Each forecaster adds to `figures`."""
         leaves, structure = tree_flatten(output)
         if not all(x is None or (isinstance(x, Tensor) and x.is_floating_point()) for x in leaves):
             self._forecasters = []  # such as a key-value cache, which cannot be forecast
             return output
         if structure != self._structure or [x is None for x in leaves] != [x is None for x in self._forecasters]:
-            self._forecasters = [None if x is None else Forecaster() for x in leaves]
+            self._forecasters = [None if x is None else Forecaster(self._course, self._holds) for x in leaves]
             self._structure = structure
 
         def recorded(forecaster: Any, x: Tensor | None) -> Tensor | None:
@@ -105,8 +108,8 @@ class Branch:
                 return x.then(lambda computed: recorded(forecaster, computed))  # type: ignore[arg-type,return-value]
             if x is None:
                 return x
-            x, error = forecaster.record(x, level, stride)
-            errors.extend([] if error is None else [error])
+            x, own = forecaster.record(x, step)
+            figures.extend([] if own is None else [own])
             return x
 
         return structure.unflatten(list(map(recorded, self._forecasters, leaves)))

@@ -10,24 +10,40 @@ _FEWEST_COMPUTED = 6
 
 
 class StepBudget:
-    """Spreads a budget evenly over the steps after the dense ones. Steps count from the request's first."""
+    """Spreads a budget evenly after the dense steps, or follows a schedule. Steps count from the request's first."""
 
     def __init__(self, settings: Cache, steps: int) -> None:
-        self._last, self._tolerance = steps - 1, settings.tolerance
-        self._dense = max(2, round(settings.dense * steps))  # a line needs two points
+        self._steps, self._tolerance = steps, settings.tolerance
+        self._dense = max(1, round(settings.dense * steps))
         budget = max(_FEWEST_COMPUTED, self._dense + 2, int(steps / settings.speedup))
-        self._budget = steps if steps < FEWEST_STEPS else budget
+        self._budget = steps if steps < FEWEST_STEPS else min(steps, budget)
+        # The last computed step has a gap after it too, as it would have with fewer steps.
+        self._last = steps - steps // max(1, self._budget)
         # So that a step which the guard adds is not won back by longer gaps.
         self._longest = math.ceil((steps - self._dense) / max(1, self._budget - self._dense))
+        self._schedule = None
+        if settings.schedule is not None and steps >= FEWEST_STEPS:
+            self._schedule = [round(step * steps / (settings.steps or steps)) for step in settings.schedule]
         self.computed: list[int] = []
 
-    def next_step(self, error: float) -> int:
-        """The next step to compute, given the forecast's error at the latest. The last step is always computed."""
-        latest = self.computed[-1]
-        if len(self.computed) < self._dense or not math.isfinite(error):
-            return latest + 1
+    @property
+    def skips_the_second_step(self) -> bool:
+        return self._gap([0]) > 1
+
+    def _gap(self, computed: list[int]) -> int:
+        latest = computed[-1]
+        if self._schedule is not None:
+            return next((step for step in self._schedule if step > latest), self._steps) - latest
+        if len(computed) < self._dense:
+            return 1
+        if latest >= self._last:
+            return self._steps - latest
         # Rounding down puts the shorter gaps first, where the picture's layout is decided.
-        gap = min((self._last - latest) // max(1, self._budget - len(self.computed)), self._longest)
-        if error > self._tolerance:  # a straight line's error grows with the square of the gap
+        return min((self._last - latest) // max(1, self._budget - len(computed)), self._longest)
+
+    def next_step(self, error: float) -> int:
+        """The next step to compute, given the forecast's error at the latest."""
+        latest, gap = self.computed[-1], self._gap(self.computed) if math.isfinite(error) else 1
+        if error > self._tolerance and len(self.computed) > 1:  # a line's error grows with the square of the gap
             gap = min(gap, int((latest - self.computed[-2]) * math.sqrt(self._tolerance / error)))
         return latest + max(1, gap)

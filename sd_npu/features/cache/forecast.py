@@ -1,26 +1,15 @@
-"""Forecasts one output of a denoiser, as a function of the noise level."""
+"""Forecasts one output of a denoiser from its last two, and makes up for what the forecasts missed."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-# A miss this large, relative to the output, means that the model is pulling the latent back from a bad forecast. Paying
-# that back in full would overshoot, and under strong guidance the overshoots grow.
-_HALF_TRUSTED = 0.4
+from .course import Course, lagrange
 
-
-def _weights(known: Sequence[float], level: float) -> list[float]:
-    """Lagrange's weights: the polynomial through values at `known` is their sum with these."""
-    return [math.prod((level - other) / (own - other) for other in known if other != own) for own in known]
-
-
-def _blend(outputs: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    total = outputs[0] * weights[0]
-    for output, weight in zip(outputs[1:], weights[1:], strict=True):
-        total.add_(output, alpha=weight)
-    return total
+# A miss this large, relative to the output, is no longer a small correction. Paying it back in full would overshoot,
+# and under strong guidance the overshoots grow.
+_HALF_TRUSTED = 0.3
 
 
 def _sample_norms(x: Tensor) -> Tensor:
@@ -28,45 +17,61 @@ def _sample_norms(x: Tensor) -> Tensor:
 
 
 class Forecaster:
-    """Extends the line through the last two outputs. Its weights are Python numbers, so it never syncs."""
+    """Its weights are Python numbers, so it never syncs. With `holds`, a first output is kept until there are two."""
 
-    def __init__(self) -> None:
-        self._levels: list[float] = []
+    def __init__(self, course: Course, holds: bool = False) -> None:
+        self._course, self._least = course, 1 if holds else 2
+        self._steps: list[int] = []
         self._outputs: list[Tensor] = []
-        self._skipped: list[tuple[float, float]] = []  # each level, and the step that the scheduler took from it
+        self._skipped: list[tuple[int, float]] = []  # each step, and the reach of its forecast
         self._dtype = torch.float32
 
     @property
     def can_forecast(self) -> bool:
-        return len(self._outputs) == 2
+        return len(self._outputs) >= self._least
 
-    def _line(self, level: float) -> Tensor:
-        return _blend(self._outputs, _weights(self._levels, level))
+    def _reach(self, step: int) -> float:
+        return self._course.reach(self._steps[0], self._steps[1], step) if len(self._steps) == 2 else 0.0
 
-    def forecast(self, level: float, stride: float) -> Tensor:
-        self._skipped.append((level, stride))
-        return self._line(level).to(self._dtype)
+    def forecast(self, step: int) -> Tensor:
+        self._skipped.append((step, reach := self._reach(step)))
+        return torch.lerp(self._outputs[0], self._outputs[-1], 1 + reach).to(self._dtype)
 
-    def record(self, output: Tensor, level: float, stride: float) -> tuple[Tensor, Tensor | None]:
-        """What to hand the scheduler, and the relative error that a forecast would have had in the worst sample."""
-        # A copy, since a graph may reuse its buffer and a pipeline may write to it.
-        exact, error = output.to(torch.promote_types(output.dtype, torch.float32), copy=True), None
-        if self._outputs:
-            miss = exact - self._line(level)
-            errors = _sample_norms(miss) / _sample_norms(exact).clamp_min(1e-30)
-            error = errors.max() if errors.numel() else None
-            if self._skipped and stride and math.isfinite(stride):
-                trust = 1 / (1 + (errors / _HALF_TRUSTED) ** 4).view(-1, *[1] * (miss.ndim - 1))
-                output = exact.addcmul(trust, miss, value=self._shortfall(level) / stride).to(output.dtype)
-        self._levels, self._outputs = [*self._levels[-1:], level], [*self._outputs[-1:], exact]
-        self._skipped, self._dtype = [], output.dtype
-        return output, error
+    def record(self, output: Tensor, step: int) -> tuple[Tensor, Tensor | None]:
+        """What to hand the scheduler, and four figures.
 
-    def _shortfall(self, level: float) -> float:
-        """How far the skipped Euler steps fell short, in units of the line's miss at `level`.
-
-        With the new output they can be interpolated. A parabola through all three points is the old line plus the
-        miss times the new point's weight. A multistep solver spreads an output
-        over the next few steps, with about the same sum.
+        The first is the relative error that a forecast would have had in the worst sample. The others are the inner
+        products of this move and the one before, which `Course.losses` takes.
         """
-        return sum(stride * _weights([*self._levels, level], skipped)[-1] for skipped, stride in self._skipped)
+        # A copy, since a graph may reuse its buffer and a pipeline may write to it.
+        exact, figures = output.to(torch.promote_types(output.dtype, torch.float32), copy=True), None
+        if self._outputs and exact.numel():
+            last, size = self._outputs[-1], _sample_norms(exact).clamp_min(1e-30)
+            earlier, reach, stride = last - self._outputs[0], self._reach(step), self._course.stride(step)
+            errors = _sample_norms((exact - last).sub_(earlier, alpha=reach)) / size
+            if self._skipped and stride and math.isfinite(stride):
+                debt, pull = self._debt(exact - last, earlier, step), self._course.pull(step)
+                given, exact = exact, exact.add(debt, alpha=pull)  # as it would have been, had the latent been right
+                misses = _sample_norms((exact - last).sub_(earlier, alpha=reach)) / size
+                trust = 1 / (1 + (misses / _HALF_TRUSTED) ** 4).view(-1, *[1] * (exact.ndim - 1))
+                output = given.addcmul(trust, debt, value=pull + 1 / stride).to(output.dtype)
+            moved = exact - last
+            products = [(moved * moved).sum(), (moved * earlier).sum(), (earlier * earlier).sum()]
+            figures = torch.stack([errors.max(), *products]).float()
+        self._steps, self._outputs = [*self._steps[-1:], step], [*self._outputs[-1:], exact]
+        self._skipped, self._dtype = [], output.dtype
+        return output, figures
+
+    def _debt(self, moved: Tensor, earlier: Tensor, step: int) -> Tensor:
+        """What the latent lacks, now that the skipped outputs can be interpolated through a parabola.
+
+        A multistep solver spreads an output over the next few steps, with about the same sum as Euler's.
+        """
+        course, of_moved, of_earlier = self._course, 0.0, 0.0
+        known = [course.levels[x] for x in (*self._steps, step)]
+        for skipped, reach in self._skipped:
+            weights = lagrange(known, course.levels[skipped])
+            of_moved += course.stride(skipped) * weights[-1]
+            of_earlier -= course.stride(skipped) * (weights[0] + reach) if len(known) == 3 else 0
+        # Part of the move is only the model's answer to that very lack.
+        return (moved * of_moved).add_(earlier, alpha=of_earlier) / (1 - course.pull(step) * of_moved)

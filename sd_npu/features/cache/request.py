@@ -15,6 +15,7 @@ from ...options.cache import Cache
 from ...verify.ladder import Agree
 from .branches import Branch, Inputs
 from .budget import StepBudget
+from .course import Course
 from .readings import model_state, sketch, to_host
 
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
@@ -31,7 +32,8 @@ class Request:
     def __init__(self, settings: Cache, loop: Loop, start: int, agree: Agree) -> None:
         self._agree = agree
         self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
-        self._levels, self._solver_levels = (levels[start:] for levels in loop.noise_levels())
+        self._course = Course(*(levels[start:] for levels in loop.noise_levels()))
+        self._levels = self._course.levels
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1
         self._budget = StepBudget(settings if _is_monotonic(self._levels[:-1]) else Cache(speedup=1), self._steps)
@@ -40,7 +42,7 @@ class Request:
         self._earlier: list[Branch] = []  # of the one before, that no call has continued yet
         self._readings: Any = WeakIdKeyDictionary()  # of this step
         self._model_state: Any = None
-        self._errors: list[Tensor] = []  # of the forecasts that this step has measured
+        self._figures: list[Tensor] = []  # that this step's forecasters have measured
         self._recent_errors: list[float] = [0.0]
         self.overflowed = False
         self.unforeseen = 0  # steps that were to be skipped, but came with a jump or a new branch
@@ -65,8 +67,9 @@ class Request:
         return on_host[: len(others)]
 
     def _branch_of(self, inputs: Inputs) -> Branch:
+        holds = self._step == 0 and self._budget.skips_the_second_step
         alike = [x for x in self._earlier if x.layout == inputs.layout]
-        branch = max(alike, key=lambda x: x.prompts_in_common(inputs)) if alike else Branch(inputs)
+        branch = max(alike, key=lambda x: x.prompts_in_common(inputs)) if alike else Branch(inputs, self._course, holds)
         self._earlier = [x for x in self._earlier if x is not branch]
         self._branches.append(branch)
         return branch
@@ -75,6 +78,12 @@ class Request:
         level, roughness = self._levels[self._step], _TURN_PER_ERROR * max(self._recent_errors)
         return branch.meets_a_jump(inputs, self._readings.__getitem__, level, roughness, has_latents)
 
+    def _losses(self, figures: np.ndarray) -> list[float]:
+        """Each rule's miss at the last computed step. All branches take one rule, or guidance would magnify the gap."""
+        steps, products = self._budget.computed[-3:], figures[:, 1:].sum(0)
+        is_known = len(steps) == 3 and np.isfinite(products).all() and products[2] > 0
+        return self._course.losses(steps if is_known else (0, 0, 0), *(products.tolist() if is_known else (0, 0, 0)))
+
     def _first_call(self, model: nn.Module, inputs: Inputs) -> Branch:
         """Opens a step. The other branches' tensors are read with this one's, so that their calls need no sync."""
         was_computed = self._step in self._budget.computed[-1:]
@@ -82,15 +91,18 @@ class Request:
         self._readings.clear()
         branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
         tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
-        numbers = [x.item() for x in self._read(tensors, [*checksums, *(x.float()[None] for x in self._errors)])]
-        errors, state = numbers[len(checksums) :], (id(model), settings, sum(numbers[: len(checksums)]))
-        error = max(errors, default=0) if all(map(math.isfinite, errors)) else math.inf
+        numbers = self._read(tensors, [*checksums, *self._figures])
+        state = id(model), settings, sum(x.item() for x in numbers[: len(checksums)])
+        figures = np.array(numbers[len(checksums) :], np.float64).reshape(-1, 4)
+        error = float(figures[:, 0].max(initial=0)) if np.isfinite(figures[:, 0]).all() else math.inf
         if was_computed:
             self._recent_errors = [*self._recent_errors[-1:], error]
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=True) or self._model_state not in (None, state)
         is_fresh = not all(x.can_forecast for x in self._earlier)  # which a later call may have left on one rank alone
-        error, has_jumped, is_fresh = self._agree([error, has_jumped, is_fresh])  # type: ignore[assignment]
-        self._model_state, self._errors = state, []
+        error, has_jumped, is_fresh, *losses = self._agree([error, has_jumped, is_fresh, *self._losses(figures)])  # type: ignore[assignment]
+        if any(losses):
+            self._course.choose(losses)
+        self._model_state, self._figures = state, []
         self.overflowed |= math.isinf(error)
         if was_computed:
             self._due = self._budget.next_step(error)
@@ -117,12 +129,11 @@ class Request:
         step = self._step
         if step == self._steps - 1:  # so that an idle pipeline holds no device memory of ours
             self._branches = []
-        level, stride = self._levels[step], self._solver_levels[step + 1] - self._solver_levels[step]
         if step < self._due and branch.can_forecast:
-            return branch.forecast(level, stride)
+            return branch.forecast(step)
         # The step's later branches are computed too, since guidance magnifies any difference between them.
         self.unforeseen += step < self._due
         self._due = step
         if step not in self._budget.computed[-1:]:
             self._budget.computed.append(step)
-        return branch.record(compute(), level, stride, self._errors)
+        return branch.record(compute(), step, self._figures)

@@ -1,0 +1,46 @@
+"""A request's noise levels, and the rule by which its outputs are forecast. All of it is on the host."""
+
+import math
+from collections.abc import Sequence
+
+# How much of an error in the latent the model's output takes out again, over the noise that is left. It is 1 where the
+# clean picture ignores that error, and 0 where the picture follows it.
+_PULL = 0.75
+_LEAD = 0.25  # the share of the first rule's squared miss that another must be under: one miss is weak evidence
+
+
+def lagrange(known: Sequence[float], level: float) -> list[float]:
+    """The polynomial through values at `known` is their sum with these weights."""
+    return [math.prod((level - other) / (own - other) for other in known if other != own) for own in known]
+
+
+class Course:
+    def __init__(self, levels: list[float], solver_levels: list[float]) -> None:
+        """The share of noise at each step, and the coordinate in which the solver's step is Euler's."""
+        self.levels, self._solver_levels = levels, solver_levels
+        steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
+        # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.
+        self._rules = (levels, 1.0), (steps, 1.0), (logarithms, 1.0), (levels, 0.5)
+        self.rule = 0
+
+    def stride(self, step: int) -> float:
+        return self._solver_levels[step + 1] - self._solver_levels[step]
+
+    def pull(self, step: int) -> float:
+        """The output's slope by the latent. It is not known for a solver whose coordinate rises."""
+        level = self._solver_levels[step]
+        return _PULL / level if level > 0 > self.stride(step) else 0.0
+
+    def reach(self, before: int, last: int, step: int, rule: int | None = None) -> float:
+        """How far an output moves from `last` to `step`, in units of its move from `before` to `last`."""
+        coordinate, share = self._rules[self.rule if rule is None else rule]
+        span = coordinate[last] - coordinate[before]
+        return share * (coordinate[step] - coordinate[last]) / span if span else 0.0
+
+    def losses(self, steps: Sequence[int], moved: float, along: float, earlier: float) -> list[float]:
+        """Each rule's squared miss at the last of three steps, from the inner products of the two moves."""
+        reaches = (self.reach(steps[0], steps[1], steps[2], rule) for rule in range(len(self._rules)))
+        return [moved - 2 * x * along + x * x * earlier for x in reaches]
+
+    def choose(self, losses: Sequence[float]) -> None:
+        self.rule = min(range(len(losses)), key=lambda rule: losses[rule] * (1 if rule else _LEAD))
