@@ -48,15 +48,20 @@ def main(
     device: str = "auto",
     sheet: Path | None = None,
 ) -> None:
-    """Times requests of `batch` pictures, and judges `pictures` others. `sheet` gets those, a row for each variant."""
+    """Times requests of `batch` pictures, and judges `pictures` others. `sheet` gets those, a row for each variant.
+
+    With no rounds, nothing is timed.
+    """
     where, variants = pick_device(device), {}
     for name, change in CHANGES.items():
+        if name == "torch.compile" and not rounds:
+            continue
         change(pipe := _pipeline(scheduler, where))
         variants[name] = pipe, steps
-    variants[f"eager, {steps // 2} steps"] = variants["eager"][0], steps // 2
+    variants |= {f"eager, {steps // x} steps": (variants["eager"][0], steps // x) for x in (2, 3)}
 
     seconds: dict[str, list[float]] = {name: [] for name in variants}
-    for _ in range(1 + rounds):
+    for _ in range(1 + rounds if rounds else 0):
         for name, (pipe, count) in variants.items():
             seconds[name].append(seconds_of(partial(_draw, pipe, batch, count), where))
     drawn = {name: _draw(pipe, pictures, count) for name, (pipe, count) in variants.items()}
@@ -64,10 +69,11 @@ def main(
     print(f"Measured on {device_name(where)}, float32, {scheduler}, {steps} steps, batch {batch}\n")
     print("| | Steps computed | First request | Later | Speed | Mean PSNR | Worst |\n|---|---|---|---|---|---|---|")
     for name, (pipe, count) in variants.items():
-        first, *later = seconds[name]
-        speed = statistics.median(eager / own for eager, own in zip(seconds["eager"][1:], later, strict=True))
-        decibels, counts = list(map(psnr, drawn[name], drawn["eager"])), sd_npu.report(pipe).cache
-        times = f"{first:.1f} s | {statistics.median(later):.2f} s | {speed:.2f}x"
+        decibels, counts, times = list(map(psnr, drawn[name], drawn["eager"])), sd_npu.report(pipe).cache, " | | "
+        if rounds:
+            first, *later = seconds[name]
+            speed = statistics.median(eager / own for eager, own in zip(seconds["eager"][1:], later, strict=True))
+            times = f"{first:.1f} s | {statistics.median(later):.2f} s | {speed:.2f}x"
         quality = f"{statistics.mean(decibels):.1f} dB | {min(decibels):.1f} dB"
         print(f"| {name} | {counts['computed'] if counts else count} | {times} | {quality} |")
     if sheet is not None:

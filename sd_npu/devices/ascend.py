@@ -31,6 +31,7 @@ _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 BLOCK_SPARSE, FUSED_GELU = "npu_block_sparse_attention", "npu_quant_matmul_gelu"
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
 _FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant"}
+_FRACTAL_NZ = 29
 _BOTH_MODES = ("int8", "int8-weights")
 
 A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES, has_graphs=True)
@@ -95,6 +96,18 @@ def installed_operators(chip: Chip) -> frozenset[str]:
     """The vendor's operators that are documented for the chip, and that this torch_npu has."""
     npu = load_torch_npu()
     return frozenset(name for name in chip.operators if hasattr(npu, name))
+
+
+def as_fractal(weight: torch.Tensor) -> torch.Tensor:
+    """An int8 weight in the NZ layout, which the vendor advises for its products, where the user allows such layouts.
+
+    Allowing them is a switch for the whole process, and slows convolutions, so it is not ours to turn on.
+    """
+    if weight.device.type != "npu" or weight.dtype != torch.int8 or current_chip() not in (A2, A3):
+        return weight
+    npu = load_torch_npu()
+    is_allowed = npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
+    return npu.npu_format_cast(weight, _FRACTAL_NZ) if is_allowed else weight
 
 
 def require_dtype(chip: Chip, dtype: torch.dtype) -> None:

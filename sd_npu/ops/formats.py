@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.ascend import require_int8
+from ..devices.ascend import as_fractal, require_int8
 from .reference import GeluForm, Kernels, concat
 
 Encoded = dict[str, Tensor]
@@ -46,6 +46,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def encode(self, weight: Tensor, like: Tensor) -> Encoded:
         """For a model with the device and dtype of `like`. The weight may be on the host."""
+
+    def laid_out(self, encoded: Encoded) -> Encoded:
+        """The same values, in the layout that their device multiplies fastest."""
+        return encoded
 
     @abstractmethod
     def decode(self, encoded: Encoded) -> Tensor:
@@ -164,6 +168,9 @@ class Int8(Int8Weights):
     """W8A8: the same tensors, with activations quantised for each token as they come."""
 
     name, rounds_activations = "int8", True
+
+    def laid_out(self, encoded: Encoded) -> Encoded:
+        return encoded | {"values": as_fractal(encoded["values"])}
 
 
 FORMATS: dict[str, WeightFormat] = {x.name: x for x in (Int8(), Int8Weights())}

@@ -4,9 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch_npu
+from torch._subclasses import FakeTensorMode
 
 import sd_npu
 from sd_npu.executors.session import Session
+from sd_npu.ops.formats import FORMATS
 from tests import models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -106,3 +109,19 @@ def test_everything_at_once_under_ge(mode):
             5,
             2 if mode == "int8" else 0,
         )
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("soc", "switch", "casts"), [("A2", b"enable", 1), ("A2", b"disable", 0), ("950", b"enable", 0)]
+)
+def test_weights_are_nz_where_the_user_allows_private_formats(become, monkeypatch, soc, switch, casts):
+    become(soc)
+    monkeypatch.setattr(torch_npu._C, "_npu_getOption", lambda name: {"ALLOW_INTERNAL_FORMAT": switch}[name])
+    monkeypatch.setattr(torch_npu, "npu_format_cast", lambda x, format: asked.append((x.shape, format)) or x)
+    asked = []
+    with FakeTensorMode():
+        values = torch.empty(64, 32, dtype=torch.int8, device="npu:0")
+        for format in FORMATS.values():
+            assert format.laid_out({"values": values})["values"] is values
+    assert asked == [((64, 32), 29)] * casts

@@ -219,6 +219,25 @@ def test_with_everything_else(layout):
     assert all(x == first for x in others)
 
 
+@pytest.mark.parametrize("compile", [False, pytest.param("blocks", marks=pytest.mark.inductor)])
+def test_ulysses_sends_some_heads_while_others_attend(compile, monkeypatch):
+    monkeypatch.setattr("sd_npu.features.parallel.cost.LEAST_PIECE", 1)
+    stock = make_model("flux", num_layers=0, num_attention_heads=5)  # three on a rank, one of them padding
+
+    def work(rank):
+        model, events = accelerate(copy.deepcopy(stock), compile=compile, parallel=Parallel(2)), []
+        assert_same(run(model), run(stock))
+        assert [(x["graph"] != "none", x["checked"]) for x in summary(model)["blocks"]] == [(bool(compile), True)]
+        send, attend = dist.all_to_all_single, Kernels.attention
+        if not compile:
+            dist.all_to_all_single = lambda *x, **y: events.append("s" if y["async_op"] else "!") or send(*x, **y)
+            Kernels.attention = lambda *x: events.append("a") or attend(*x)
+            run(model)
+        return "".join(events)
+
+    assert on_ranks(2, work) == ["" if compile else "sssasasas" * 2] * 2
+
+
 def test_the_ranks_skip_the_same_steps_and_leave_the_same_layers():
     def work(rank):
         pipe = accelerate(make_pipeline("flux"), parallel=Parallel(2), cache=sd_npu.Cache(tolerance=5), quantize="int8")

@@ -1,5 +1,6 @@
 """Attention over a sequence that is spread over ranks. It is traced into the block's graph, collectives and all."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ...blocks.attention import AttentionSite, LocalAttention
-from ...ops.reference import Kernels, Mask
+from ...ops.reference import Kernels, Mask, concat
 
 _collectives: Any = torch.ops._c10d_functional
 
@@ -41,6 +42,7 @@ class Exchange:
     ring_group: str
     ring_rank: int
     hops: list[Keys | None]  # this place's own first, then the one's before it; None where all is padding
+    turns: int = 1  # that a rank's heads take, so that some travel while others attend
 
     def __call__(
         self, inner: LocalAttention, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite
@@ -49,26 +51,40 @@ class Exchange:
             return self._round_the_ring(inner, kernels, query, (key, value), site)
         ranks, heads = self.ulysses, query.shape[2]
         parts = [F.pad(x, (0, 0, 0, -heads % ranks)) if heads % ranks else x for x in (query, key, value)]
-        together = [parts] if query.shape[1] == key.shape[1] else [parts[:1], parts[1:]]
-        query, key, value = (x for group in together for x in self._by_heads(group))
-        out = self._round_the_ring(inner, kernels, query, (key, value), site)
-        returned = self._all_to_all(out.unflatten(1, (ranks, -1)).movedim(1, 0).contiguous())
-        return returned.movedim(0, 2).flatten(2, 3)[:, :, :heads]
+        by_rank = [x.unflatten(2, (ranks, -1)).movedim(2, 0) for x in parts]  # (rank, batch, tokens, heads, head size)
+        size = -(-by_rank[0].shape[3] // self.turns)
+        turns = [by_rank] if self.turns == 1 else zip(*(x.split(size, 3) for x in by_rank), strict=True)
+        # Every turn is sent before the first attends, and each result while the next does.
+        coming, returning = [self._by_heads(turn) for turn in turns], []
+        while coming:
+            query, key, value = coming.pop(0)()
+            out = self._round_the_ring(inner, kernels, query, (key, value), site)
+            returning.append(self._all_to_all(out.unflatten(1, (ranks, -1)).movedim(1, 0).contiguous()))
+        return concat([wait().movedim(0, 2) for wait in returning], 3).flatten(2, 3)[:, :, :heads]
 
-    def _by_heads(self, parts: list[Tensor]) -> list[Tensor]:
-        """All tokens of this rank's heads, in one collective of (rank, part, batch, tokens, heads, head size)."""
-        received = self._all_to_all(torch.stack([x.unflatten(2, (self.ulysses, -1)).movedim(2, 0) for x in parts], 1))
-        return [received[:, index].movedim(0, 1).flatten(1, 2) for index in range(len(parts))]
+    def _by_heads(self, qkv: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Starts the exchange, and returns what waits for all tokens of this rank's heads."""
+        together = [qkv] if qkv[0].shape[2] == qkv[1].shape[2] else [qkv[:1], qkv[1:]]
+        started = [self._all_to_all(torch.stack(list(parts), 1)) for parts in together]
+        return lambda: [x.movedim(0, 1).flatten(1, 2) for wait in started for x in wait().unbind(1)]
 
     # Both send flat tensors: in a GE graph the result is flat whatever was sent.
-    def _all_to_all(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():  # given any sizes, HCCL takes its slower all-to-all of varying lengths
-            received = torch.empty_like(sent := x.flatten())
-            dist.all_to_all_single(received, sent, group=_resolve_process_group(self.ulysses_group))  # type: ignore[arg-type]
-            return received.view(x.shape)
-        each = [x.numel() // self.ulysses] * self.ulysses
-        started = _collectives.all_to_all_single(x.flatten(), each, each, self.ulysses_group)
-        return _collectives.wait_tensor(started).view(x.shape)
+    def _all_to_all(self, x: Tensor) -> Callable[[], Tensor]:
+        """Starts it, and returns what waits for its result."""
+        shape, sent = x.shape, x.flatten()
+        if torch.compiler.is_compiling():
+            each = [x.numel() // self.ulysses] * self.ulysses
+            started = _collectives.all_to_all_single(sent, each, each, self.ulysses_group)
+            return lambda: _collectives.wait_tensor(started).view(shape)
+        # Given any sizes, HCCL takes its slower all-to-all of varying lengths.
+        received, group = torch.empty_like(sent), _resolve_process_group(self.ulysses_group)  # type: ignore[arg-type]
+        work = dist.all_to_all_single(received, sent, group=group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return received.view(shape)
+
+        return wait
 
     def _pass_on(self, x: Tensor) -> Tensor:
         """Starts sending x to the next place in the ring."""

@@ -68,7 +68,7 @@ class _Shard:
             return {role: self._split.exchange(*x, kernels, like) for role, x in streams.items()}
 
         sources = () if given_mask is None else (given_mask,)
-        key = "exchange", len(sources), like.dtype, kernels.name, *self._lengths
+        key = "exchange", len(sources), like.dtype, like.shape, kernels.name, *self._lengths
         return SequenceParallel(inner, self._forward.once(key, sources, exchanges))
 
     def attention_alone(self, inner: LocalAttention, kernels: Kernels) -> Attention:

@@ -12,6 +12,7 @@ LINK = 20e9  # bytes a second, one way: 70% of the 28 GB/s between any two cards
 NETWORK = 17e9  # and of a card's 200 Gb/s to other servers
 LATENCY = 50e-6  # of a collective; assumed
 CARDS_IN_A_SERVER = 8
+LEAST_PIECE, _MOST_TURNS = LINK * LATENCY, 4  # bytes. A smaller piece takes less time to send than to start
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Workload:
         return cls(tokens, heads, head_size, blocks, weights, branches)
 
 
+def turns_for(piece: int, ring: int) -> int:
+    """Into how many turns Ulysses cuts a piece of that many bytes, if it has the heads. A ring has its own overlap."""
+    return max(1, min(_MOST_TURNS, int(piece // LEAST_PIECE))) if ring == 1 else 1
+
+
 def step_seconds(work: Workload, layout: Parallel) -> float:
     ulysses, ring = layout.ulysses, layout.ring
     tokens = math.ceil(work.tokens / (ulysses * ring))  # on a rank
@@ -40,6 +46,8 @@ def step_seconds(work: Workload, layout: Parallel) -> float:
     strangers = max(0, ulysses - CARDS_IN_A_SERVER)
     all_to_all = (ulysses > 1) * (4 * max(piece / LINK, strangers * piece / NETWORK) + 2 * LATENCY)
     attention = 4 * (tokens * ulysses) ** 2 * width / FLOPS  # for one place in the ring
+    turns = min(turns_for(piece, ring), math.ceil(work.heads / ulysses))
+    all_to_all -= min(all_to_all, attention) * (1 - 1 / turns)  # all but one turn's is hidden
     hop = 2 * ulysses * piece / (LINK if ulysses * ring <= CARDS_IN_A_SERVER else NETWORK) + LATENCY
     merge = 10 * ulysses * piece / 1.6e12  # passes over the float32 result, at the memory's rate
     block = 2 * tokens * work.weights / FLOPS + all_to_all + attention + (ring - 1) * (max(attention, hop) + merge)

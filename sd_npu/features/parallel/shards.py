@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from ...interop.lazy import LazyTensor, compact_form, name_of
 from ...ops.reference import Kernels
 from .attention import Exchange, Keys
+from .cost import turns_for
 from .mesh import Mesh
 
 # What the models do to the stream between blocks and after them. Anything else gathers it first.
@@ -105,8 +106,9 @@ class Split:
             theirs = self.batch(mask).index_select(3, positions[is_real].to(mask.device))
             return Keys(real, kernels.prepare_mask(theirs, like, len(positions), theirs.shape[3]))
 
+        turns = turns_for(like.numel() * like.element_size() // ulysses.size(), ring.size())
         hops = [keys_of((ring.rank() - hop) % ring.size()) for hop in range(ring.size())]
-        return Exchange(ulysses.group_name, ulysses.size(), ring.group_name, ring.rank(), hops)
+        return Exchange(ulysses.group_name, ulysses.size(), ring.group_name, ring.rank(), hops, turns)
 
 
 class Sharded(LazyTensor):

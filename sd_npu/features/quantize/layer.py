@@ -19,9 +19,9 @@ observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | Non
 )
 
 
-def _as_buffers(encoded: Encoded) -> dict[str, nn.Parameter]:
+def _as_buffers(encoded: Encoded, format: WeightFormat) -> dict[str, nn.Parameter]:
     """Wraps them as Parameters, since a captured graph copies every other input on each call."""
-    return {name: nn.Parameter(x, False) for name, x in encoded.items()}
+    return {name: nn.Parameter(x, False) for name, x in format.laid_out(encoded).items()}
 
 
 class QuantizedLinear(HostLinear):
@@ -39,7 +39,7 @@ class QuantizedLinear(HostLinear):
         like = layer.placement
         encoded = {name: x.to(like.device) for name, x in (encoded or format.encode(layer.original(), like)).items()}
         layer.host.encoded_revision = layer.revision
-        buffers = {"placement": like} | _as_buffers(encoded)
+        buffers = {"placement": like} | _as_buffers(encoded, format)
         # `state_dict` holds the original, so that a saved model is a stock one.
         state = {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers), "format": format, "session": session}
         return HostLinear.state_of(layer) | state
@@ -79,7 +79,7 @@ class QuantizedLinear(HostLinear):
         super()._apply(fn, recurse)
         moved = {name: self.get_buffer(name) for name in self.format.tensors}
         kept = {name: moved[name].float() if x.is_meta else x.to(moved[name].device) for name, x in uncast.items()}
-        self._buffers.update(_as_buffers(moved | kept))
+        self._buffers.update(_as_buffers(moved | kept, self.format))
         return self
 
     def part(self, modulation: Any = None) -> parts.EncodedLinear:
