@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import pairwise
 from types import FrameType
@@ -84,6 +84,7 @@ class Loop(NamedTuple):
 
     scheduler: Any = None
     eta: float = 0.0  # how much noise DDIM is told to add
+    guidance: float | None = None  # the scale of classifier-free guidance, if the pipeline is seen to use any
 
     def obstacle(self) -> str | None:
         """Why its steps cannot be forecast."""
@@ -131,6 +132,19 @@ class Loop(NamedTuple):
         return [x / (1 + x) for x in sigmas], list(map(along, sigmas))
 
 
+def _guidance(variables: dict[str, Any]) -> float | None:
+    """By the names that diffusers' pipelines give it in their `__call__`."""
+    is_guided = variables.get("do_classifier_free_guidance")
+    with suppress(AttributeError, TypeError):  # a property, of a scale that may not be set
+        is_guided = is_guided or variables["self"].do_classifier_free_guidance
+    scale = (
+        variables.get("true_cfg_scale")
+        if variables.get("do_true_cfg")
+        else is_guided and variables.get("guidance_scale")
+    )
+    return float(scale) if type(scale) in (int, float) and scale > 1 else None  # type: ignore[arg-type,operator]
+
+
 def current_loop() -> Loop:
     """That of the calling pipeline or of `cached_steps`, whichever began last."""
     frame, declared = _pipeline_frame(), _declared.get()
@@ -140,4 +154,4 @@ def current_loop() -> Loop:
         return Loop()
     variables = frame.f_locals
     eta = variables.get("eta") or getattr(variables.get("state"), "values", {}).get("eta")  # a modular pipeline's
-    return Loop(getattr(variables["self"], "scheduler", None), eta or 0.0)
+    return Loop(getattr(variables["self"], "scheduler", None), eta or 0.0, _guidance(variables))

@@ -12,6 +12,7 @@ import torch
 
 import sd_npu
 from sd_npu.diagnostics.metrics import psnr
+from sd_npu.interop.schedulers import current_loop
 from tests import models, pipelines
 from tests.ascend.rig.trace import Trace
 from tests.loras import make_lora
@@ -67,6 +68,24 @@ def test_every_family_skips_half_and_with_nothing_skipped_equals_stock(case, bra
     assert (len(calls), summary(pipe)["cache"]) == (8 * branches, EVERY_OTHER)
     assert_near(got, want)
     models.assert_same_at_every_step(denoise(accelerate(pipe, cache=sd_npu.Cache(speedup=1)), **request, **STEPS), want)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "scale"),
+    [
+        ("flux", {"guidance_scale": 3.5}, None),
+        ("flux", {"negative": True, "true_cfg_scale": 3}, 3),
+        ("sd3", {"guidance_scale": 6.0}, 6),
+        ("wan", {"guidance_scale": 1.0}, None),
+        ("wan", {}, 5),
+    ],
+    ids=str,
+)
+def test_the_scale_of_true_guidance_is_read_from_the_pipeline(family, options, scale):
+    pipe, seen = stock_like(family), set()
+    pipe.transformer.register_forward_hook(lambda *_: seen.add(current_loop().guidance))
+    denoise(pipe, **options)
+    assert seen == {scale}
 
 
 def test_a_later_request_equals_that_request_on_a_fresh_pipeline():

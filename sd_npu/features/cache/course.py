@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 # How much of an error in the latent the model's output takes out again, over the noise that is left. It is 1 where the
-# clean picture ignores that error, and 0 where the picture follows it.
-_PULL = 0.75
+# clean picture ignores that error, and 0 where the picture follows it. Guidance magnifies it.
+_PULL, _PULL_PER_GUIDANCE = 0.75, 1.25
 _LEAD = 0.25  # the share of the first rule's squared miss that another must be under: one miss is weak evidence
 
 
@@ -21,7 +21,7 @@ class Course:
         steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.
         self._rules = (levels, 1.0), (steps, 1.0), (logarithms, 1.0), (levels, 0.5)
-        self.rule = 0
+        self.rule, self.guidance = 0, 1.0
 
     def stride(self, step: int) -> float:
         return self._solver_levels[step + 1] - self._solver_levels[step]
@@ -29,7 +29,7 @@ class Course:
     def pull(self, step: int) -> float:
         """The output's slope by the latent. It is not known for a solver whose coordinate rises."""
         level = self._solver_levels[step]
-        return _PULL / level if level > 0 > self.stride(step) else 0.0
+        return (_PULL + _PULL_PER_GUIDANCE * (self.guidance - 1)) / level if level > 0 > self.stride(step) else 0.0
 
     def reach(self, before: int, last: int, step: int, rule: int | None = None) -> float:
         """How far an output moves from `last` to `step`, in units of its move from `before` to `last`."""

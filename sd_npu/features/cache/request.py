@@ -21,6 +21,7 @@ from .readings import model_state, sketch, to_host
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
 # Paying a miss back turns the latents twice, each time by about twice that miss, or more under guidance.
 _TURN_PER_ERROR = 5
+_USUAL_GUIDANCE = 4.0  # for a loop that has several branches, and does not show its scale
 
 
 def _is_monotonic(levels: list[float]) -> bool:
@@ -33,7 +34,7 @@ class Request:
         self._agree = agree
         self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
         self._course = Course(*(levels[start:] for levels in loop.noise_levels()))
-        self._levels = self._course.levels
+        self._levels, self._guidance = self._course.levels, loop.guidance
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1
         self._budget = StepBudget(settings if _is_monotonic(self._levels[:-1]) else Cache(speedup=1), self._steps)
@@ -89,6 +90,7 @@ class Request:
         was_computed = self._step in self._budget.computed[-1:]
         self._earlier, self._branches, self._step = self._branches, [], self._step + 1
         self._readings.clear()
+        self._course.guidance = self._guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
         branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
         tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
         numbers = self._read(tensors, [*checksums, *self._figures])
