@@ -25,6 +25,8 @@ def times_file(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Ti
 def check_pins(pins: dict[str, str]) -> None:
     for key, name in pins.items():
         operator, _ = parse_key(key)
+        if not hasattr(Kernels, operator):
+            raise OptionError(f"pin: {operator} is no operator of a transformer's blocks, so it has no choice")
         known = [*dict.fromkeys(x.name for x in REGISTRY if x.operator == operator and x.is_rival), PLAIN]
         if name not in known:
             raise OptionError(f"pin: {operator} has no kernel {name!r}; it has {', '.join(map(repr, known))}")
@@ -33,6 +35,8 @@ def check_pins(pins: dict[str, str]) -> None:
 class Choices:
     def __init__(self, options: Options, log: Log) -> None:
         self._pins, self._log = options.pin, log
+        # Hosts may remember different winners, and ranks must not differ in what they compile.
+        self._recalls = options.parallel is None or options.parallel.ranks == 1
         # A vendor's graph that was named must be able to hold every kernel.
         self._barred = [x.name for x in REGISTRY if not x.has_converter and options.graph in ("ge", "aclgraph")]
 
@@ -42,7 +46,7 @@ class Choices:
 
     def apply(self, kernels: Kernels, setup: Setup) -> Kernels:
         if self._pins is None:
-            is_timed = kernels.available and setup.has_values
+            is_timed = self._recalls and kernels.available and setup.has_values
             times = times_file(kernels, setup.device, setup.dtype).read() if is_timed else {}
             with suppress(OptionError):  # a key that was edited
                 return kernels.choosing(race.winners(times, self._barred))

@@ -116,7 +116,7 @@ class Options:
         shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
         shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel | Sparse)}
         if isinstance(self.cache, Cache):
-            shown["cache"] = {name: x for name, x in shown["cache"].items() if x is not None}
+            shown["cache"] = {name: x for name, x in asdict(self.cache).items() if x is not None}
         shown["offload_modulation"] = self.offload_modulation or None
         shown["attention"] = self.sparse_settings and shown["attention"]
         return {name: value for name, value in shown.items() if value is not None}

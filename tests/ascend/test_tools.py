@@ -1,6 +1,7 @@
 """`audit`, `doctor` and the .air export, against the real wheel."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -101,6 +102,16 @@ def test_the_self_test_through_ge_passes_and_catches_the_vendors_rotary_fault(mo
         assert [name for name in cases.OPERATORS if not trial.operator(name)["passed"]] == []
         monkeypatch.delitem(repairs.REPAIRS, "npu.npu_rotary_mul.default")
         assert not trial.operator("rope, interleaved")["passed"]
+
+
+def test_the_self_test_checks_sparse_attention_and_keeps_what_it_has_raced(monkeypatch, tmp_path):
+    monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
+    monkeypatch.setattr("sd_npu.diagnostics.doctor.self_test._ROUNDS", 1)
+    trial = _Trial(torch.device("cpu"), torch.bfloat16, "ascend", "none")
+    assert trial.sparse()["passed"]
+    assert trial.race(*cases.races(torch.device("cpu")))["declined"] == []
+    (file,) = tmp_path.glob("races-v1/*.json")
+    assert {"default", "npu_fusion_attention, BNSD"} < set(json.loads(file.read_text())["seconds"]["attention 2^20"])
 
 
 def test_an_air_file_holds_the_weights_and_computes_stocks_result(tmp_path):

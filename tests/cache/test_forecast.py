@@ -36,7 +36,7 @@ def test_a_preset_meets_its_aim_with_a_dense_start_and_gaps_that_never_shrink(pr
 def test_a_schedule_is_followed_stretched_and_still_guarded():
     settings = sd_npu.Cache(schedule=[7, 0, 1, 3, 12], steps=15)
     assert computed(settings, 15) == [0, 1, 3, 7, 12]
-    assert computed(settings, 30) == [0, 2, 6, 14, 24]
+    assert computed(settings, 30) == [0, 1, 2, 6, 14, 24]
     assert computed(settings, 15, lambda step: 9.0 * (step == 7)) == [0, 1, 3, 7, 8, 12]
     assert eval(f"sd_npu.{settings!r}") == settings
 

@@ -58,6 +58,13 @@ def test_skipping_half_the_steps_beats_taking_half_as_many(solver, prediction):
     assert error(got, want) < error(halved, want) / (1 if prediction == "sample" else 2)
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_what_is_paid_back_after_a_long_gap_is_not_taken_for_a_jump(solver):
+    model = accelerate(TwoPeaks("epsilon"), cache=sd_npu.Cache(speedup=3, dense=0, tolerance=float("inf")))
+    solve(model, SOLVERS[solver](**SCHEDULE), 20)
+    assert summary(model)["cache"] == {"computed": 6, "skipped": 14}
+
+
 def test_ddim_that_is_told_to_add_noise_runs_uncached():
     pipe = accelerate(diffusers.DDIMPipeline(**saved_pipelines.unconditional().components), cache=STEADY)
     pipe(num_inference_steps=10)

@@ -58,6 +58,13 @@ def held(server):
         hook.remove()
 
 
+def test_attention_is_offered_and_a_list_of_fields_from_before_it_still_works(toy, connect):
+    assert "attention='sparse'" in connect(toy).predict(api_name="/python", attention="sparse")
+    *earlier, last = toy.form.defaults.items()
+    answer = httpx.post(f"{toy.address}gradio_api/run/python", json={"data": [x for _, x in earlier]})
+    assert (last[0], "sd_npu.accelerate(pipe)" in answer.json()["data"][0]) == ("attention", True)
+
+
 def test_eight_visitors_get_their_own_options_and_pictures(toy, connect):
     choices = [{}, {"quantize": "int8"}, {"gelu": "fast"}, {"offload_modulation": True}]
     orders = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]

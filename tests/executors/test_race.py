@@ -128,7 +128,12 @@ def test_the_ranks_agree(rival, slowest, chosen):
 
 @pytest.mark.parametrize(
     ("pin", "cause"),
-    [("torch", "must name"), ({"softmax": "torch"}, "no operator"), ({"attention": "fast"}, "npu_fusion_attention")],
+    [
+        ("torch", "must name"),
+        ({"softmax": "torch"}, "no operator"),
+        ({"block_attention": "torch"}, "has no choice"),
+        ({"attention": "fast"}, "npu_fusion_attention"),
+    ],
     ids=str,
 )
 def test_a_bad_pin(pin, cause):

@@ -1,5 +1,6 @@
 import copy
 
+import diffusers
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from sd_npu.ops.sparse.kernels import SparseKernels
 from tests import models, other_models
 from tests.loras import make_lora
 from tests.models import accelerate, denoise, error, make_inputs, make_model, make_pipeline, run, summary
+from tests.operators import noise
 from tests.ranks import on_ranks
 
 FIXED = Sparse(tolerance=None, dense_tokens=0)
@@ -78,12 +80,30 @@ def test_a_short_sequence_stays_dense_and_the_report_says_why():
     assert summary(accelerate(model))["attention"] is None
 
 
-def test_a_mask_for_each_query_stays_dense():
+@pytest.mark.parametrize(
+    ("rows", "why"), [(slice(None), "a mask for each query"), (slice(500, 501), "covers tokens of the picture")]
+)
+def test_a_mask_that_the_kernels_cannot_take_stays_dense(rows, why):
     model, stock = models.make_pair("flux", attention=FIXED)
-    inputs = make_inputs(stock, **LARGE)
-    inputs["joint_attention_kwargs"] = {"attention_mask": torch.ones(1, 1, 535, 535, device=stock.device).tril().bool()}
+    inputs, mask = make_inputs(stock, **LARGE), torch.ones(1, 1, 535, 535, device=stock.device).tril().bool()
+    inputs["joint_attention_kwargs"] = {"attention_mask": mask[:, :, rows]}
     assert error(run(model, inputs), run(stock, inputs)) < 1e-5
-    assert "a mask for each query" in str(sd_npu.report(model))
+    assert why in str(sd_npu.report(model))
+
+
+def test_two_padded_prompts_are_both_text():
+    text = {"text_embed_dim": 32, "text_embed_2_dim": 32, "num_refiner_layers": 1, "rope_axes_dim": (16, 16)}
+    config = other_models.ONE_OF_EACH | text | {"in_channels": 4, "out_channels": 4}
+    stock, real = (
+        models.randomise(diffusers.HunyuanImageTransformer2DModel(**config)),
+        torch.arange(40).to(models.DEVICE) < 3,
+    )
+    inputs = {"hidden_states": noise(1, 4, 32, 32), "timestep": noise(1).abs()}
+    inputs |= {f"encoder_hidden_states{x}": noise(1, 40, 32) for x in ("", "_2")}
+    inputs |= {f"encoder_attention_mask{x}": real[None] for x in ("", "_2")}
+    model = accelerate(copy.deepcopy(stock), attention=GUARDED)
+    assert error(run(model, inputs), run(stock, inputs)) < 1e-5
+    assert summary(model)["attention"]["sparse_calls"] == 2
 
 
 @pytest.mark.inductor

@@ -89,11 +89,16 @@ class _Trial:
         race, shape = Race(kernels, self.device), (3, 1, *cases.races(self.device)[name], 128)
         race.enter("attention", *torch.randn(shape, dtype=self.dtype).to(self.device), None, cases.SCALE)
         times_file(kernels, self.device, self.dtype).add(race.times)
-        result: dict[str, Any] = {"passed": True, "kernels": kernels.name, "declined": race.problems}
+        result: dict[str, Any] = {"passed": True, "error": None, "tolerance": None}  # other cases judge the default
+        result |= {"kernels": kernels.name, "declined": race.problems}
         for key, times in race.times.items():
             winner = winners(race.times).get(key, DEFAULT)
             result |= {"winner": winner, "ms": 1000 * times[winner], "race": describe(key, times)}
         return result
+
+    def has_rivals(self) -> bool:
+        kernels = select_kernels(self.kernels, self.device, self.dtype)
+        return self.graph == "none" and "attention" in kernels.by_operator
 
     def has_sparse(self) -> bool:
         try:
@@ -130,7 +135,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
     trial = _Trial(device, dtype, kernels, graph)
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
     runs |= {"sparse attention": functools.partial(trial.sparse)} if trial.has_sparse() else {}
-    runs |= {name: functools.partial(trial.race, name) for name in cases.races(device) if graph == "none"}
+    runs |= {name: functools.partial(trial.race, name) for name in cases.races(device) if trial.has_rivals()}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
     runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
     send({"measured_on": device_name(device), "dtype": dtype_name(dtype), "cases": list(runs)})

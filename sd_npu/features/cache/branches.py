@@ -64,9 +64,18 @@ class Branch:
         return len(set(map(id, self.conditioning)) & set(map(id, inputs.conditioning(inputs.spec.prompts))))
 
     def meets_a_jump(
-        self, inputs: Inputs, read: Callable[[Tensor], np.ndarray], level: float, roughness: float, has_latents: bool
+        self,
+        inputs: Inputs,
+        read: Callable[[Tensor], np.ndarray],
+        level: float,
+        roughness: float,
+        drift: float,
+        has_latents: bool,
     ) -> bool:
-        """Follows the branch to this call. `roughness` is how much further the model's own output can turn an input."""
+        """Follows the branch to this call. `roughness` is how much further the model's own output can turn an input.
+
+        `drift` is the share of the latents by which paying a miss back can have moved them.
+        """
         self._given, spec, jumps = list(map(weakref.ref, inputs.conditioning())), inputs.spec, []
         for name, tensors in inputs.tensors.items():
             if name in spec.latents and not has_latents:
@@ -75,7 +84,11 @@ class Branch:
             rounding = _ROUNDINGS * torch.finfo(tensors[0].dtype).eps if tensors[0].is_floating_point() else 0
             reading = np.concatenate(list(map(read, tensors)))
             track = self._tracks.setdefault(name, Track(self._holds))
-            jumps.append(track.jumps_to(reading, level, None if name in spec.prompts else slack, rounding))
+            jumps.append(
+                track.jumps_to(
+                    reading, level, None if name in spec.prompts else slack, rounding, drift * (name in spec.latents)
+                )
+            )
         return any(jumps)
 
     def restart(self, has_been_read: bool) -> None:

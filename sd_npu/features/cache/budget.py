@@ -23,7 +23,9 @@ class StepBudget:
         self._longest = math.ceil((steps - self._dense) / max(1, self._budget - self._dense))
         self._schedule = None
         if settings.schedule is not None and steps >= FEWEST_STEPS:
-            self._schedule = [round(step * steps / (settings.steps or steps)) for step in settings.schedule]
+            given, stretch = settings.schedule, steps / (settings.steps or steps)
+            dense = sum(index == step for index, step in enumerate(given))  # such a start stays dense
+            self._schedule = [*range(round((dense - 1) * stretch)), *(round(x * stretch) for x in given[dense - 1 :])]
         self.computed: list[int] = []
 
     @property

@@ -26,6 +26,10 @@ class Course:
     def stride(self, step: int) -> float:
         return self._solver_levels[step + 1] - self._solver_levels[step]
 
+    def weight(self, start: int, end: int) -> float:
+        """How far the outputs between those steps move the latent, relative to its size, if they are as large."""
+        return abs(self._solver_levels[end] - self._solver_levels[start]) / (1 + abs(self._solver_levels[end]))
+
     def pull(self, step: int) -> float:
         """The output's slope by the latent. It is not known for a solver whose coordinate rises."""
         level = self._solver_levels[step]

@@ -22,8 +22,13 @@ class Track:
         del self._points[:-1]
         self._judges_first_move = False
 
-    def jumps_to(self, reading: np.ndarray, level: float, slack: float | None, rounding: float) -> bool:
-        """Adds a reading, and says whether it leaves the line. With no `slack`, any change does."""
+    def jumps_to(
+        self, reading: np.ndarray, level: float, slack: float | None, rounding: float, drift: float = 0
+    ) -> bool:
+        """Adds a reading, and says whether it leaves the line. With no `slack`, any change does.
+
+        `drift` is a further share of the input by which it may have been moved on purpose.
+        """
         reading = np.nan_to_num(reading.astype(np.float64), posinf=1e4, neginf=-1e4)
         points, self._points = self._points, [*self._points[-1:], (level, reading)]
         if not points or all(np.array_equal(reading, x) for _, x in points):
@@ -44,6 +49,6 @@ class Track:
         for order in (2, math.inf):  # the second finds an edit of a small part
             miss, *steps, size = (np.linalg.norm(x, order) for x in (moved - expected, moved, expected, reading))
             # The smaller step counts, or a jump between the first two readings would excuse itself.
-            if miss > slack * min(steps) + _NEGLIGIBLE * size:
+            if miss > slack * min(steps) + (_NEGLIGIBLE + drift) * size:
                 return True
         return False

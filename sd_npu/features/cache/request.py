@@ -21,6 +21,7 @@ from .readings import model_state, sketch, to_host
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
 # Paying a miss back turns the latents twice, each time by about twice that miss, or more under guidance.
 _TURN_PER_ERROR = 5
+_DRIFT_PER_ERROR = 2
 _USUAL_GUIDANCE = 4.0  # for a loop that has several branches, and does not show its scale
 
 
@@ -45,6 +46,7 @@ class Request:
         self._model_state: Any = None
         self._figures: list[Tensor] = []  # that this step's forecasters have measured
         self._recent_errors: list[float] = [0.0]
+        self._drift, self._drifts_until = 0.0, 0
         self.overflowed = False
         self.unforeseen = 0  # steps that were to be skipped, but came with a jump or a new branch
 
@@ -77,7 +79,14 @@ class Request:
 
     def _meets_a_jump(self, branch: Branch, inputs: Inputs, has_latents: bool) -> bool:
         level, roughness = self._levels[self._step], _TURN_PER_ERROR * max(self._recent_errors)
-        return branch.meets_a_jump(inputs, self._readings.__getitem__, level, roughness, has_latents)
+        return branch.meets_a_jump(
+            inputs,
+            self._readings.__getitem__,
+            level,
+            roughness,
+            self._drift if self._step <= self._drifts_until else 0,
+            has_latents,
+        )
 
     def _losses(self, figures: np.ndarray) -> list[float]:
         """Each rule's miss at the last computed step. All branches take one rule, or guidance would magnify the gap."""
@@ -99,6 +108,10 @@ class Request:
         error = float(figures[:, 0].max(initial=0)) if np.isfinite(figures[:, 0]).all() else math.inf
         if was_computed:
             self._recent_errors = [*self._recent_errors[-1:], error]
+            before, latest = [0, *self._budget.computed][-2:]
+            if latest > before + 1:  # a miss was paid back, which a multistep solver takes three steps to digest
+                self._drift = _DRIFT_PER_ERROR * error * self._course.weight(before, latest)
+                self._drifts_until = self._step + 2
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=True) or self._model_state not in (None, state)
         is_fresh = not all(x.can_forecast for x in self._earlier)  # which a later call may have left on one rank alone
         error, has_jumped, is_fresh, *losses = self._agree([error, has_jumped, is_fresh, *self._losses(figures)])  # type: ignore[assignment]

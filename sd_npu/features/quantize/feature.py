@@ -81,7 +81,7 @@ class Quantize(Feature):
         check = LayerCheck(self.session, agree)
         layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
         if self.session.kernels(setup).chip and not self._checked:
-            for layer in {each.in_features: each for each in layers if not each.placement.is_meta}.values():
+            for layer in {each.in_features: each for each in layers if each.placement.device == x.device}.values():
                 check.try_kernels(layer, x)
         rehearsed = check.observing(lambda: call.patch.rehearse(call))
         # A block that cannot be run unnoticed is measured on its real call, which is then stock's.

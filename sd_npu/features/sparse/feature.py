@@ -17,7 +17,7 @@ from ...executors.discovery import Found
 from ...executors.patch import patch_of
 from ...executors.session import Session
 from ...executors.traced import BY_PATTERNS
-from ...ops.reference import Mask
+from ...ops.reference import Kernels, Mask
 from ...ops.sparse.attention import Tokens, sparse_attention
 from ...ops.sparse.devices import largest_head, select_sparse_kernels
 from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
@@ -26,7 +26,7 @@ from ...verify.ladder import Candidate, Ladder
 from ...verify.rehearsal import must_be_exact
 from .node import SPARSE, running
 from .tally import Tally
-from .tokens import text_and_picture, tokens_of
+from .tokens import masks_the_picture, text_and_picture, tokens_of
 
 _BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all
 
@@ -106,27 +106,32 @@ class SparseSelfAttention(Feature):
             )
         return self._ladders[setup]
 
-    def _obstacle(self, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, ladder: Ladder) -> str | None:
+    def _obstacle(
+        self, call: BlockCall, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, ladder: Ladder
+    ) -> str | None:
         if tokens.picture <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
             return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the picture"
         if mask is not None and mask.sdpa.shape[1:] != (1, 1, len(tokens.keys)):
             return "it has a mask for each query or head"
+        if mask is not None and masks_the_picture(call, mask.sdpa, tokens):
+            return "its mask covers tokens of the picture, and the sparse kernels take none"
         if query.shape[-1] > largest_head(ladder.kernels) or scale <= 0:
             return f"the {ladder.kernels.name} kernel does not take its head size or scale"
         return None
 
     def _attend(
         self, call: BlockCall, forward: _Forward, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None,
-        scale: float, role: str, dropped: list[str],
+        scale: float, role: str, dense: Kernels | list[str],
     ) -> Tensor:  # fmt: skip
         setup = Setup.of(query)
-        dense = self.session.kernels(setup)
-        dense = dense.without([name for name in dropped if name not in dense.dropped])
+        if isinstance(dense, list):
+            own = self.session.kernels(setup)
+            dense = own.without([name for name in dense if name not in own.dropped])
         tokens = tokens_of(call, role, query, key, forward.text, forward.latent)
         if tokens is None or must_be_exact():
             return dense.attention(query, key, value, mask, scale)
         ladder, settings = self._ladder(setup._replace(dtype=query.dtype)), self._settings
-        why = self._obstacle(tokens, query, mask, scale, ladder)
+        why = self._obstacle(call, tokens, query, mask, scale, ladder)
         if why or forward.is_early or settings.density == 1:
             self._tally.add_dense(why)
             return dense.attention(query, key, value, mask, scale)

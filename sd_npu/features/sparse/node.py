@@ -13,8 +13,9 @@ from ...blocks.attention import AttentionSite, DenseAttention
 from ...ops.cpu import is_traced
 from ...ops.reference import TORCH, Kernels, Mask
 
-# Takes the query, the key, the value, the mask, the scale, the role, and the names of the kernels that were dropped.
-Attend = Callable[[Tensor, Tensor, Tensor, Mask | None, float, str, list[str]], Tensor]
+# Takes the query, the key, the value, the mask, the scale, the role, and the kernels: from a graph, the names of
+# those that were dropped.
+Attend = Callable[[Tensor, Tensor, Tensor, Mask | None, float, str, Kernels | list[str]], Tensor]
 running: ContextVar[Attend] = ContextVar("sd_npu_sparse")
 _SEPARATOR = "\n"
 
@@ -34,9 +35,11 @@ class SparseAttention(DenseAttention):
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor:
         if site.role == "cross" or kernels is TORCH:  # the second is a check's reference
             return super().__call__(kernels, query, key, value, site)
+        if not is_traced():
+            return running.get()(query, key, value, site.mask, site.scale, site.role, kernels)
         mask = [] if site.mask is None else [x for x in site.mask if x is not None]
         dropped = _SEPARATOR.join(kernels.dropped)
-        return (_node if is_traced() else _attend)(query, key, value, mask, site.scale, site.role, dropped)
+        return _node(query, key, value, mask, site.scale, site.role, dropped)
 
 
 SPARSE = SparseAttention()

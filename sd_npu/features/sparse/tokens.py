@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...devices.setup import Setup
 from ...executors.calls import BlockCall, DenoiserCall
 from ...executors.fused_block import FusedBlockPatch
 from ...ops.sparse.attention import Tokens
 
 
 def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
-    """The tokens of the longest prompt, and those of the latent or 0. Some models' grids take a host sync to read."""
-    prompts = tree_leaves([call.arguments.get(name) for name in call.spec.prompts])
-    lengths = (x.shape[-2] for x in prompts if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1)
+    """The tokens of all prompts, and those of the latent or 0. Some models' grids take a host sync to read."""
+    prompts = (tree_leaves(call.arguments.get(name)) for name in call.spec.prompts)
+    lengths = (
+        [x.shape[-2] for x in each if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1]
+        for each in prompts
+    )
     grid = call.spec.token_grid(call.module.config, call.arguments) if reads_grid and call.has_values else None
-    return max(lengths, default=0), 0 if grid is None else math.prod(grid)
+    return sum(max(x, default=0) for x in lengths), 0 if grid is None else math.prod(grid)
 
 
 def _picture_first(positions: Tensor, picture: range) -> Tensor:
@@ -41,6 +45,16 @@ def _streams(fused: Any, arguments: dict[str, Any], role: str) -> tuple[list[int
     return lengths, range(sum(lengths[:place]), sum(lengths[: place + 1]))
 
 
+def masks_the_picture(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
+    """Whether a mask over the keys reaches beyond the text. The answer takes a host sync, once in each forward."""
+
+    def read() -> bool:
+        own = mask.flatten(1).index_select(1, tokens.keys[: tokens.picture])
+        return bool((~own if own.dtype == torch.bool else own).any())
+
+    return Setup.of(mask).has_values and call.forward.once(("masks the picture", mask.shape, tokens.picture), (), read)
+
+
 def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:
     """None if it is no self-attention. `text` and `latent` serve a block that has no fused form."""
     total, device = query.shape[1], query.device
@@ -53,5 +67,5 @@ def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int,
         if sum(lengths) == total:
             return Tokens.of(picture, total, device)
     # Models join their text before the picture or after it, so as many tokens stay dense at both ends.
-    ends = 0 if total <= latent else text
+    ends = max(0, min(text, total - latent))
     return Tokens.of(range(ends, total - ends), total, device)

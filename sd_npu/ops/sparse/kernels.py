@@ -34,16 +34,20 @@ def merged(exact: Tensor, exact_lse: Tensor, summed_up: Tensor, summary_lse: Ten
     return torch.lerp(summed_up, exact, torch.sigmoid(exact_lse - summary_lse).to(exact.dtype))
 
 
+def _unit(matrices: Tensor) -> Tensor:
+    return matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min(1e-30)
+
+
 def _along_widest_direction(rows: Tensor, features: Tensor) -> Tensor:
     """Sorts each run of `rows`, (heads, runs, length), by its features' first principal component."""
     runs = features.index_select(0, rows.flatten()).view(-1, rows.shape[-1], features.shape[-1])
     sample = runs[:, :: max(1, rows.shape[-1] // _SAMPLED)].float()
     sample = sample - sample.mean(1, keepdim=True)
     covariance = sample.mT @ sample
-    covariance = F.normalize(covariance, dim=(1, 2))  # type: ignore[arg-type]
+    covariance = _unit(covariance)
     squared = covariance @ covariance  # four rounds of power iteration: eigh would fall back to the host on Ascend
-    places = runs @ F.normalize(squared @ squared.sum(-1, keepdim=True)).to(runs.dtype)
-    return rows.gather(-1, places.view(rows.shape).float().argsort(-1)).flatten(1)
+    places = runs @ _unit(squared @ squared.sum(-1, keepdim=True)).to(runs.dtype)
+    return rows.gather(-1, places.view(rows.shape).float().sort().indices).flatten(1)
 
 
 class SparseKernels(KernelTable):
