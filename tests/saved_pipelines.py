@@ -23,14 +23,17 @@ def qwen_tokenizer():
     return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=_SPECIAL)
 
 
+def vision_tokens():
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    return dict(zip(names, qwen_tokenizer().convert_tokens_to_ids(_SPECIAL[2:]), strict=True))
+
+
 def qwen_vl():
     sizes = {"intermediate_size": 96, "hidden_size": models.TEXT}
     text = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 272}
     text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e6}}
     vision = {"depth": 1, "num_heads": 2, "out_hidden_size": models.TEXT}
-    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    ids = dict(zip(names, qwen_tokenizer().convert_tokens_to_ids(_SPECIAL[2:]), strict=True))
-    config = transformers.Qwen2_5_VLConfig(text_config=sizes | text, vision_config=sizes | vision, **ids)
+    config = transformers.Qwen2_5_VLConfig(text_config=sizes | text, vision_config=sizes | vision, **vision_tokens())
     return models.randomise(transformers.Qwen2_5_VLForConditionalGeneration(config))
 
 

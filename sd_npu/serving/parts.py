@@ -29,6 +29,13 @@ def is_model_class(cls: Any) -> bool:
     return cls is not None and issubclass(cls, (diffusers.ModelMixin, transformers.PreTrainedModel))
 
 
+def without_video(processor: Any) -> Any:
+    """The processor's class, for text and pictures alone. Its part for videos needs torchvision, and is never used."""
+    attributes = [name for name in processor.get_attributes() if name != "video_processor"]
+    members = {"get_attributes": classmethod(lambda _: attributes), "__module__": processor.__module__}
+    return type(processor.__name__, (processor,), members)
+
+
 def require_vocabulary(name: str, cls: Any, folder: Path) -> None:
     is_tokenizer = cls is not None and issubclass(cls, transformers.PreTrainedTokenizerBase)
     needs_one = cls.vocab_files_names if is_tokenizer else (folder / "tokenizer_config.json").is_file()
