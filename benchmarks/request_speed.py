@@ -15,6 +15,7 @@ import sd_npu
 from sd_npu.devices.choice import device_name, pick_device, seconds_of
 from sd_npu.interop.copies import hookless_twin
 from sd_npu.models import workloads
+from sd_npu.models.step_inputs import step_inputs
 
 _FAST_FREQUENCIES = 80  # of 128: those that turn by more than about half a circle over the schedule
 
@@ -24,7 +25,7 @@ def main(size: int = 512, steps: int = 28, dtype: str = "float32", device: str =
     model = workloads.real_width_model("flux", where, getattr(torch, dtype))
     embedder = model.time_text_embed.timestep_embedder.linear_1
     embedder.weight.data.unflatten(1, (2, -1))[..., :_FAST_FREQUENCIES] = 0
-    inputs = workloads.step_inputs(model, 1, 1)
+    inputs = step_inputs(model, 1, 1)
     request = {"prompt_embeds": inputs["encoder_hidden_states"], "pooled_prompt_embeds": inputs["pooled_projections"]}
 
     def pipeline() -> Any:

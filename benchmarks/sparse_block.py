@@ -17,6 +17,7 @@ from sd_npu.devices.choice import device_name, pick_device, pick_dtype, seconds_
 from sd_npu.diagnostics.meters import peak_bytes_of
 from sd_npu.interop.copies import hookless_twin
 from sd_npu.models import workloads
+from sd_npu.models.step_inputs import step_inputs
 
 app = typer.Typer()
 ROWS, COLUMNS = 30, 52  # tokens, at 832 x 480 px
@@ -42,7 +43,7 @@ def step(frames: int = 21, dtype: str = "auto", rounds: int = 3) -> None:
         "sparse": sd_npu.accelerate(hookless_twin(model), verify=False, attention=SPARSE),
     }
     for count in (frames // 4, frames // 2, frames):
-        run = partial(contenders["sparse"], **workloads.step_inputs(model, ROWS, COLUMNS, count))
+        run = partial(contenders["sparse"], **step_inputs(model, ROWS, COLUMNS, count))
         run()
         megabytes = (peak_bytes_of(run, model.device) or 0) / 1e6
         print(f"{count * ROWS * COLUMNS:,} tokens: {megabytes:,.0f} MB above the weights")
@@ -60,7 +61,7 @@ def request(frames: int = 11, steps: int = 20, dtype: str = "auto") -> None:
     model = _model(dtype)
     model.condition_embedder.time_embedder.linear_1.weight.data.unflatten(1, (2, -1))[..., :_FAST_FREQUENCIES] = 0
     settings = {"height": 16 * ROWS, "width": 16 * COLUMNS, "num_frames": 4 * frames - 3, "guidance_scale": 1}
-    settings["prompt_embeds"] = workloads.step_inputs(model, 1, 1)["encoder_hidden_states"]
+    settings["prompt_embeds"] = step_inputs(model, 1, 1)["encoder_hidden_states"]
 
     def pipeline() -> Any:
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)

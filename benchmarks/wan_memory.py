@@ -9,6 +9,7 @@ import sd_npu
 from sd_npu.devices.choice import device_name, pick_device, pick_dtype
 from sd_npu.diagnostics.meters import peak_bytes_of
 from sd_npu.models import workloads
+from sd_npu.models.step_inputs import step_inputs
 
 ROWS, COLUMNS = 25, 40  # a thousand tokens a frame
 
@@ -23,9 +24,9 @@ def main(family: str = "wan") -> None:
         if name == "sd_npu":
             sd_npu.accelerate(model, verify=False)  # the check would run stock
             for frames in (2, 3):  # the second size compiles the graph that takes any
-                model(**workloads.step_inputs(model, 8, 8, frames))
+                model(**step_inputs(model, 8, 8, frames))
         for frames in (2, 20):
-            peak = peak_bytes_of(partial(model, **workloads.step_inputs(model, ROWS, COLUMNS, frames)), device)
+            peak = peak_bytes_of(partial(model, **step_inputs(model, ROWS, COLUMNS, frames)), device)
             shown = "not measurable here" if peak is None else f"{peak / 1e6:,.0f} MB above the weights"
             print(f"{name}, {frames * ROWS * COLUMNS:,} tokens: {shown}", flush=True)
 

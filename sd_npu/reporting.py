@@ -19,7 +19,7 @@ from .executors.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
 from .ops import functional
 from .verify.ladder import Ladder
 
-FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
+FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention", "swiglu")
 _NAMES_SHOWN = 3
 _INT8 = "{layers} layers take {bytes} in place of {original_bytes}; {kept_bytes} of originals are on the host"
 _MODULATION = "{layers} layers, {host_bytes}, stay on the host; passes over them so far: {passes}"

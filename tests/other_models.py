@@ -5,10 +5,13 @@ batch size, and anything else is passed as it is.
 """
 
 import diffusers
+import pytest
 import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
+from sd_npu.models.step_inputs import step_inputs
+from sd_npu.models.workloads import RELEASES
 from tests import models
 from tests.operators import noise
 
@@ -170,6 +173,49 @@ DENOISERS = {
         TEXT | {"sample": (2, 8, 4, 6), "added_time_ids": (3,)},
     ),
 }
+
+
+SMALL = HEADS | {"num_layers": 2}
+AUDIO = {f"audio_{name}": x for name, x in (HEADS | {"in_channels": 8, "out_channels": 8}).items()}
+# Today's models, by `bench --family`'s names: what shrinks each, and its frames.
+TODAY = {
+    "flux2": (LIKE_FLUX | {"num_layers": 2, "num_single_layers": 2, "axes_dims_rope": (8, 8, 8, 8)}, 1),
+    "chroma": (LIKE_FLUX | {"num_layers": 2, "num_single_layers": 2, "approximator_hidden_dim": 16}, 1),
+    "z-image": (DENOISERS["Z-Image"][1] | {"n_layers": 2, "axes_lens": [256, 32, 32]}, 1),
+    "qwen-image-2.1": (SMALL | {"context_in_dim": 32, "axes_dims_rope": (8, 12, 12), "in_channels": 8}, 1),
+    "hunyuan-video-1.5": (
+        SMALL
+        | dict.fromkeys(("text_embed_dim", "text_embed_2_dim", "image_embed_dim", "in_channels"), 32)
+        | {"rope_axes_dim": (8, 12, 12)},
+        2,
+    ),
+    "ltx-2": (LTX | SMALL | AUDIO | {"audio_cross_attention_dim": 64}, 2),
+    "minimax-h3": (
+        SMALL
+        | dict.fromkeys(("hidden_size", "time_embed_hidden_dim", "time_embed_dim"), 64)
+        | {"ffn_dim": 96, "text_dim": 32, "rope_freq_dim": 4},
+        2,
+    ),
+    "wan-vace": (SMALL | {"text_dim": 32, "ffn_dim": 96, "vace_layers": [0, 1], "vace_in_channels": 8}, 2),
+    "wan-animate": (
+        SMALL
+        | {"text_dim": 32, "ffn_dim": 96, "image_dim": 32, "added_kv_proj_dim": None, "face_encoder_hidden_dim": 32}
+        | {"motion_encoder_size": 8, "motion_encoder_channel_sizes": {"4": 8, "8": 8}, "motion_dim": 4}
+        | {"motion_style_dim": 8, "motion_encoder_dim": 16},
+        3,
+    ),
+}
+
+
+def today(name, **changes):
+    cls, config = RELEASES[name][:2]
+    if not hasattr(diffusers, cls):
+        pytest.skip(f"this diffusers has no {cls}")
+    return models.randomise(getattr(diffusers, cls)(**config | TODAY[name][0] | changes))
+
+
+def todays_inputs(name, model, rows=2, columns=6, batch=1, text=7):
+    return step_inputs(model, rows, columns, TODAY[name][1], batch, text)
 
 
 def _input(form, batch):

@@ -20,6 +20,10 @@ from . import flags
 from .ranks import as_ranks, is_first
 from .terminal import print_table, progress_bars, quieten_libraries
 
+Family = Literal[
+    "flux", "sd3", "sd3.5", "qwen-image", "wan", "wan-14b", "wan-ti2v", "wan-vace", "wan-animate", "flux2",
+    "flux2-klein", "chroma", "z-image", "qwen-image-2.1", "hunyuan-video-1.5", "ltx-2", "minimax-h3",
+]  # fmt: skip
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "SD_NPU_CACHE")
 
 
@@ -69,12 +73,14 @@ def _print_table(result: dict[str, Any]) -> None:
 
 def bench(
     family: Annotated[
-        Literal["flux", "sd3", "sd3.5", "qwen-image", "wan", "wan-14b", "wan-ti2v"] | None,
+        Family | None,
         typer.Option(help="A few blocks of this family's real width, with random weights. Default: flux."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder, in place of --family.")] = None,
     size: Annotated[str, typer.Option(help="512 or WIDTHxHEIGHT.")] = "512",
-    frames: Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: 5.")] = None,
+    frames: Annotated[
+        int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: two latents' worth.")
+    ] = None,
     vae: Annotated[bool, typer.Option("--vae", help="Time the VAE's decode, not the transformer.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Each round times one step of each contender.")] = 7,
     warm: Annotated[bool, typer.Option("--warm", help="Use the usual compile caches, not empty ones.")] = False,
@@ -120,6 +126,7 @@ def bench(
         from ..diagnostics.bench import first_step_inputs, run_benchmark
         from ..models import workloads
         from ..models.spec import spec_of
+        from ..models.step_inputs import knows_inputs, step_inputs
         from ..serving import loading
         from ..serving.request import build_request
         from ..serving.source import ModelSource
@@ -128,8 +135,8 @@ def bench(
         source = None if name is None else ModelSource.inspect(name, hub)
         precision = source.runnable_dtype(precision, dtype) if source else precision
         family = family or "flux"
-        pixels_per_token = source.pixels_per_token if source else workloads.pixels_per_token(family)
-        frames_per_token = source.frames_per_token if source else 4 if family.startswith("wan") else None
+        sized = source or workloads.RELEASES[family]
+        pixels_per_token, frames_per_token = sized.pixels_per_token, sized.frames_per_token
         width, height = source.default_size if source and source.has_fixed_size else (width, height)
         require_multiple((width, height), pixels_per_token)
         if frames := frames or (frames_per_token and frames_per_token + 1):
@@ -143,8 +150,8 @@ def bench(
             timed = getattr(pipe := source.load(precision), "vae" if vae else source.denoiser).to(where)
         if vae:
             inputs = workloads.decode_inputs(timed, height, width, latent_frames)
-        elif source is None or source.spec.family:
-            inputs = workloads.step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
+        elif source is None or knows_inputs(type(timed)):
+            inputs = step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
         else:  # only its pipeline knows them
             picture = Image.new("RGB", (width, height)) if source.needs_picture else None
             prompt = "a lighthouse at dusk" if "prompt" in source.arguments else None
@@ -156,8 +163,10 @@ def bench(
 
         if ranks == 1:
             result = run_benchmark(timed, inputs, options, rounds, float64, backend, announce)
-        elif source and not source.spec.family:
-            raise OptionError("on several cards, bench times Flux, SD3, Qwen-Image and Wan, whose tokens can be split")
+        elif source and not source.spec.splits_tokens:
+            raise OptionError(
+                f"on several cards, bench needs tokens that can be split, and not a {type(timed).__name__}'s"
+            )
         else:
             tokens = latent_frames * width * height // pixels_per_token**2
             work = Workload.of(timed.config, tokens, len(inputs[spec_of(type(timed)).latents[0]]))  # type: ignore[union-attr]

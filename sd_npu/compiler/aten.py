@@ -117,6 +117,11 @@ def is_random(node: Node) -> bool:
     return bool(given.get("train", True) and given.get("dropout_p", 1) and given.get("keep_prob") != 1)
 
 
+def has_effect(node: Node) -> bool:
+    """For a graph that writes to no tensor: whether the node must run, though nothing uses its result."""
+    return node.op != "call_function" or is_random(node) or node.meta.get("val") is None
+
+
 def innermost_line(traceback: str) -> str:
     """Outside torch."""
     frames = re.findall(r'File "(.+)", line (\d+).*\n *(.*)', traceback)

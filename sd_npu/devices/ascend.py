@@ -30,7 +30,7 @@ class Chip:
 _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 BLOCK_SPARSE, FUSED_GELU = "npu_block_sparse_attention", "npu_quant_matmul_gelu"
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
-_FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant"}
+_FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant", "npu_swiglu"}
 _FRACTAL_NZ = 29
 _BOTH_MODES = ("int8", "int8-weights")
 
@@ -131,13 +131,18 @@ def require_int8(chip: Chip, mode: str, dtype: torch.dtype) -> None:
         )
 
 
-def require_sparse(chip: Chip, dtype: torch.dtype | None = None) -> None:
+def cann_before_9() -> str | None:
+    """The installed CANN's version, if it is known to be that old."""
     cann = cann_version()
+    return cann if cann is not None and re.match(r"[0-8]\.", cann) else None
+
+
+def require_sparse(chip: Chip, dtype: torch.dtype | None = None) -> None:
     if BLOCK_SPARSE not in chip.operators:
         why = f"is not documented for Ascend {chip.name}"
     elif BLOCK_SPARSE not in installed_operators(chip):
         why = "this torch_npu lacks"
-    elif cann is not None and re.match(r"[0-8]\.", cann):
+    elif cann := cann_before_9():
         why = f"came with CANN 9.0, and this is {cann}"
     elif dtype not in (None, torch.float16, torch.bfloat16):
         why = f"takes float16 or bfloat16, and not {dtype}"

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from ..blocks.attention import DENSE, Attention, LocalAttention
 from ..blocks.context import ForwardContext
+from ..compiler.pieces import Ranks
 from ..devices.setup import Setup
+from ..interop.lazy import materialize
 from ..interop.schedulers import Loop, current_loop
 from ..models.spec import DenoiserSpec, Grid, blocks_of
 from ..ops.reference import Kernels
@@ -104,9 +106,11 @@ class BlockCall:
     attention: LocalAttention = DENSE
     modulation: Callable[..., Tensor] | None = None  # looks up this step's projections of the timestep
     shard: Shard | None = None
+    ranks: Ranks | None = None  # in the place of `shard`, for a traced block, whose arguments stay whole in shape
 
     def stock(self) -> Any:
-        return type(self.module).forward(self.module, *self.args, **self.kwargs)
+        args, kwargs = (self.args, self.kwargs) if self.ranks is None else materialize((self.args, self.kwargs))
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
 class Change(NamedTuple):

@@ -1,6 +1,7 @@
 """The patch on a denoiser or ControlNet: passes each call through the features, then runs the model's own forward."""
 
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from ..blocks.context import ForwardContext, current_forward
 from ..interop.hooks import has_global_hooks, runs_users_code
+from ..interop.tables import catching_tables
 from ..models.spec import DenoiserSpec
 from ..verify.compare import is_finite
 from ..verify.ladder import NON_FINITE
@@ -58,7 +60,11 @@ class DenoiserPatch(Patch):
         forward = partial(type(call.module).forward, call.module, *call.args, **call.kwargs)
         token = current_forward.set(ForwardContext(call, compiles_blocks, _meets_other_code(call)))
         try:
-            return with_fused_layers(self, call.latent, forward) if self.spec.is_convolutional else forward()
+            if self.spec.is_convolutional:
+                return with_fused_layers(self, call.latent, forward)
+            is_ascend = call.latent.device.type == "npu" or self.session.kernel_choice == "ascend"
+            with catching_tables() if is_ascend and self.family == BY_PATTERNS else nullcontext():
+                return forward()
         finally:
             current_forward.reset(token)
 

@@ -13,16 +13,16 @@ from ..blocks.context import ForwardContext
 from ..blocks.kept import KeptBinding
 from ..devices.setup import Setup
 from ..errors import Error, is_out_of_memory, one_line
-from ..interop.copies import descendants, hookless_twin
+from ..interop.copies import hookless_twin
 from ..interop.digests import Trust
-from ..interop.hooks import has_global_hooks, runs_users_code
+from ..interop.hooks import has_global_hooks
 from ..ops.reference import TORCH, Kernels
 from ..verify.compare import Reference
 from ..verify.ladder import Candidate, Ladder
-from .calls import BlockCall, NeedsAllTokens, first_float
+from .calls import BlockCall, NeedsAllTokens
 from .patch import GRADIENTS, REPLACED_FORWARD, Outcome
 from .session import Session
-from .traced import TracedPatch
+from .traced import TracedPatch, note_users_code
 
 UNEXPECTED, UNCHECKED = "was called with unexpected arguments", "is unchecked: stock itself gives no usable result"
 # On ranks a recompile may come at different times, so checks follow the sizes: by the third, all are dynamic.
@@ -32,11 +32,6 @@ _SIZES_CHECKED_ON_RANKS = 3
 class _FastGelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return TORCH.gelu(x, "fast")
-
-
-def _note_users_code(call: BlockCall) -> None:
-    if not call.forward.meets_other_code and any(map(runs_users_code, descendants(call.module))):
-        call.forward.meets_other_code = Setup.of(first_float((call.args, call.kwargs))).has_values  # type: ignore[arg-type]
 
 
 class FusedBlockPatch(TracedPatch):
@@ -115,14 +110,14 @@ class FusedBlockPatch(TracedPatch):
         if call.shard is not None:
             raise NeedsAllTokens(why, runs_stock=True)
         self.last = Outcome(why)
-        _note_users_code(call)
+        note_users_code(call)
         return call.stock()
 
     def _run_by_patterns(self, call: BlockCall, why: str) -> Any:
         if call.shard is not None:
             raise NeedsAllTokens(why)
         self.session.log.note(f"{type(call.module).__name__} is fused by graph patterns: it {why}")
-        _note_users_code(call)
+        note_users_code(call)
         return super().run(call)
 
     def run(self, call: BlockCall) -> Any:
@@ -146,7 +141,7 @@ class FusedBlockPatch(TracedPatch):
         if not binder.traceable and call.shard is not None:
             raise NeedsAllTokens("has hooks, offloaded layers or other code inside, which may need all tokens")
         if not binder.traceable:
-            _note_users_code(call)
+            note_users_code(call)
         ladder = self._ladder(call, block, binder, arguments)
         return ladder.run(self._candidate(call, block, binder, arguments, ladder))
 

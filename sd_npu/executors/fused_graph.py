@@ -3,9 +3,9 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,16 +15,22 @@ from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..blocks.attention import AttentionSite, Position
+from ..blocks.context import ForwardContext
 from ..compiler import aten
 from ..compiler.dumps import Dump
 from ..compiler.layers import calls_layers
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..compiler.patterns.nodes import FLOATS
+from ..compiler.pieces import Ranks
+from ..compiler.prologue import Prologue
 from ..compiler.runners import Runner
 from ..compiler.specialised import Specialised, number, scalar_inputs
+from ..compiler.split import SplitInterpreter, stream_inputs, streams_of
 from ..compiler.static import StaticGraphs
 from ..devices.setup import Setup
 from ..errors import Error, UnsupportedError, one_line
+from ..interop.lazy import materialize
+from ..interop.modes import with_modes
 from ..ops.reference import TORCH, Kernels
 from ..verify.compare import GraphReference
 from ..verify.ladder import Candidate
@@ -41,6 +47,9 @@ class PatchedCall:
     """Collects the graphs that run during one call of a patched module."""
 
     module: int
+    forward: ForwardContext | None = None  # if its model's blocks may share what they prepare
+    originals: dict[int, Tensor] = field(default_factory=dict)  # of the tensors that the graphs are given, by id
+    ranks: Ranks | None = None
     graphs: list["FusedGraph"] = field(default_factory=list)
 
 
@@ -58,19 +67,20 @@ class Lowered:
     limit = None
 
 
-def _setup_of(graph: GraphModule) -> Setup:
+def _setup_of(graph: GraphModule, inputs: list[Any]) -> Setup:
     """The set-up of the graph's narrowest floats, on a card if it has any there."""
     values = [x for node in graph.graph.nodes if isinstance(x := node.meta.get("example_value"), Tensor)]
     floats = [x for x in values if x.dtype in FLOATS[:3]] or [torch.empty(0)]
     like = min(floats, key=lambda x: (x.device.type == "cpu", x.itemsize))
-    return Setup(like.device, like.dtype, autocast=False, has_values=like.device.type != "meta")
+    has_values = all(Setup.of(x).has_values for x in inputs if isinstance(x, Tensor)) and like.device.type != "meta"
+    return Setup(like.device, like.dtype, autocast=False, has_values=has_values)
 
 
 class FusedGraph:
     """Built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call."""
 
     def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any], frame: Any) -> None:
-        self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock), TORCH)
+        self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock, inputs), TORCH)
         self.last_run = -1
         self._stock = stock
         self._fusions: Counter[str] = Counter()
@@ -80,6 +90,8 @@ class FusedGraph:
             i for i, x in enumerate(inputs) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
         ]
         self._scalars: list[int] = []
+        self._prologue: Prologue | None = None
+        self._parts = 1  # the ranks that its tokens are split among
         self._waiting: list[Callable[[], Any]] = []
         self._dump = Dump(session.options.debug, label)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
@@ -109,7 +121,10 @@ class FusedGraph:
         def attend(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
             return attention(kernels, query, key, value, AttentionSite("joint", scale, mask, Position()))
 
-        return FusedInterpreter(self._fused, lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu), attend)
+        settings = lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu), attend
+        if self._parts > 1:
+            return SplitInterpreter(self._fused, self._parts, *settings)
+        return FusedInterpreter(self._fused, *settings)
 
     def _fuse(self) -> None:
         session, ladder = self.session, self.ladder
@@ -124,7 +139,21 @@ class FusedGraph:
         self._dump.graph("fx-before-patterns", self._plain)
         self._dump.graph("fx-after-patterns", self._fused.graph)
         self._dump.log(f"fused: {dict(self._fused.counts)}")
+        call = patched_call.get() or PatchedCall(0)
+        if call.ranks is not None and self._fused.free_layouts:
+            self._parts, self._streams, self._pieces = (
+                call.ranks.parts,
+                stream_inputs(self._fused),
+                streams_of(self._fused),
+            )
         self._uncompiled = aten.retrace(self._fused.graph, self._interpreter(ladder.kernels))
+        self._scalars = scalar_inputs(self._uncompiled)
+        if self._fused.free_layouts:
+            self._uncompiled.graph.eliminate_dead_code(aten.has_effect)
+            self._uncompiled.recompile()
+        if call.forward is not None and self._fused.free_layouts and (shared := self._fused.table_inputs):
+            self._prologue = Prologue(self._uncompiled, shared)
+            self._uncompiled = self._prologue.rest
         self._fusions = self._fused.counts
         ladder.race = None if any(map(aten.is_random, self._plain.graph.nodes)) else session.race
         if session.options.verify and any(map(aten.is_random, self._plain.graph.nodes)):
@@ -140,12 +169,16 @@ class FusedGraph:
         ladder, runner = self.ladder, self.session.runner(self.ladder.setup)
         if runner is None or calls_layers(self._plain):
             return
+        if runner.is_static and self._parts > 1:
+            self.session.log.note(f"On several ranks, {ladder.label} runs on fused operators, and as no graph")
+            return
         if runner.is_static:
             self._lower_for_each_shape(runner, inputs, frame)
             return
         try:
             if (why := runner.obstacle(ladder.setup.device)) is None:
                 self._waiting.append(lambda: self.session.can_compile(ladder, runner))
+                inputs = inputs if self._prologue is None else aten.examples(self._uncompiled)
                 ladder.graph = Lowered(runner.name, runner.lower(aten.copy_of(self._uncompiled), inputs, self._dump))
                 return
         except RestartAnalysis:
@@ -160,7 +193,6 @@ class FusedGraph:
         if len(cards := {str(x.device) for x in tensors if x.device.type == "npu"}) > 1:
             self._waiting.append(lambda: ladder.drop_graph("compiler", f"it spans {' and '.join(sorted(cards))}"))
             return
-        self._scalars = scalar_inputs(self._uncompiled)
         self._activations = [index for index in self._activations if index not in self._scalars]
         admitted, known = self.session.specialised.setdefault(frame, (set(), {}))
         weights = [x.shape for x in tensors if isinstance(x, nn.Parameter)]
@@ -168,10 +200,44 @@ class FusedGraph:
         build = functools.partial(Specialised, self._uncompiled, runner, self._dump, known)
         ladder.graph = ladder.static = StaticGraphs(runner, ladder.setup.device, build, identity, admitted, False)
 
-    def _function(self, kernels: Kernels, graph: Lowered | Specialised | None) -> Callable[..., Any]:
-        if graph is not None:
-            return graph.run
-        return self._uncompiled if kernels is self._traced_kernels else self._interpreter(kernels).run
+    def _prepared(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The inputs of `_uncompiled`, and of what was lowered from it."""
+        if (prologue := self._prologue) is None:
+            return inputs
+        call = patched_call.get() or PatchedCall(0)
+        sources = tuple([call.originals.get(id(inputs[index]), inputs[index]) for index in prologue.shared])
+        key = self, *(inputs[index].shape for index in self._activations), *(number(inputs[x]) for x in self._scalars)
+        return prologue.inputs_of_rest(
+            inputs, (call.forward or ForwardContext()).once(key, sources, lambda: prologue.run(inputs))
+        )
+
+    def _run(self, kernels: Kernels, graph: Lowered | Specialised | None, *inputs: Any) -> Any:
+        if graph is None and kernels is not self._traced_kernels:
+            return self._interpreter(kernels).run(*inputs)
+        return (self._uncompiled if graph is None else graph.run)(*self._prepared(inputs))
+
+    def _on_ranks(self, candidate: Candidate, inputs: Sequence[Any], ranks: Ranks) -> Candidate:
+        """The same call, among whose inputs are stand-ins. It is held against stock on all tokens."""
+
+        def run(kernels: Kernels, graph: Any) -> list[Any]:
+            own = [x if index in self._streams else ranks.whole(x) for index, x in enumerate(inputs)]
+            outputs = enumerate(self._run(kernels, graph, *own))
+            return [ranks.as_whole(x, own[self._pieces[i]].shape[1]) if i in self._pieces else x for i, x in outputs]
+
+        def whole() -> Candidate:
+            return self._candidate(list(map(ranks.whole, inputs)), candidate.module)
+
+        if self._parts == 1:
+            ranks.cannot_split("writes to a tensor")
+            return whole()
+        return replace(
+            candidate,
+            run=run,
+            stock=lambda: whole().stock(),
+            references=[lambda: whole().references[0](), lambda: whole().references[1]()],
+            rehearse=lambda *path: materialize(run(*path)),
+            agree=ranks.agree,
+        )
 
     def _harmless(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Runs `function` on copies of the inputs that it writes to, which count as further outputs."""
@@ -188,6 +254,21 @@ class FusedGraph:
             precision = max(precision, self.session.precision(ladder.setup, True), key=lambda x: torch.finfo(x).eps)
         return GraphReference(functools.partial(self._harmless, function), inputs, precision)
 
+    def _candidate(self, inputs: Sequence[Any], module: Hashable) -> Candidate:
+        fast_gelu = self.ladder.fast_gelu
+        return Candidate(
+            run=lambda kernels, graph: self._run(kernels, graph, *inputs),
+            stock=lambda: self._stock(*inputs),
+            references=[lambda: self._reference(inputs, ["gelu"] * fast_gelu), lambda: self._reference(inputs)],
+            module=module,
+            rehearse=(lambda *path: self._harmless(functools.partial(self._run, *path), inputs))
+            if self._written
+            else None,
+            shapes=tuple(inputs[index].shape for index in self._activations),
+            scalars=tuple(number(inputs[index]) for index in self._scalars),
+            compile=lambda graph: graph.compile(self._prepared(inputs)),
+        )
+
     def __call__(self, *inputs: Any) -> Any:
         while self._waiting:
             self._waiting[0]()  # if it raises, it does so on every call
@@ -198,17 +279,10 @@ class FusedGraph:
             module = call.module
         elif self._weight is not None:
             last_graph_of[inputs[self._weight]], module = self, id(inputs[self._weight])
-        candidate = Candidate(
-            run=lambda kernels, graph: self._function(kernels, graph)(*inputs),
-            stock=lambda: self._stock(*inputs),
-            references=[lambda: self._reference(inputs, ["gelu"] * ladder.fast_gelu), lambda: self._reference(inputs)],
-            module=module,
-            rehearse=(lambda *path: self._harmless(self._function(*path), inputs)) if self._written else None,
-            shapes=tuple(inputs[index].shape for index in self._activations),
-            scalars=tuple(number(inputs[index]) for index in self._scalars),
-            compile=lambda graph: graph.compile(inputs),
-        )
-        checks, output = self.session.log.checks, ladder.run(candidate)
+        candidate = self._candidate(inputs, module)
+        if call is not None and call.ranks is not None:
+            candidate = self._on_ranks(candidate, inputs, call.ranks)
+        checks, output = self.session.log.checks, with_modes(lambda: ladder.run(candidate))
         if self.session.log.checks != checks:
             self._dump.log(ladder.left_stock or f"{'passed' if ladder.checked else 'awaits'} the first-call check")
         return output

@@ -5,28 +5,34 @@ import inspect
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_map_only
 
 from ..blocks.context import ForwardContext, current_forward
 from ..compiler.graph import private_copy
 from ..compiler.layers import running_layers
 from ..compiler.runners import dynamo_obstacle
+from ..devices.setup import Setup
 from ..errors import OptionError, UnsupportedError, one_line
-from ..interop.copies import hookless_twin, is_repeatable
-from ..interop.hooks import weights_loaded
+from ..interop.copies import descendants, hookless_twin, is_repeatable
+from ..interop.hooks import runs_users_code, weights_loaded
 from ..interop.lazy import materialize
 from ..interop.lora import call_with_scale_outside
+from ..interop.modes import without_modes
+from ..interop.tables import stop_catching_tables
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
 from .backend import backend_for
-from .calls import BlockCall
+from .calls import BlockCall, NeedsAllTokens, first_float
 from .fused_graph import PatchedCall, patched_call
 from .patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
 from .session import Session, refuse_unavailable
+from .traced_inputs import TracedInputs, unpacked
 from .traced_twin import TracedTwin
 
 BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"
@@ -36,36 +42,44 @@ decorated: "weakref.WeakKeyDictionary[Callable[..., Any], Traced]" = weakref.Wea
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The function that is compiled."""
-    return function(*args, **kwargs)
+    return function(*map(unpacked, args), **{name: unpacked(x) for name, x in kwargs.items()})
 
 
 class Traced:
     """One function under torch.compile, with a compile budget of its own."""
 
-    def __init__(self, session: Session, label: str) -> None:
-        self.session, self.label = session, label
+    def __init__(self, session: Session, label: str, on_ranks: bool = False) -> None:
+        """`on_ranks`, it is given stand-ins, which nothing but one whole graph may see."""
+        self.session, self.label, self._on_ranks = session, label, on_ranks
         self._code = private_copy(_call)
-        self._compiled = torch.compile(self._code, backend=backend_for(session, label))
+        self._compiled = torch.compile(self._code, backend=backend_for(session, label), fullgraph=on_ranks)
         self._failure: str | None = None
 
     def _obstacle(self, twin: TracedTwin) -> str | None:
         return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
 
-    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Outcome]:
+    def run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], modulation: Any = None
+    ) -> tuple[Any, Outcome]:
         session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
-        twin = TracedTwin.of(args[0]) if is_method else TracedTwin()
-        if why := self._obstacle(twin):
+        twin = TracedTwin.of(args[0], modulation) if is_method else TracedTwin()
+        if (why := self._obstacle(twin)) and self._on_ranks:
+            raise NeedsAllTokens(f"runs as no single graph: {why}")
+        if why:
             session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
         if why := why or (f"it {GRADIENTS}" if twin.layers and torch.is_grad_enabled() else None):
             session.log.fall_back(why, f"{self.label}: running stock, because {why}")
-            return function(*args, **kwargs), Outcome(why)
+            return _call(function, args, kwargs), Outcome(why)
         traced = functools.partial(self._compiled, function, (twin.module, *args[1:]) if is_method else args)
         token = running_layers.set(twin.layers)
         try:
             with weights_loaded(twin.to_load):
-                output = call_with_scale_outside(function, args, kwargs, traced)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            output = function(*args, **kwargs)  # if the input is at fault, this raises stock's own error
+                output = without_modes(lambda: call_with_scale_outside(function, args, kwargs, traced))
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if self._on_ranks:
+                self._failure = one_line(error)
+                raise NeedsAllTokens(f"runs as no single graph: {self._failure}") from error
+            output = _call(function, args, kwargs)  # if the input is at fault, this raises stock's own error
             why = f"it could not be traced: {one_line(error)}"
             session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
             session.log.fall_back("patterns", f"{self.label}: running stock, because {why}")
@@ -85,6 +99,17 @@ class Traced:
         return output
 
 
+@dataclass
+class _Variants:
+    sizes: Hashable  # the only ones so far; None once they have varied
+    traced: dict[Hashable, Traced] = field(default_factory=dict)
+
+
+def note_users_code(call: BlockCall) -> None:
+    if not call.forward.meets_other_code and any(map(runs_users_code, descendants(call.module))):
+        call.forward.meets_other_code = Setup.of(first_float((call.args, call.kwargs))).has_values  # type: ignore[arg-type]
+
+
 class TracedPatch(Patch):
     """A block that is fused by graph patterns. Those of one class and shape share a compile."""
 
@@ -99,6 +124,7 @@ class TracedPatch(Patch):
         return (self.last or Outcome(kind=type(module).__name__)) if self.installed else Outcome(REPLACED_FORWARD)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stop_catching_tables()
         call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext(), self.session.attention)
         return self.session.through_features("around_block", call, self.run)
 
@@ -109,16 +135,36 @@ class TracedPatch(Patch):
         args, kwargs = tree_map_only(Tensor, Tensor.clone, materialize((call.args, call.kwargs)))
         return hookless_twin(call.module)(*args, **kwargs)
 
+    def _traced(self, call: BlockCall, inputs: TracedInputs) -> Traced:
+        """Calls that cannot share a graph have a compile budget each. Once a size has varied, all of them may."""
+        kind, on_ranks = (type(call.module), self._widths), call.ranks is not None
+        variants = self.session.traced.setdefault(kind, _Variants(inputs.sizes))
+        if variants.sizes != inputs.sizes:
+            variants.sizes = None
+            inputs.mark_sizes()
+        if (key := (inputs.structure, on_ranks)) not in variants.traced:
+            variants.traced[key] = Traced(self.session, kind[0].__name__, on_ranks)
+        return variants.traced[key]
+
     def run(self, call: BlockCall) -> Any:
         session, cls = self.session, type(call.module)
-        if (traced := session.traced.get((cls, self._widths))) is None:
-            traced = session.traced[cls, self._widths] = Traced(session, cls.__name__)
-        args, kwargs = materialize((call.args, call.kwargs))
-        token = patched_call.set(ran := PatchedCall(id(call.module)))
+        if is_diffusers := cls.__module__.startswith("diffusers."):
+            inputs = TracedInputs.of(call.args, call.kwargs, call.ranks and call.ranks.stand_in)
+        elif call.ranks is None:
+            inputs = TracedInputs(*materialize((call.args, call.kwargs)))
+        else:
+            raise NeedsAllTokens("is not diffusers' own")
+        shares = is_diffusers and call.forward.call is not None
+        ran = PatchedCall(id(call.module), call.forward if shares else None, inputs.originals, call.ranks)
+        traced, token = self._traced(call, inputs), patched_call.set(ran)
         try:
-            output, outcome = traced.run(cls.forward, (call.module, *args), kwargs)
+            output, outcome = traced.run(cls.forward, (call.module, *inputs.args), inputs.kwargs, call.modulation)
         finally:
             patched_call.reset(token)
+        if call.ranks is not None and not ran.graphs:
+            raise NeedsAllTokens("runs as no graph")
+        if outcome.left_stock or outcome.called or not is_diffusers:
+            note_users_code(call)
         ladders = list(dict.fromkeys(graph.ladder for graph in ran.graphs))
         fused = [ladder for ladder in ladders if not ladder.left_stock]
         why = None if fused else ladders[0].left_stock if ladders else "torch captured no graph of it"

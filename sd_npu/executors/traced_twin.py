@@ -1,5 +1,6 @@
 """Makes a module fit for tracing: a twin in which each linear layer that a graph cannot follow is a single node."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ..blocks.binding import HOOKED
 from ..blocks.host_linear import HostLinear
-from ..blocks.parts import EncodedLinear
+from ..blocks.parts import EncodedLinear, PrecomputedModulation
 from ..compiler import layers as _registers_the_operators  # noqa: F401
 from ..compiler.runners import torch_obstacle
 from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
@@ -26,8 +27,11 @@ class _Node(nn.Module):
     slot: int
     out_features: int
     encoded: EncodedWeight | None
+    result: Tensor | None  # where that was computed ahead
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.result is not None:
+            return self.result[: x.shape[0]]
         if self.encoded is None:
             return torch.ops.sd_npu.called_linear.default(x, self.slot, self.out_features)
         format = self.encoded.format
@@ -72,10 +76,11 @@ class TracedTwin:
     # Other modules whose weights a hook fetches: norms, mostly. They are small, and are loaded for the whole call.
     to_load: list[nn.Module] = field(default_factory=list)
     has_user_hooks: bool = False  # a graph would run their Python once, and never notice one that is added later
+    modulation: Callable[..., Tensor] | None = None  # looks up this step's projections of the timestep
 
     @classmethod
-    def of(cls, module: nn.Module) -> "TracedTwin":
-        twin = cls(has_user_hooks=has_global_hooks())
+    def of(cls, module: nn.Module, modulation: Callable[..., Tensor] | None = None) -> "TracedTwin":
+        twin = cls(has_user_hooks=has_global_hooks(), modulation=modulation)
         twin.module = twin._with_children_swapped(module)
         return twin
 
@@ -95,23 +100,25 @@ class TracedTwin:
         is_linear = "out_features" in vars(module) and (
             isinstance(module, nn.Linear) or "base_layer" in module._modules
         )
-        part = module.part(None) if isinstance(module, HostLinear) and not is_hooked else None
+        part = module.part(self.modulation) if isinstance(module, HostLinear) and not is_hooked else None
         if isinstance(part, EncodedLinear):
             return self._node(module, encoded=part.weight)
+        if isinstance(part, PrecomputedModulation):
+            return self._node(module, result=part.vectors)
         if is_linear and (why := _why_called(module)):
             self.has_user_hooks |= any(
                 is_hooked_by_others(x) and not has_only_weight_hooks(x) for x in descendants(module)
             )
             self.called.append((module, why))
-            return self._node(module, encoded=None)
+            return self._node(module)
         if is_hooked:
             self.to_load.append(module)
         swapped = self._with_children_swapped(module)
         return without_hooks(swapped) if is_hooked or (swapped is not module and "forward" in vars(module)) else swapped
 
-    def _node(self, layer: Any, **attributes: Any) -> nn.Module:
+    def _node(self, layer: Any, encoded: EncodedWeight | None = None, result: Tensor | None = None) -> nn.Module:
         node = object.__new__(_Node)
-        vars(node).update(vars(without_hooks(layer)), slot=len(self.layers), **attributes)
+        vars(node).update(vars(without_hooks(layer)), slot=len(self.layers), encoded=encoded, result=result)
         if isinstance(layer, HostLinear):  # code that asks for the weight's dtype or device
             vars(node)["weight"] = layer.placement
         self.layers.append(layer)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import pairwise
@@ -18,9 +18,9 @@ from .digests import diffusers_name
 
 # The deterministic solvers that call the model once a step.
 _DDIM = ("DDIMScheduler", "CogVideoXDDIMScheduler")
-_FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
+_FLOW_EULER = ("FlowMatchEulerDiscreteScheduler", "MiniMaxH3Scheduler")
 _MULTISTEP = ("DPMSolverMultistepScheduler", "UniPCMultistepScheduler", "DEISMultistepScheduler")
-_SOLVERS = (*_DDIM, _FLOW_EULER, "EulerDiscreteScheduler", *_MULTISTEP)
+_SOLVERS = (*_DDIM, *_FLOW_EULER, "EulerDiscreteScheduler", *_MULTISTEP)
 _PIPELINES = {"DiffusionPipeline", "ModularPipeline"}
 # The scheduler of `cached_steps`, and the pipeline call inside which that was entered, if any.
 _declared: ContextVar[tuple[Any, FrameType | None] | None] = ContextVar("sd_npu_scheduler", default=None)
@@ -85,6 +85,8 @@ class Loop(NamedTuple):
     scheduler: Any = None
     eta: float = 0.0  # how much noise DDIM is told to add
     guidance: float | None = None  # the scale of classifier-free guidance, if the pipeline is seen to use any
+    sound: Any = None  # the scheduler of a second output, where that has noise levels of its own
+    planned: Sequence[Tensor] = ()  # what the model is given as each step's timestep, where the pipeline lists that
 
     def obstacle(self) -> str | None:
         """Why its steps cannot be forecast."""
@@ -126,7 +128,7 @@ class Loop(NamedTuple):
         else:
             sigmas = scheduler.sigmas.tolist()[: len(scheduler.timesteps) + 1]
         prediction = config.get("prediction_type", "flow_prediction")
-        if prediction == "flow_prediction" or type(scheduler).__name__ == _FLOW_EULER:
+        if prediction == "flow_prediction" or type(scheduler).__name__ in _FLOW_EULER:
             return sigmas, sigmas
         along = {"epsilon": lambda x: x, "v_prediction": math.atan}.get(prediction, lambda x: 1 / max(x, 1e-12))
         return [x / (1 + x) for x in sigmas], list(map(along, sigmas))
@@ -153,5 +155,7 @@ def current_loop() -> Loop:
     if frame is None:
         return Loop()
     variables = frame.f_locals
-    eta = variables.get("eta") or getattr(variables.get("state"), "values", {}).get("eta")  # a modular pipeline's
-    return Loop(getattr(variables["self"], "scheduler", None), eta or 0.0, _guidance(variables))
+    pipe, state = variables["self"], getattr(variables.get("state"), "values", {})  # a modular pipeline's
+    eta, planned = variables.get("eta") or state.get("eta"), [x[0] for x in state.get("row_timestep_plan") or ()]
+    sound = getattr(pipe, "audio_scheduler", None) if planned else None
+    return Loop(getattr(pipe, "scheduler", None), eta or 0.0, _guidance(variables), sound, planned)

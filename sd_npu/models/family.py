@@ -18,7 +18,7 @@ FAMILY_BLOCKS = {
     "flux": ("FluxTransformerBlock", "FluxSingleTransformerBlock"),
     "sd3": ("JointTransformerBlock", "SD3SingleTransformerBlock"),
     "qwen_image": ("QwenImageTransformerBlock",),
-    "wan": ("WanTransformerBlock",),
+    "wan": ("WanTransformerBlock", "WanVACETransformerBlock"),
 }
 
 

@@ -17,8 +17,8 @@ from ..ops.spatial import SpatialKernels
 
 CONVOLUTION, NORM = "convolutions", "norms with SiLU"
 _CAUSAL_CONVOLUTIONS = ("WanCausalConv3d", "QwenImageCausalConv3d")
-_PIXEL_NORMS = ("WanRMS_norm", "QwenImageRMS_norm")
-_ZOOMS = ("WanUpsample", "QwenImageUpsample")
+_PIXEL_NORMS = ("WanRMS_norm", "QwenImageRMS_norm", "QwenImage21RMS_norm", "HunyuanVideo15RMS_norm")
+_ZOOMS = ("WanUpsample", "QwenImageUpsample", "QwenImage21Upsample")
 
 
 class FusedLayer(NamedTuple):
@@ -69,6 +69,17 @@ def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> 
     return FusedLayer(CONVOLUTION, run, (conv,))
 
 
+def _convolution_of_one_frame(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> FusedLayer | None:
+    """Stock pads a copy of the picture."""
+    width, _, height, _ = conv._padding
+
+    def run(kernels: SpatialKernels, x: Tensor) -> Tensor:
+        return kernels.convolve(x[:, :, 0], conv.weight, conv.bias, conv.stride, (height, width)).unsqueeze(2)
+
+    fits = _is_plain(conv) and not any(conv.padding) and cache_x is None and x.ndim == 5 and x.shape[2] == 1
+    return FusedLayer(CONVOLUTION, run, (conv,)) if fits else None
+
+
 def _doubling(conv: Any, *others: nn.Module) -> FusedLayer | None:
     """A doubling of each pixel, and the 3 x 3 convolution after it."""
     if type(conv) is not nn.Conv2d or is_hooked_by_others(conv) or not _is_plain(conv):
@@ -112,7 +123,8 @@ def binder_for(module: Any) -> Callable[..., FusedLayer | None] | None:
         return _zoom_then_convolution
     by_name = dict.fromkeys(_CAUSAL_CONVOLUTIONS, _causal_convolution) | dict.fromkeys(_PIXEL_NORMS, _pixel_norm)
     by_class = {nn.Conv2d: _convolution, nn.Conv3d: _convolution, nn.GroupNorm: _group_norm}
-    return by_class.get(cls) or (by_name | {"Upsample2D": _upsample_2d}).get(name or "")
+    by_name |= {"Upsample2D": _upsample_2d, "QwenImage21CausalConv3d": _convolution_of_one_frame}
+    return by_class.get(cls) or by_name.get(name or "")
 
 
 def is_residual_block(module: nn.Module) -> bool:

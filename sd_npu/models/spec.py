@@ -10,11 +10,11 @@ from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from ..interop.digests import diffusers_name
-from .declarations import DECLARATIONS
+from .declarations import DECLARATIONS, Modulation
 
 Grid = tuple[int, int, int]
 _TIMESTEP = re.compile(r"timesteps?(_ratio)?|t|sigmas?")
-_PROMPT = re.compile(r"encoder_|text|prompt|pooled|cap_feats|class_labels")
+_PROMPT = re.compile(r"encoder_|text|prompt|pooled|cap_feats|class_labels|image_embeds")
 _UNBATCHED = re.compile(r"rope|rotary|(img|txt)_ids")
 _ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
 
@@ -46,7 +46,9 @@ class DenoiserSpec:
     token_grid: Callable[[Any, dict[str, Any]], Grid | None] = _grid_from_latents
     packing: int = 1  # latent pixels on a token's side, where the config's `patch_size` does not say so
     family: str | None = None  # the module with its fused blocks
+    modulation: Modulation | None = None
     overflows_in_fp16: bool = False
+    splits_tokens: bool = False  # whether Ulysses and ring are known to suit it
 
 
 def spec_of(cls: type) -> DenoiserSpec | None:
@@ -70,6 +72,7 @@ def spec_of(cls: type) -> DenoiserSpec | None:
         blocks=tuple(getattr(cls, "_repeated_blocks", None) or ()),
         is_convolutional=first == "sample",
         is_controlnet="ControlNet" in cls.__name__ and not cls.__name__.startswith("UNet"),
+        splits_tokens=bool(getattr(cls, "_cp_plan", None)),
     )
     return replace(inferred, **next((DECLARATIONS[name] for name in names if name in DECLARATIONS), {}))
 

@@ -7,7 +7,9 @@ from torch import Tensor
 from ..ops.reference import GeluForm, Kernels
 
 RMS_NORM, ACTIVATION = "RMSNorm", "activation"
-_RMS_NORMS = {"T5LayerNorm", "UMT5LayerNorm", "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"}
+_CENTRED_ON_ONE = {"Gemma3RMSNorm"}  # it multiplies by 1 + weight, in float32
+_RMS_NORMS = {f"{x}RMSNorm" for x in ("Qwen2", "Qwen2_5_VL", "Qwen3", "Qwen3VLText", "Mistral", "Ministral3")}
+_RMS_NORMS |= {"T5LayerNorm", "UMT5LayerNorm", *_CENTRED_ON_ONE}
 # Each is the very formula of that form. CLIP's own activation is x * sigmoid(1.702 x).
 _ACTIVATIONS: dict[str, GeluForm] = {"NewGELUActivation": "tanh", "QuickGELUActivation": "fast"}
 
@@ -28,6 +30,8 @@ def helps(module: Any, kernels: Kernels) -> bool:
 def run_layer(module: Any, kernels: Kernels, x: Tensor) -> Tensor:
     if form := _ACTIVATIONS.get(type(module).__name__):
         return kernels.gelu(x, form)
+    if type(module).__name__ in _CENTRED_ON_ONE:
+        return kernels.rms_norm(x, 1 + module.weight.float(), module.eps)
     out, dtype = kernels.rms_norm(x, module.weight, module.variance_epsilon), module.weight.dtype
     # T5 keeps its stream in float32 beside half weights, and narrows here.
     return out.to(dtype) if "T5" in type(module).__name__ or dtype.itemsize > x.itemsize else out

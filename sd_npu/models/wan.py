@@ -1,14 +1,14 @@
-"""Wan 2.1 and 2.2: text to video, image to video, and TI2V."""
+"""Wan 2.1 and 2.2: text to video, image to video, TI2V, VACE and Animate."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.transformers import transformer_wan
-from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor, WanTransformerBlock
+from diffusers.models.transformers import transformer_wan, transformer_wan_animate, transformer_wan_vace
 from torch import Tensor, nn
 
 from ..blocks.base import Arguments, FusedBlock, Splitter
@@ -102,12 +102,12 @@ class _CalledAttention:
         return self.module(x, context, None, ctx.attention_kwargs["rotary_emb"] if context is None else None)
 
 
-def _bind_attention(attn: Any, bind: Binder, is_self: bool) -> _Attention | _CalledAttention:
-    why = bind.obstacle(attn, WanAttention) or bind.processor_obstacle(attn, WanAttnProcessor, ())
+def _bind_attention(attn: Any, bind: Binder, home: ModuleType, is_self: bool) -> _Attention | _CalledAttention:
+    why = bind.obstacle(attn, home.WanAttention) or bind.processor_obstacle(attn, home.WanAttnProcessor, ())
     if why := why or bind.dropout_obstacle(attn.to_out[1]):
         bind.leave(attn, why)
         return _CalledAttention(attn)
-    bind.stands_in_for(*(getattr(transformer_wan, helper, None) for helper in _PROCESSOR_HELPERS))
+    bind.stands_in_for(*(getattr(home, helper, None) for helper in _PROCESSOR_HELPERS))
     merged = attn.fused_projections
     query = None if merged and is_self else bind.linear(attn.to_q)
     contexts = [(["to_qkv" if is_self else "to_kv"] if merged else ["to_k", "to_v"], attn.norm_k)]
@@ -119,8 +119,8 @@ def _bind_attention(attn: Any, bind: Binder, is_self: bool) -> _Attention | _Cal
 
 
 class Block(FusedBlock):
-    stock = WanTransformerBlock
-    processor = WanAttnProcessor
+    home: ClassVar[ModuleType] = transformer_wan  # of its attention
+    stock, processor = home.WanTransformerBlock, home.WanAttnProcessor
     kind = "Wan"
     parameters = ("hidden_states", "encoder_hidden_states", "temb", "rotary_emb")
     latent, embedding = "hidden_states", "temb"
@@ -156,8 +156,14 @@ class Block(FusedBlock):
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.scale_shift = block.scale_shift_table
-        self.first_norm, self.attend = bind.ada_norm(block.norm1), _bind_attention(block.attn1, bind, is_self=True)
-        self.cross_norm, self.cross = bind.layer_norm(block.norm2), _bind_attention(block.attn2, bind, is_self=False)
+        self.first_norm, self.attend = (
+            bind.ada_norm(block.norm1),
+            _bind_attention(block.attn1, bind, self.home, is_self=True),
+        )
+        self.cross_norm, self.cross = (
+            bind.layer_norm(block.norm2),
+            _bind_attention(block.attn2, bind, self.home, is_self=False),
+        )
         self.last_norm, self.feed_forward = bind.ada_norm(block.norm3), bind.feed_forward(block.ffn)
         bind.gates(2)
 
@@ -178,4 +184,32 @@ class Block(FusedBlock):
         return ctx.kernels.gated_residual(x, vector(5), update).type_as(x)
 
 
-FAMILY = Family("Wan", (Block,), DistinctTimesteps)
+class AnimateBlock(Block):
+    """diffusers has a copy of the block for Animate."""
+
+    home = transformer_wan_animate
+    stock, processor = home.WanTransformerBlock, home.WanAttnProcessor
+
+
+class VaceBlock(Block):
+    """Wan's block on the control's tokens, between two projections. The first block adds the video's tokens."""
+
+    stock, kind = transformer_wan_vace.WanVACETransformerBlock, "Wan VACE"
+    parameters = ("hidden_states", "encoder_hidden_states", "control_hidden_states", "temb", "rotary_emb")
+    latent, streams = "control_hidden_states", ("hidden_states", "control_hidden_states")  # the hint comes first
+
+    @classmethod
+    def attended(cls) -> tuple[str, ...]:
+        return (cls.latent,)
+
+    def __init__(self, block: Any, bind: Binder) -> None:
+        super().__init__(block, bind)
+        self.project_in, self.project_out = (x and bind.linear(x) for x in (block.proj_in, block.proj_out))
+
+    def forward(self, ctx: BlockContext, *streams: Tensor) -> Any:
+        video, x, context = streams
+        x = super().forward(ctx, x if self.project_in is None else self.project_in(ctx, x) + video, context)
+        return None if self.project_out is None else self.project_out(ctx, x), x
+
+
+FAMILY = Family("Wan", (Block, AnimateBlock, VaceBlock), DistinctTimesteps)

@@ -1,60 +1,86 @@
-"""Models and inputs to measure on: a family's real widths with random weights, and one denoising step's input."""
+"""Models to measure on: a few blocks of a released model's real width, with random weights, and its VAE."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
 from accelerate import init_empty_weights
-from torch import Tensor
 
+from ..errors import UnsupportedError
 from .spatial import pixels_per_latent
 
-_FLUX, _SD3, _QWEN, _WAN = (
-    diffusers.FluxTransformer2DModel,
-    diffusers.SD3Transformer2DModel,
-    diffusers.QwenImageTransformer2DModel,
-    diffusers.WanTransformer3DModel,
-)
 PIXELS_PER_TOKEN = 16
-_SD3_SIZES = {"num_layers": 3, "pos_embed_max_size": 192}
-# The released models, cut to a few blocks. Plain "wan" is Wan 2.1's 1.3B.
-_REAL_WIDTHS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "flux": (_FLUX, {"num_layers": 1, "num_single_layers": 2, "guidance_embeds": True}),
-    "sd3": (_SD3, _SD3_SIZES | {"num_attention_heads": 24, "caption_projection_dim": 1536}),
-    "sd3.5": (_SD3, _SD3_SIZES | {"num_attention_heads": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm"}),
-    "qwen-image": (_QWEN, {"num_layers": 2}),
-    "wan": (_WAN, {"num_layers": 3, "num_attention_heads": 12, "ffn_dim": 8960}),
-    "wan-14b": (_WAN, {"num_layers": 2}),
-    "wan-ti2v": (
-        _WAN,
-        {"num_layers": 2, "num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48},
-    ),
-}
+
+
+class _Release(NamedTuple):
+    cls: str
+    config: dict[str, Any]  # where it differs from the class's defaults
+    vae: tuple[str, dict[str, Any]]
+    pixels_per_token: int = PIXELS_PER_TOKEN
+    frames_per_token: int | None = None
+
+
 _KL = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16}
 _KL |= {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
 _WAN_22 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
 _WAN_22 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+_FLUX_VAE = "AutoencoderKL", _KL | {"use_quant_conv": False, "use_post_quant_conv": False}
+_FLUX2_VAE, _WAN_VAE = ("AutoencoderKLFlux2", dict[str, Any]()), ("AutoencoderKLWan", dict[str, Any]())
+_THREE, _TWO = {"num_layers": 1, "num_single_layers": 2}, {"num_layers": 2}
+_SD3 = {"num_layers": 3, "pos_embed_max_size": 192}
+_SD35 = {"num_attention_heads": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm"}
+_SMALL_WAN = {"num_layers": 3, "num_attention_heads": 12, "ffn_dim": 8960}
+_TI2V = {"num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
+_KLEIN = {"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False}
+_REFINED = _TWO | {"num_refiner_layers": 1}
+# Plain "wan" and "wan-vace" are Wan 2.1's 1.3B, and "flux2-klein" is the 4B.
+RELEASES = {
+    "flux": _Release("FluxTransformer2DModel", _THREE | {"guidance_embeds": True}, _FLUX_VAE),
+    "sd3": _Release(
+        "SD3Transformer2DModel", _SD3 | {"num_attention_heads": 24, "caption_projection_dim": 1536}, _FLUX_VAE
+    ),
+    "sd3.5": _Release("SD3Transformer2DModel", _SD3 | _SD35, _FLUX_VAE),
+    "qwen-image": _Release("QwenImageTransformer2DModel", _TWO, ("AutoencoderKLQwenImage", {})),
+    "wan": _Release("WanTransformer3DModel", _SMALL_WAN, _WAN_VAE, 16, 4),
+    "wan-14b": _Release("WanTransformer3DModel", _TWO, _WAN_VAE, 16, 4),
+    "wan-ti2v": _Release("WanTransformer3DModel", _TWO | _TI2V, ("AutoencoderKLWan", _WAN_22), 32, 4),
+    "wan-vace": _Release("WanVACETransformer3DModel", _SMALL_WAN | _TWO | {"vace_layers": [0]}, _WAN_VAE, 16, 4),
+    "wan-animate": _Release(
+        "WanAnimateTransformer3DModel",
+        _TWO | {"added_kv_proj_dim": 5120, "inject_face_latents_blocks": 2},
+        _WAN_VAE,
+        16,
+        4,
+    ),
+    "flux2": _Release("Flux2Transformer2DModel", _THREE | {"num_single_layers": 1}, _FLUX2_VAE),
+    "flux2-klein": _Release("Flux2Transformer2DModel", _THREE | _KLEIN, _FLUX2_VAE),
+    "chroma": _Release("ChromaTransformer2DModel", _THREE, _FLUX_VAE),
+    "z-image": _Release("ZImageTransformer2DModel", {"n_layers": 2, "n_refiner_layers": 1}, _FLUX_VAE),
+    "qwen-image-2.1": _Release("QwenImage21Transformer2DModel", _TWO, ("AutoencoderKLQwenImage21", {})),
+    "hunyuan-video-1.5": _Release(
+        "HunyuanVideo15Transformer3DModel", _REFINED, ("AutoencoderKLHunyuanVideo15", {}), 16, 4
+    ),
+    "ltx-2": _Release(
+        "LTX2VideoTransformer3DModel", _TWO | {"rope_type": "split"}, ("AutoencoderKLLTX2Video", {}), 32, 8
+    ),
+    "minimax-h3": _Release("MiniMaxH3Transformer3DModel", _REFINED, ("AutoencoderKLMiniMaxH3", {}), 32, 4),
+}
 
 
-def pixels_per_token(family: str) -> int:
-    return PIXELS_PER_TOKEN * (2 if family == "wan-ti2v" else 1)
+def _released(cls: str, config: dict[str, Any]) -> Callable[[], Any]:
+    if not hasattr(diffusers, cls):
+        raise UnsupportedError(f"diffusers {diffusers.__version__} has no {cls}: upgrade it")
+    return functools.partial(getattr(diffusers, cls), **config)
 
 
 def real_width_model(family: str, device: torch.device, dtype: torch.dtype) -> Any:
-    cls, config = _REAL_WIDTHS[family]
-    return random_weights(lambda: cls(**config), device, dtype)
+    return random_weights(_released(*RELEASES[family][:2]), device, dtype)
 
 
 def real_vae(family: str, device: torch.device, dtype: torch.dtype) -> Any:
-    if family.startswith("wan"):
-        build = functools.partial(diffusers.AutoencoderKLWan, **_WAN_22 if family == "wan-ti2v" else {})
-    elif family == "qwen-image":
-        build = diffusers.AutoencoderKLQwenImage
-    else:
-        build = functools.partial(diffusers.AutoencoderKL, **_KL, use_quant_conv=False, use_post_quant_conv=False)
-    return random_weights(build, device, dtype)
+    return random_weights(_released(*RELEASES[family].vae), device, dtype)
 
 
 def random_weights(build: Callable[[], torch.nn.Module], device: torch.device, dtype: torch.dtype) -> Any:
@@ -71,46 +97,11 @@ def random_weights(build: Callable[[], torch.nn.Module], device: torch.device, d
     return model.to(device).eval()
 
 
-def step_inputs(model: Any, rows: int, columns: int, frames: int = 1) -> dict[str, Any]:
-    """For frames x rows x columns tokens, with the batch and text length that the family's pipeline has by default."""
-    config, generator = model.config, torch.Generator().manual_seed(1)
-    batch, device = 2 if isinstance(model, _SD3) else 1, next(model.parameters()).device
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(batch, *shape, generator=generator).to(device, model.proj_out.weight.dtype)
-
-    def constant(value: float) -> Tensor:
-        return torch.full((batch,), value, device=device)
-
-    if isinstance(model, _WAN):
-        inputs = {"hidden_states": noise(config.in_channels, frames, 2 * rows, 2 * columns)}
-        inputs |= {"encoder_hidden_states": noise(512, config.text_dim), "timestep": constant(500.0)}
-        if config.in_channels == 48:  # TI2V: the first frame is given, so its timestep is 0
-            is_noise = torch.arange(frames * rows * columns, device=device) >= rows * columns
-            inputs["timestep"] = inputs["timestep"][:, None] * is_noise
-        return inputs | ({"encoder_hidden_states_image": noise(257, config.image_dim)} if config.image_dim else {})
-    if isinstance(model, _QWEN):  # its prompts are not padded: this is one of middling length
-        shapes = [(1, rows, columns)] * (2 if config.zero_cond_t else 1)
-        inputs = {"hidden_states": noise(len(shapes) * rows * columns, config.in_channels), "timestep": constant(0.5)}
-        return inputs | {"encoder_hidden_states": noise(128, config.joint_attention_dim), "img_shapes": [shapes]}
-    inputs = {
-        "encoder_hidden_states": noise(333 if isinstance(model, _SD3) else 512, config.joint_attention_dim),
-        "pooled_projections": noise(config.pooled_projection_dim),
-    }
-    if isinstance(model, _SD3):
-        latent = noise(config.in_channels, rows * config.patch_size, columns * config.patch_size)
-        return inputs | {"hidden_states": latent, "timestep": constant(500.0)}
-    # Flux multiplies these two by 1000 in the model's dtype: 500 and 4000 are exact in all of them.
-    inputs |= {"timestep": constant(0.5)} | ({"guidance": constant(4.0)} if config.guidance_embeds else {})
-    ids = diffusers.FluxPipeline._prepare_latent_image_ids(1, rows, columns, device, torch.float32)
-    latent = noise(rows * columns, config.in_channels)
-    return inputs | {"hidden_states": latent, "img_ids": ids, "txt_ids": ids.new_zeros(512, 3)}
-
-
 def decode_inputs(vae: Any, height: int, width: int, frames: int = 1) -> dict[str, Any]:
     """A latent for this many pixels and latent frames."""
     sides = height // pixels_per_latent(vae.config), width // pixels_per_latent(vae.config)
-    channels = (vae.config.z_dim, frames) if "z_dim" in vae.config else (vae.config.latent_channels,)
+    is_3d = any(isinstance(layer, torch.nn.Conv3d) for layer in vae.modules()) or "z_dim" in vae.config
+    channels = (vae.config.get("z_dim") or vae.config.latent_channels, *[frames] * is_3d)
     return {
         "z": torch.randn(1, *channels, *sides, generator=torch.Generator().manual_seed(1)).to(vae.device, vae.dtype)
     }

@@ -1,23 +1,23 @@
-"""The kernels of torch_npu. Each keeps to the vendor's documented limits, and passes the call on beyond them.
+"""The kernels of torch_npu, attention aside. Each keeps to the vendor's documented limits, or passes the call on.
 
 Adaptive LayerNorm and the gated residual need none: `layer_norm` and `addcmul` are one kernel each on Ascend.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.ascend import ASCEND_950, FUSED_GELU
-from .reference import NO_KEYS, TORCH, GeluForm, Mask, Quantized, RopeMode, RopeTables
+from ..devices.ascend import A2, A3, ASCEND_950, FUSED_GELU, cann_before_9
+from .cpu import is_traced
+from .reference import GeluForm, Quantized, RopeMode, RopeTables, turned
 from .registry import register
 from .spatial import SpatialKernels
 
-# The attention operators default to a window, which for npu_prompt_flash_attention makes any mask causal.
-_NO_WINDOW = 2**31 - 1
-_INFER, _FUSION, _PROMPT = "npu_fused_infer_attention_score", "npu_fusion_attention", "npu_prompt_flash_attention"
 _npu = partial(register, device="npu")
 
 
@@ -106,13 +106,45 @@ def _written_out_gelu(k: Any, x: Tensor, form: GeluForm) -> Tensor | None:
     return erf_gelu(x) if _needs_own_erf(k, form) else None
 
 
+@_npu("swiglu", name="npu_swiglu")
+def _swiglu(k: Any, x: Tensor) -> Tensor | None:
+    return k.npu.npu_swiglu(x.contiguous()) if _can_use(k, "npu_swiglu", x.ndim < 8 and x.numel() > 0) else None
+
+
+def _stacked_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
+    """The layers' outputs, stacked. Each product writes into its place; a graph's compiler sees to that itself."""
+    if is_traced():
+        return torch.stack([F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)])
+    out, rows = x.new_empty(len(weights), *x.shape[:-1], len(weights[0])), x.reshape(-1, x.shape[-1])
+    for place, weight, bias in zip(out.view(len(weights), rows.shape[0], -1), weights, biases, strict=True):
+        if bias is None:
+            torch.mm(rows, weight.T, out=place)
+        else:
+            torch.addmm(bias, rows, weight.T, out=place)
+    return out
+
+
+# A composite, so that it stays whole until a graph is lowered.
+_library = torch.library.Library("sd_npu", "FRAGMENT")
+_library.define("stacked_linear(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor")
+_library.impl("stacked_linear", _stacked_linear, "CompositeImplicitAutograd")
+
+
+@_npu("swiglu_linear", name="npu_swiglu")
+def _swiglu_linear(k: Any, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
+    """The operator takes one tensor. Halved along its first axis, that needs no copy of the weights or the outputs."""
+    if not _can_use(k, "npu_swiglu", x.ndim < 7 and x.numel() > 0):
+        return None
+    return k.npu.npu_swiglu(torch.ops.sd_npu.stacked_linear(x, list(weights), list(biases)), dim=0).squeeze(0)
+
+
 @_npu("rms_norm", name="npu_rms_norm")
 def _rms_norm(k: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     row_fits = k.chip.bfloat16 or x.shape[-1] * x.element_size() >= 32
     if not _can_use(k, "npu_rms_norm", 2 <= x.ndim <= 8 and row_fits and x.numel() > 0):
         return None
     if weight is None:
-        weight = x.new_ones(x.shape[-1])
+        weight = torch.ones(x.shape[-1], dtype=x.dtype, device=x.device)
     elif not (weight.dtype == torch.float32 and k.chip.bfloat16):  # from A2 on, fp32 weights suit any input
         weight = weight.to(x.dtype)
     return k.npu.npu_rms_norm(x, weight, epsilon=eps)[0]
@@ -134,103 +166,52 @@ def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
     return dtype if rotates else torch.float32
 
 
+@_npu("rope", name="npu_rotary_mul, matrix")
+def _partial_rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor | None:
+    """Turns a part of each head, with no copy of that part or of the rest. An older CANN would ignore the matrix."""
+    (batch, _, heads, head_size), width = x.shape, tables.cos.shape[-1]
+    if width == head_size or mode != "half" or k.chip not in (A2, A3) or not k.uses("npu_rotary_mul"):
+        return None
+    takes_matrix = any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments)
+    if not takes_matrix or cann_before_9() or head_size >= 896 or batch >= 1000 or heads >= 1000:
+        return None
+    rest, channels = head_size - width, torch.arange(width, device=x.device)
+    matrix = F.pad(turned((channels[:, None] == channels).to(x.dtype), mode), (0, rest, 0, rest))
+    cos, sin = F.pad(tables.cos, (0, rest), value=1), F.pad(tables.sin, (0, rest))
+    return k.npu.npu_rotary_mul(x, cos, sin, rotate=matrix)
+
+
+def _with_shared_tables(x: Tensor, tables: RopeTables) -> tuple[Tensor, RopeTables]:
+    """Interleaved RoPE takes one table for all heads and samples. Where they differ, those count as further tokens."""
+    if tables.cos.shape[2] == x.shape[2] and (x.shape[2] != 1 or x.shape[3] >= 896):
+        width = math.gcd(x.shape[3], 128)
+        x, *parts = (y.reshape(y.shape[0], -1, 1, width) for y in (x, *tables))
+        tables = RopeTables(*parts)
+    if tables.cos.shape[0] != 1:
+        x, *parts = (y.flatten(0, 1)[None] for y in (x, *tables))
+        tables = RopeTables(*parts)
+    return x, tables
+
+
 @_npu("rope", name="npu_rotary_mul")
 def _rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor | None:
+    if tables.cos.shape[-1] != x.shape[-1]:  # the reference cuts that part out, and comes back
+        return None
+    shape = x.shape
+    if mode == "interleaved" and not k.chip.legacy_rope:
+        x, tables = _with_shared_tables(x, tables)
+    elif tables.cos.shape[2] != 1 and tables.cos.shape[0] != shape[0]:  # tables for each head must be for each sample
+        tables = RopeTables(*(table.expand(shape).contiguous() for table in tables))
     batch, _, heads, head_size = x.shape
     if k.chip.legacy_rope:
-        fits = mode == "half" and head_size == 128
+        fits = mode == "half" and head_size == 128 and tables.cos.shape[2] == 1
     elif mode == "half":
         fits = head_size < 896 and batch < 1000 and heads < 1000
     else:
-        fits = head_size < 896 and batch * heads < 1000 and tables.cos.shape[0] == 1
+        fits = head_size < 896 and batch * heads < 1000
     if not _can_use(k, "npu_rotary_mul", fits):
         return None
     if mode == "half":  # the default, and the only mode of releases whose operator has no such argument
         return k.npu.npu_rotary_mul(x, tables.cos, tables.sin)
-    return k.npu.npu_rotary_mul(x, tables.cos, tables.sin, rotary_mode="interleave")
-
-
-@_npu("prepare_mask", name="npu attention mask", is_rival=False)
-def _prepare_mask(k: Any, mask: Tensor, like: Tensor, queries: int, keys: int) -> Mask:
-    kept = TORCH.prepare_mask(mask, like, queries, keys).sdpa
-    if kept.dtype != torch.bool:
-        # Telling 0/-inf from a soft bias would take a host sync, and the fused kernels take no bias.
-        return Mask(kept.to(like.dtype))
-    # A query with no key gives zeros in SDPA and is undefined here: let it attend, and zero it afterwards.
-    has_keys = kept.any(-1, keepdim=True)
-    excluded = ~kept & has_keys
-    heads = kept.shape[1]
-    batch = kept.shape[0] if heads == 1 else like.shape[0]
-    return Mask(kept, excluded.expand(batch, heads, queries, keys).contiguous(), ~has_keys.transpose(1, 2))
-
-
-def _attends(k: Any, operator: str, query: Tensor, key: Tensor, mask: Mask | None) -> bool:
-    """Whether the call is within that operator's documented limits."""
-    batch, queries, heads, head_size = query.shape
-    if operator not in k.vendor_operators or heads > 256 or (mask is not None and mask.excluded is None):
-        return False
-    if operator == _FUSION:
-        return head_size <= 768 and max(queries, key.shape[1]) <= 1_000_000
-    infers = query.dtype != torch.float32 and head_size <= 512 and head_size % 16 == 0
-    infers = infers and heads * head_size < 65535 and (mask is None or mask.sdpa.shape[1] == 1)
-    return infers and (operator == _INFER or (batch <= 128 and max(queries, key.shape[1]) <= 65535))
-
-
-def _call(k: Any, operator: str, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, **settings: Any) -> Any:
-    """The operator's results, with the output first and tokens before heads. `input_layout` is that inside."""
-    settings["head_num" if operator == _FUSION else "num_heads"] = query.shape[2]
-    if is_heads_first := settings["input_layout"] == "BNSD":
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    qkv, excluded = (query.contiguous(), key.contiguous(), value.contiguous()), None if mask is None else mask.excluded
-    results = getattr(k.npu, operator)(*qkv, atten_mask=excluded, **settings)
-    out, *rest = [results] if operator == _PROMPT else results
-    return out.transpose(1, 2) if is_heads_first else out, *rest
-
-
-def _attention(
-    operator: str, heads_first: bool, k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
-) -> Any:
-    if not _attends(k, operator, query, key, mask):
-        return None
-    # A kernel that was chosen before this one may have left its results so.
-    heads_first = heads_first or (bool(k.chosen) and not key.is_contiguous() and key.transpose(1, 2).is_contiguous())
-    settings = {"scale_value": scale, "pre_tokens": _NO_WINDOW, "next_tokens": _NO_WINDOW}
-    settings = settings if operator == _PROMPT else {"scale": scale}
-    out = _call(k, operator, query, key, value, mask, input_layout="BNSD" if heads_first else "BSND", **settings)[0]
-    return out if mask is None else out.masked_fill(mask.empty_rows, 0)
-
-
-def _attention_with_lse(
-    operator: str, k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
-) -> tuple[Tensor, Tensor] | None:
-    if not _attends(k, operator, query, key, mask):
-        return None
-    if operator == _INFER:
-        out, lse = _call(k, operator, query, key, value, mask, input_layout="BSND", scale=scale, softmax_lse_flag=True)
-    else:  # its statistics come eight times over
-        out, top, total, *_ = _call(k, operator, query, key, value, mask, input_layout="BSND", scale=scale)
-        lse = top[..., :1] + total[..., :1].log()
-    lse = lse.transpose(1, 2)
-    if mask is None:
-        return out, lse
-    return out.masked_fill(mask.empty_rows, 0), lse.masked_fill(mask.empty_rows, NO_KEYS)
-
-
-for _operator in (_INFER, _FUSION, _PROMPT):
-    _npu("attention", name=_operator)(partial(_attention, _operator, False))
-    _npu("attention", name=f"{_operator}, BNSD", is_default=False)(partial(_attention, _operator, True))
-for _operator in (_INFER, _FUSION):
-    _npu("attention_with_lse", name=_operator)(partial(_attention_with_lse, _operator))
-
-
-# These two only tell the report that no kernel above took the call.
-@_npu("attention", name="npu attention mask", is_rival=False)
-def _decline_attention(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> None:
-    is_additive = mask is not None and mask.sdpa.is_floating_point()
-    why = "the mask is additive, not bool" if is_additive else "no fused kernel takes this dtype, shape or mask"
-    k.decline("Attention", why)
-
-
-@_npu("attention_with_lse", name="npu attention mask", is_rival=False)
-def _decline_lse(k: Any, *arguments: Any) -> None:
-    k.decline("Ring attention", "no fused kernel gives the log-sum-exp for this chip, dtype or mask")
+    out = k.npu.npu_rotary_mul(x, tables.cos, tables.sin, rotary_mode="interleave")
+    return out if out.shape == shape else out.view(shape)

@@ -24,7 +24,7 @@ NO_KEYS = -1e30  # the log-sum-exp of a query that has none; two infinities woul
 
 
 class RopeTables(NamedTuple):
-    """Real tables shaped (1 or batch, tokens, 1, head size)."""
+    """Real tables shaped (1 or batch, tokens, 1 or heads, width). A head's channels beyond that width do not turn."""
 
     cos: Tensor
     sin: Tensor
@@ -55,6 +55,15 @@ def per_token(modulation: Tensor, x: Tensor) -> Tensor:
 
 def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def turned(x: Tensor, mode: RopeMode) -> Tensor:
+    """Each pair of channels, turned by a right angle."""
+    if mode == "interleaved":
+        first, second = torch.unflatten(x, -1, (-1, 2)).unbind(-1)
+        return torch.stack([-second, first], -1).flatten(-2)
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
 
 
 def attention_and_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
@@ -128,6 +137,18 @@ class Kernels(KernelTable):
         return F.gelu(x, approximate=form)
 
     @operator
+    def swiglu(self, x: Tensor) -> Tensor:
+        """The SiLU of the first half of the channels, times the second half."""
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    @operator
+    def swiglu_linear(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
+        """The SiLU of one linear layer's output, times another's."""
+        gate, up = (self.linear([x], weight, bias, None) for weight, bias in zip(weights, biases, strict=True))
+        return F.silu(gate) * up
+
+    @operator
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         if weight is None or weight.dtype == x.dtype:
             return F.rms_norm(x, x.shape[-1:], weight, eps)
@@ -157,22 +178,18 @@ class Kernels(KernelTable):
         return _at_least_fp32(dtype)
 
     def rope_tables(self, cos: Tensor, sin: Tensor, like: Tensor, mode: RopeMode) -> RopeTables:
-        """The form that `rope` takes, of tables shaped (tokens, head size) or (batch, tokens, head size)."""
+        """The form that `rope` takes, of tables shaped ([batch,] tokens, width), or with all four axes."""
         dtype = self.table_dtype(like.dtype, mode)
-        shape = (-1, cos.shape[-2], 1, cos.shape[-1])
+        shape = cos.shape if cos.ndim == 4 else (-1, cos.shape[-2], 1, cos.shape[-1])
         # Cast before moving, so that float64 never reaches the device.
         return RopeTables(*(table.to(dtype).to(like.device).reshape(shape).contiguous() for table in (cos, sin)))
 
     @operator
     def rope(self, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor:
+        if (width := tables.cos.shape[-1]) != x.shape[-1]:
+            return torch.cat([self.rope(x[..., :width], tables, mode), x[..., width:]], -1)
         wide = x.to(_at_least_fp32(x.dtype))
-        if mode == "interleaved":
-            first, second = torch.unflatten(wide, -1, (-1, 2)).unbind(-1)
-            turned = torch.stack([-second, first], -1).flatten(-2)
-        else:
-            first, second = wide.chunk(2, -1)
-            turned = torch.cat([-second, first], -1)
-        return torch.addcmul(wide * tables.cos, turned, tables.sin).to(x.dtype)
+        return torch.addcmul(wide * tables.cos, turned(wide, mode), tables.sin).to(x.dtype)
 
     @operator
     def norm_rope(
@@ -204,6 +221,23 @@ class Kernels(KernelTable):
         if mask.dtype not in (torch.bool, like.dtype):
             mask = mask.to(_at_least_fp32(like.dtype))
         return Mask(mask.to(like.device)[(None,) * (4 - mask.ndim)])
+
+    def with_bias_channels(
+        self, query: Tensor, key: Tensor, value: Tensor, of_queries: Tensor, of_keys: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Wider heads, whose products of q and k gain `of_queries` times `of_keys`: (1 or batch, 1 or tokens, 1, 1).
+
+        So a kernel that takes no bias applies one, and no matrix of queries by keys is built.
+        """
+        multiple = 32 if self.device == "cpu" else 16  # of the head sizes that the fused kernels take
+        extra = 2 + -(query.shape[-1] + 2) % multiple
+
+        def widened(x: Tensor, *columns: Tensor) -> Tensor:
+            added = F.pad(torch.cat([column.to(x.dtype) for column in columns], -1), (0, extra - len(columns)))
+            return torch.cat([x, added.expand(*x.shape[:3], extra)], -1)
+
+        remainder = of_keys - of_keys.to(key.dtype).to(of_keys.dtype)  # a second channel makes up for the rounding
+        return widened(query, of_queries, of_queries), widened(key, of_keys, remainder), F.pad(value, (0, extra))
 
     @operator
     def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor:

@@ -18,6 +18,7 @@ import sd_npu
 from sd_npu.compiler import aten
 from sd_npu.executors.graph_lookup import sessions_of
 from sd_npu.models import workloads
+from sd_npu.models.step_inputs import step_inputs
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary
 
@@ -105,7 +106,7 @@ def test_cost_of_a_qwen_image_or_wan_block(family, frames, megabytes, monkeypatc
     )
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: True)
     model = with_no_values(family, torch.bfloat16, "meta")
-    inputs = workloads.step_inputs(model, *((64, 64) if frames == 1 else (30, 52)), frames)
+    inputs = step_inputs(model, *((64, 64) if frames == 1 else (30, 52)), frames)
     stock = second_block()
     sd_npu.accelerate(model, kernels="ascend", compile=False, verify=False)
     ours = second_block()
@@ -117,9 +118,9 @@ def with_no_values(family, dtype, device):
     """Qwen-Image's tables, which are no buffers, stay on the host, as after `.to(device)`."""
     if torch.__version__ < (2, 13):
         pytest.skip("accelerate's init_empty_weights fails on this torch's fake tensors")
-    cls, config = workloads._REAL_WIDTHS[family]
+    cls, config = workloads.RELEASES[family][:2]
     with init_empty_weights(include_buffers=False):
-        model = cls(**config)
+        model = getattr(diffusers, cls)(**config)
     for module in model.modules():
         for name, x in module.named_parameters(recurse=False):
             module._parameters[name] = torch.empty(x.shape, dtype=dtype, device=device)
@@ -184,7 +185,7 @@ def test_nor_does_it_with_qwen_image_and_wan(chip, family, monkeypatch):
     monkeypatch.setattr(torch, "as_tensor", lambda x, device: torch.full((), x, device=device))  # it would need a card
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = with_no_values(family, torch.float32 if chip == "310P" else torch.bfloat16, "npu:0")
-        inputs = workloads.step_inputs(model, 30, 52, 2)
+        inputs = step_inputs(model, 30, 52, 2)
         if family == "qwen-image":
             inputs["encoder_hidden_states_mask"] = torch.ones(1, 128, dtype=torch.long, device="npu:0")
         sd_npu.accelerate(model)
@@ -253,7 +254,7 @@ def test_nor_does_it_with_sparse_attention_and_what_that_costs(family):
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = with_no_values(family, torch.bfloat16, "npu:0")
         del model.blocks[1:]
-        inputs = workloads.step_inputs(model, 30, 52, 21)
+        inputs = step_inputs(model, 30, 52, 21)
         dense, sparse = traced(), traced(attention="sparse")
     print(
         f"counted: {len(sparse.kernels) - len(dense.kernels)} more kernels, {sparse.megabytes - dense.megabytes:.0f} MB"

@@ -204,6 +204,23 @@ def attention(s, twist=None):
     return function, [*qkv, keep]
 
 
+def swiglu(s, twist=None):
+    def function(x, weight, bias):
+        form, first = s.pick("halves", "two layers", "part of a layer"), s.pick(0, 1)
+        both = F.linear(x, weight, bias)
+        both = both.split([32, 64], -1)[1] if form == "part of a layer" else both[..., :64]
+        halves = s.one_of(lambda: both.chunk(2, -1), lambda: (both[..., :32], both[..., -32:]))
+        halves = [F.linear(x, part) for part in weight.chunk(3)[:2]] if form == "two layers" else halves
+        gate, up = halves[first], halves[1 - first]
+        activated = s.one_of(lambda: F.silu(gate), lambda: s.mul(gate, gate.sigmoid()))
+        activated = {"sigmoid": gate.sigmoid, "crossed": lambda: gate * up.sigmoid() + 0}.get(
+            twist, lambda: activated
+        )()
+        return (s.mul(activated, up), both) if twist == "shared" else s.mul(activated, up)
+
+    return function, [s.noise(2, 5, 32), s.noise(96, 32) / 6, s.noise(96)]
+
+
 def fused_in(operator, seed, twist=None):
     """What is found, having checked that the graph's values and layouts stay what they were."""
     spelling = Spelling(seed)
@@ -229,6 +246,7 @@ OPERATORS = {
     gated_residual: ["minus", "alpha", "written between"],
     rope: ["another sign", "another axis", "mixed modes"],
     gelu: ["another factor", "another slope", "another sign"],
+    swiglu: ["sigmoid", "crossed"],
     attention: ["causal", "another axis", "capped"],
 }
 
@@ -240,7 +258,7 @@ def name_of(value):
 @pytest.mark.parametrize("operator", OPERATORS, ids=name_of)
 def test_every_spelling_is_found(operator):
     for seed in range(3 * len(SEEDS)):
-        assert fused_in(operator, seed) == Counter({operator.__name__: 1}), f"seed {seed}"
+        assert fused_in(operator, seed) - Counter(linear=9) == Counter({operator.__name__: 1}), f"seed {seed}"
 
 
 @pytest.mark.parametrize(("operator", "twist"), [(x, twist) for x in OPERATORS for twist in OPERATORS[x]], ids=name_of)
@@ -253,3 +271,67 @@ def test_a_look_alike_keeps_its_meaning(operator, twist):
 def test_an_intermediate_that_is_used_elsewhere_keeps_its_value(operator):
     for seed in SEEDS:
         assert fused_in(operator, seed, "shared")[operator.__name__] >= 1, f"seed {seed}"
+
+
+def modulated(s):
+    """Norms with a factor and perhaps a shift, which tokens may look up."""
+
+    def function(x, weight, rows, index):
+        normed = s.one_of(lambda: F.layer_norm(x, (32,)), lambda: F.rms_norm(x, (32,), weight, 1e-5))
+        picked = s.pick(
+            lambda table: table[:1, None],
+            lambda table: table[:2, None],
+            lambda table: table.index_select(0, index),
+            lambda table: torch.where(index.view(1, -1, 1) > 0, table[:2, None], table[2:, None]),
+        )
+        out = s.mul(normed, s.add(1, picked(rows)))
+        return s.one_of(lambda: out, lambda: s.add(out, picked(-rows)))
+
+    return function, [
+        s.noise(2, 5, 32),
+        s.noise(32),
+        s.noise(3, 32),
+        torch.tensor([0, 2, 2, 1, 0], device=models.DEVICE),
+    ]
+
+
+def written_rope(s):
+    """RoPE that fills a new tensor, adds in place, turns part of a head, or has a table for each head."""
+
+    def function(x, angles):
+        angles = s.pick(angles, angles[:1], angles[:, :, :1], angles[:1, :, :1])
+        cos, sin, form = angles.cos().to(x.dtype), angles.sin().to(x.dtype), s.pick("filled", "in place", "part")
+        if form == "filled":
+            out, (a, b) = torch.empty_like(x), x.unflatten(-1, (-1, 2)).unbind(-1)
+            out[..., 0::2], out[..., 1::2] = a * cos - b * sin, a * sin + b * cos
+            return out
+        if form == "part":
+            a, b = x[..., :16].chunk(2, -1)
+            return torch.cat([x[..., :16] * cos + torch.cat([-b, a], -1) * sin, x[..., 16:]], -1)
+        halves, cos, sin = x.unflatten(-1, (2, -1)), cos.unsqueeze(-2), sin.unsqueeze(-2)
+        out = halves * cos
+        first, second = out[..., :1, :], out[..., 1:, :]
+        first.addcmul_(-sin, halves[..., 1:, :])
+        second.addcmul_(sin, halves[..., :1, :])
+        return out.flatten(-2)
+
+    return function, [s.noise(2, 4, 4, 32), noise(2, 4, 4, 16, scale=3)]
+
+
+def outer_mask(s):
+    """A padding mask times itself. As floats it is added to the scores, which leaves the padding some weight."""
+
+    def function(x, keep):
+        keep = s.pick(keep, keep.to(x.dtype))
+        keys = s.one_of(lambda: keep[:, None, None], lambda: keep.view(2, 1, 1, 6).repeat(1, 1, 6, 1))
+        return F.scaled_dot_product_attention(x, x + 1, -x, s.mul(keys, keys.transpose(2, 3)))
+
+    return function, [s.noise(2, 3, 6, 32), torch.ones(2, 6, device=models.DEVICE).tril(3).bool()]
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"), [(modulated, "adaln"), (written_rope, "rope"), (outer_mask, "attention")]
+)
+def test_the_spellings_of_todays_models(operator, name):
+    for seed in range(2 * len(SEEDS)):
+        assert fused_in(lambda s, _: operator(s), seed) - Counter(rms_norm=1) == {name: 1}, f"seed {seed}"

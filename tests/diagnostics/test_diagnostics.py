@@ -5,6 +5,7 @@ import torch
 
 from sd_npu.diagnostics import meters, metrics
 from sd_npu.models import workloads
+from sd_npu.models.step_inputs import step_inputs
 from tests import models
 
 
@@ -33,7 +34,7 @@ def test_the_peak_is_that_of_the_call_alone(device):
 @pytest.mark.slow
 def test_a_real_width_model_runs_on_its_inputs(device):
     model = workloads.real_width_model("sd3", device, torch.float32)
-    inputs = workloads.step_inputs(model, 2, 3)
+    inputs = step_inputs(model, 2, 3)
     assert inputs["encoder_hidden_states"].shape == (2, 333, 4096)
     inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"][:, :8]
     want = models.run(model, inputs)

@@ -70,5 +70,5 @@ def test_a_model_that_mixes_its_samples_runs_whole_on_every_rank():
 
 
 def test_splitting_its_tokens_is_refused():
-    with pytest.raises(sd_npu.UnsupportedError, match=r"PixArtTransformer2DModel: use Parallel\(batch"):
+    with pytest.raises(sd_npu.UnsupportedError, match=r"PixArtTransformer2DModel, .*: use Parallel\(batch"):
         accelerate(other_models.make("PixArt")[0], parallel=Parallel(ulysses=2))

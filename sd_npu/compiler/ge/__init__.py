@@ -59,6 +59,8 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
     """The user's config, with our look at the final graph after any pass of theirs. That fills `cache`."""
     config = own_config("torchair", given)
     config.experimental_config.memory_efficiency = True  # or each graph keeps gigabytes of workspace for good
+    # It rebuilds a run of views from the strides alone, and gets some wrong: a transposed tensor that is written to.
+    config.experimental_config.enable_view_optimize = False
     users_pass, own_options = config.post_grad_custom_post_pass.value, config.as_dict
 
     def inspect(graph: GraphModule, *rest: Any) -> None:

@@ -17,25 +17,36 @@ from . import fused
 from .attention import match_attention, match_linear
 from .gelu import match_gelu
 from .merges import match_merge
-from .nodes import Match, calls, is_float, uncast, value
-from .norms import match_ada_layer_norm, match_gated_residual, match_rms_norm
+from .nodes import Match, calls, hint, is_float, shape, uncast, value
+from .norms import match_adaln, match_gated_residual, match_rms_norm
 from .rope import match_rope
-from .tidy import is_barrier, tidy
+from .swiglu import match_swiglu, split_linear
+from .tidy import tidy
+from .writes import is_barrier
 
 Pattern = Callable[[Node, torch.dtype], Match | None]
 # By the report's names. The gated residual is last, since RoPE and AdaLN also end in a multiply and an add.
 PATTERNS: dict[str, Pattern] = {
     "rope": match_rope,
-    "adaln": match_ada_layer_norm,
+    "adaln": match_adaln,
     "rms_norm": match_rms_norm,
     "gelu": match_gelu,
+    "swiglu": match_swiglu,
     "attention": match_attention,
     "gated_residual": match_gated_residual,
     "linear": match_linear,
 }
 
+# The arguments that are tables or masks.
+_TABLES: dict[Any, tuple[int, ...]] = {
+    fused.rope: (1,),
+    fused.norm_rope: (3,),
+    fused.attention: (3, 5),
+    fused.softmax_attention: (3,),
+}
 
-def _is_fused(node: Node) -> bool:
+
+def is_fused(node: Node) -> bool:
     return getattr(node.target, "__module__", None) == fused.__name__
 
 
@@ -52,6 +63,8 @@ def _replace(root: Node, match: Match) -> bool:
     leaves: set[Node] = set()
     torch.fx.map_arg(match.args, leaves.add)
     inside, seen = [root], set(leaves)
+    while made := {y for x in seen if set(x.users) <= seen for y in x.all_input_nodes} - seen:  # for this match
+        seen |= made
     while inside:
         node = inside.pop()
         if node.meta["sd_npu_epoch"] != root.meta["sd_npu_epoch"]:
@@ -82,10 +95,26 @@ class Fused:
         for node in reversed(list(graph.nodes)):
             if node.users and is_float(node) and value(node).dtype != torch.float64:
                 self._fuse_at(node, names)
-        for node in list(graph.nodes):
-            if not node._erased and (match := match_merge(node)):
-                _replace(node, match)
+        for node in list(graph.nodes) if self.free_layouts else ():
+            for part, match in split_linear(node).items():
+                _replace(part, match)
+        for _ in range(2):  # what one merge makes may be merged again
+            for node in list(graph.nodes):
+                if not node._erased and (merge := match_merge(node)):
+                    _replace(node, merge)
         self.graph.recompile()
+
+    @property
+    def table_inputs(self) -> list[int]:
+        """The places of the inputs that go into RoPE tables and masks, and are no weights."""
+        nodes = self.graph.graph
+        wanted: set[Node] = set()
+        for node in reversed(nodes.nodes):
+            torch.fx.map_arg([node.args[place] for place in _TABLES.get(node.target, ())], wanted.add)
+            if node in wanted and not is_fused(node) and not calls(node, aten.sym_size):
+                wanted.update(node.all_input_nodes)
+        inputs = enumerate(nodes.find_nodes(op="placeholder"))
+        return [i for i, x in inputs if x in wanted and shape(x) and not isinstance(value(x), torch.nn.Parameter)]
 
     def _fuse_at(self, root: Node, names: Sequence[str]) -> None:
         dtype = value(root).dtype
@@ -94,20 +123,16 @@ class Fused:
             return  # it is matched on its own, for all its users
         for name in names:
             if (match := PATTERNS[name](inner, dtype)) and _replace(root, match):
-                self.counts[name] += 1
+                self.counts.update([name, "rms_norm"] if match.function is fused.ada_rms_norm else [name])
                 return
 
 
 def _laid_out_like(x: Tensor, like: Tensor) -> Tensor:
-    order = sorted(range(like.ndim), key=lambda axis: -_hint(like.stride(axis)))
+    order = sorted(range(like.ndim), key=lambda axis: -hint(like.stride(axis)))
     arranged = x.permute(order)
     if arranged.is_contiguous() or not like.permute(order).is_contiguous():
         return x
     return arranged.contiguous().permute([order.index(axis) for axis in range(like.ndim)])
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 0
 
 
 class FusedInterpreter(Interpreter):
@@ -129,14 +154,17 @@ class FusedInterpreter(Interpreter):
             return torch.fx.map_arg(node.args[0], lambda x: self._as_in_stock(self.env[x], x))
         if calls(node, aten.view_as_complex) and self._free_layouts:  # the one view that has no copying twin
             self.env[node.all_input_nodes[0]] = self.env[node.all_input_nodes[0]].contiguous()
-        if not _is_fused(node):
+        if not is_fused(node):
             return super().run_node(node)
-        like = value(node)
-        site = fused.Site(*self._choose(like), like.dtype, self._prepared if self._free_layouts else {}, self._attend)
+        like, site = value(node), self.site(node)
         with self._set_current_node(node):
             out = node.target(site, *self.fetch_args_kwargs_from_env(node)[0])  # type: ignore[operator]
             out = out if out.dtype == like.dtype else out.to(like.dtype)
             return out if self._free_layouts else self._as_in_stock(out, node)
+
+    def site(self, node: Node) -> fused.Site:
+        like = value(node)
+        return fused.Site(*self._choose(like), like.dtype, self._prepared if self._free_layouts else {}, self._attend)
 
     @staticmethod
     def _as_in_stock(x: Any, node: Node) -> Any:

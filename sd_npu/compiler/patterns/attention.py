@@ -1,5 +1,6 @@
 """Attention, as SDPA or with the softmax written out, and the linear layers."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,22 @@ from torch.fx import Node
 from .. import layers as _registers_the_operators  # noqa: F401
 from ..aten import arguments, aten
 from . import fused
-from .nodes import Match, calls, either_order, is_float, is_last_axis, is_number, same, shape, uncast, unscaled, value
+from .nodes import (
+    TRANSPOSES,
+    Match,
+    calls,
+    either_order,
+    emit,
+    is_float,
+    is_last_axis,
+    is_number,
+    is_one,
+    same,
+    shape,
+    uncast,
+    unscaled,
+    value,
+)
 
 _PRODUCTS = (aten.matmul, aten.bmm)
 
@@ -22,14 +38,42 @@ def _fit(query: Any, key: tuple[Any, ...], values: Any) -> bool:
     return same(key, shape(values)) and same((*key[:-2], key[-1]), (*sizes[:-2], sizes[-1]))
 
 
+def _is_constant(node: Any, axis: int) -> bool:
+    """Whether it is only broadcast along that axis, which counts from the last."""
+    if len(shape(node)) < -axis or is_one(shape(node)[axis]):
+        return True
+    if calls(node, *TRANSPOSES):
+        first, second = (x % len(shape(node)) - len(shape(node)) for x in node.args[1:3])
+        return _is_constant(node.args[0], {first: second, second: first}.get(axis, axis))
+    return calls(node, aten.expand) and _is_constant(node.args[0], axis)
+
+
+def _compact(mask: Any, before: Node) -> Any:
+    """Without the axes along which it is only broadcast."""
+    axes = [x for x in range(-len(shape(mask)), 0) if _is_constant(mask, x) and not is_one(shape(mask)[x])]
+    return functools.reduce(lambda x, axis: emit(before, aten.slice.Tensor, x, axis, 0, 1), axes, mask)
+
+
+def _factors(mask: Any, scale: float) -> tuple[Any, Any]:
+    """A mask that is an outer product, as its factors over the keys and over the queries. Otherwise (mask, None)."""
+    is_product = calls(mask, aten.mul, aten.bitwise_and, aten.logical_and, aten.__and__) and len(shape(mask)) == 4
+    if is_product and scale > 0 and all(shape(x) and value(x).dtype == value(mask).dtype for x in mask.args):
+        for keys, queries in (mask.args, mask.args[::-1]):
+            if _is_constant(keys, -2) and _is_constant(queries, -1) and all(_is_constant(x, -3) for x in mask.args):
+                return keys, queries
+    return mask, None
+
+
 def _sdpa(node: Node) -> Match | None:
     given = arguments(node)
     query, key, values, scale = given["query"], given["key"], given["value"], given["scale"]
     if given["dropout_p"] != 0 or given["is_causal"] is not False or not _fit(query, tuple(shape(key)), values):
         return None
     scale = shape(query)[-1] ** -0.5 if scale is None else scale
-    args = (uncast(query), uncast(key), uncast(values), given["attn_mask"], scale)
-    return Match(fused.attention, args) if is_number(scale) else None
+    if not is_number(scale):
+        return None
+    mask, of_queries = (_compact(x, node) for x in _factors(given["attn_mask"], scale))
+    return Match(fused.attention, (uncast(query), uncast(key), uncast(values), mask, scale, of_queries))
 
 
 def _readings_of_scores(node: Any) -> list[tuple[Any, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.formats import FORMATS, EncodedWeight
@@ -21,6 +22,8 @@ class Site:
     dtype: torch.dtype  # of the result
     prepared: dict[Hashable, Any]  # tables and masks, which one graph shares
     attend: Callable[..., Tensor]  # `Kernels.attention`, or what a feature puts in its place
+    # In its place for keys that are spread over ranks. The mask is then a plain tensor, over all keys.
+    exchange: Callable[..., Tensor] | None = None
 
     def widen(self, *tensors: Tensor) -> list[Tensor]:
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors), self.dtype)
@@ -50,9 +53,31 @@ def rms_norm(site: Site, x: Tensor, weight: Tensor | None, eps: float) -> Tensor
     return site.kernels.rms_norm(x, _row(weight), eps)
 
 
-def ada_layer_norm(site: Site, x: Tensor, shift: Tensor, scale: Tensor, new_axes: Sequence[int], eps: float) -> Tensor:
-    (x,), scale = site.widen(x), functools.reduce(torch.unsqueeze, new_axes, scale)
+def ada_layer_norm(site: Site, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    (x,) = site.widen(x)
     return site.kernels.ada_layer_norm(x, _with_rank(shift, x.ndim), _with_rank(scale, x.ndim), eps)
+
+
+def modulate(site: Site, x: Tensor, shift: Tensor | None, factor: Tensor) -> Tensor:
+    return x * factor if shift is None else gated_residual(site, shift, factor, x)
+
+
+def _is_one_row(factor: Tensor) -> bool:
+    """Whether all tokens of all samples share it. It can then be a norm's own weight, which saves a pass."""
+    return all(size == 1 for size in factor.shape[:-1])
+
+
+def scaled_layer_norm(site: Site, x: Tensor, shift: Tensor | None, factor: Tensor, eps: float) -> Tensor:
+    (x,) = site.widen(x)
+    if shift is None and _is_one_row(factor):
+        return torch.layer_norm(x, x.shape[-1:], _cast(factor.flatten(), x.dtype), eps=eps)
+    return modulate(site, torch.layer_norm(x, x.shape[-1:], eps=eps), shift, factor)
+
+
+def ada_rms_norm(site: Site, x: Tensor, shift: Tensor | None, factor: Tensor, weight: Any, eps: float) -> Tensor:
+    if shift is None and _is_one_row(factor):
+        return rms_norm(site, x, factor if weight is None else factor.flatten() * weight.flatten(), eps)
+    return modulate(site, rms_norm(site, x, weight, eps), shift, factor)
 
 
 def gated_residual(site: Site, residual: Tensor, gate: Tensor, x: Tensor) -> Tensor:
@@ -64,6 +89,20 @@ def gated_residual(site: Site, residual: Tensor, gate: Tensor, x: Tensor) -> Ten
 def gelu(site: Site, x: Tensor, form: GeluForm) -> Tensor:
     (x,) = site.widen(x)
     return site.kernels.gelu(x, "fast" if site.fast_gelu else form)
+
+
+def swiglu(site: Site, x: Tensor) -> Tensor:
+    return site.kernels.swiglu(*site.widen(x))
+
+
+def silu_gate(site: Site, gate: Tensor, up: Tensor) -> Tensor:
+    """SwiGLU of two tensors. Joining them for a kernel would cost more than that saves."""
+    gate, up = site.widen(gate, up)
+    return F.silu(gate) * up
+
+
+def swiglu_linear(site: Site, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
+    return site.kernels.swiglu_linear(x, weights, biases)
 
 
 def linear(site: Site, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, gelu: GeluForm | None) -> Tensor:
@@ -84,27 +123,41 @@ def encoded_linear(
     return encoded.multiply(site.kernels, prepared, "fast" if gelu and site.fast_gelu else gelu, inputs[0])
 
 
-def _tables(site: Site, tables: Sequence[Tensor], like: Tensor, tokens: int, mode: RopeMode) -> RopeTables:
-    """RoPE tables from cos and sin, at full or half width, or from one complex table."""
+def _tables(
+    site: Site,
+    tables: Sequence[Tensor],
+    like: Tensor,
+    tokens: int,
+    mode: RopeMode,
+    width: int,
+    heads_first: bool = False,
+) -> RopeTables:
+    """RoPE tables from cos and sin, at full or half width, or from one table of complex numbers or of such pairs."""
 
     def full(table: Tensor) -> Tensor:
-        if table.shape[-1] != like.shape[-1]:
+        table = _with_rank(table, 3).unsqueeze(2) if like.ndim == 3 else _with_rank(table, 4)
+        table = table.transpose(1, 2) if heads_first else table
+        if table.shape[-1] != width:
             table = torch.stack([table, table], -1 if mode == "interleaved" else -2).flatten(-2)
-        return table.expand(-1, tokens, -1)
+        return table.expand(-1, tokens, -1, -1)
 
     def prepare() -> RopeTables:
-        real = torch.view_as_real(tables[0].resolve_conj()).unbind(-1) if len(tables) == 1 else tables
-        # Of a 4-D table's two middle axes, one is the heads', with size 1.
-        flat = (_with_rank(x, 4).flatten(1, 2) if like.ndim == 4 else _with_rank(x, 3) for x in real)
-        cos, sin = map(full, flat)
+        real: Any = tables
+        if len(tables) == 1:
+            is_complex = tables[0].is_complex()
+            real = (
+                torch.view_as_real(real[0].resolve_conj()) if is_complex else real[0].unflatten(-1, (-1, 2))
+            ).unbind(-1)
+        cos, sin = map(full, real)
         return site.kernels.rope_tables(cos, sin, like, mode)
 
-    return site.once(tables, (mode, like.dtype, like.ndim, like.shape[-1], tokens), prepare)
+    return site.once(tables, (mode, like.dtype, like.ndim, width, tokens, heads_first), prepare)
 
 
-def rope(site: Site, x: Tensor, tables: Sequence[Tensor], mode: RopeMode, heads_first: bool) -> Tensor:
+def rope(site: Site, x: Tensor, tables: Sequence[Tensor], mode: RopeMode, heads_first: bool, width: int) -> Tensor:
+    """`width` is how many of each head's channels turn."""
     (x,) = site.widen(x)
-    prepared = _tables(site, tables, x, x.shape[2 if heads_first else 1], mode)
+    prepared = _tables(site, tables, x, x.shape[2 if heads_first else 1], mode, width, heads_first)
     if x.ndim == 3:
         return site.kernels.rope(x.unsqueeze(2), prepared, mode).squeeze(2)
     if heads_first:
@@ -119,28 +172,49 @@ def norm_rope(
     eps: float,
     tables: Sequence[Tensor],
     mode: RopeMode,
+    width: int,
 ) -> Tensor:
     streams = site.widen(*streams)
-    prepared = _tables(site, tables, streams[0], sum(stream.shape[1] for stream in streams), mode)
+    prepared = _tables(site, tables, streams[0], sum(stream.shape[1] for stream in streams), mode, width)
     return site.kernels.norm_rope(streams, [_row(weight) for weight in weights], eps, prepared, mode)
 
 
 def attention(
-    site: Site, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, inverted: bool = False
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    of_queries: Tensor | None = None,
+    inverted: bool = False,
 ) -> Tensor:
-    """Attention on (batch, heads, tokens, head size), or on the same without heads."""
-    headless = query.ndim == 3
+    """Attention on (batch, heads, tokens, head size), or on the same without heads.
+
+    With `of_queries`, the mask is that times `mask`, which is then over the keys alone.
+    """
+    headless, size = query.ndim == 3, query.shape[-1]
     query, key, value = (x.unsqueeze(2) if headless else x.transpose(1, 2) for x in site.widen(query, key, value))
-    sizes = query.shape[1], key.shape[1]
 
-    def prepare(mask: Tensor) -> Any:
-        mask = ~mask if inverted and mask.dtype == torch.bool else mask
-        mask = _with_rank(mask, 3).unsqueeze(1) if headless else _with_rank(mask, 4)
-        return site.kernels.prepare_mask(mask, query, *sizes)
+    def with_heads(x: Tensor) -> Tensor:
+        x = ~x if inverted and x.dtype == torch.bool else x
+        return _with_rank(x, 3).unsqueeze(1) if headless else _with_rank(x, 4)
 
-    form = (inverted, headless, query.dtype, query.shape[0], *sizes)
-    prepared = None if mask is None else site.once([mask], form, lambda: prepare(mask))
-    out = site.attend(site.kernels, query, key, value, prepared, scale)
+    if mask is not None and of_queries is not None and mask.is_floating_point():
+        columns = with_heads(of_queries).transpose(1, 2), with_heads(mask).permute(0, 3, 1, 2).float() / scale
+        (query, key, value), mask, of_queries = site.kernels.with_bias_channels(query, key, value, *columns), None, None
+    if site.exchange is not None:
+        out = site.exchange(site.kernels, query, key, value, None if mask is None else with_heads(mask), scale)
+    else:
+        sizes = query.shape[1], key.shape[1]
+        form = (inverted, headless, query.dtype, query.shape[0], *sizes)
+        prepared = mask is not None and site.once(
+            [mask], form, lambda: site.kernels.prepare_mask(with_heads(mask), query, *sizes)
+        )
+        out = site.attend(site.kernels, query, key, value, prepared or None, scale)
+    if of_queries is not None:  # a query with no key gives zeros
+        out = out.masked_fill(~with_heads(of_queries).transpose(1, 2), 0)
+    out = out if out.shape[-1] == size else out[..., :size]
     return out.squeeze(2) if headless else out.transpose(1, 2)
 
 

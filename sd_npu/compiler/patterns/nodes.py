@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..aten import arguments, aten
@@ -14,6 +14,8 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 CASTS = (aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone)
 RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze, aten.squeeze, aten.view_as,
             aten.reshape_as, aten._unsafe_view)  # fmt: skip
+
+TRANSPOSES = (aten.transpose, aten.swapaxes, aten.swapdims)
 
 
 class Match(NamedTuple):
@@ -25,6 +27,15 @@ class Match(NamedTuple):
 
 def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else None
+
+
+def emit(before: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node, ahead of that one."""
+    with before.graph.inserting_before(before):
+        new = before.graph.call_function(operator, args, kwargs)
+    given, named = map_arg((args, kwargs), value)
+    new.meta = before.meta | {"val": operator(*given, **named)}
+    return new
 
 
 def is_float(node: Any) -> bool:
@@ -50,6 +61,11 @@ def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def is_one(size: Any) -> bool:
     return same([size], [1])
+
+
+def hint(size: Any) -> int:
+    """What a size was when the graph was traced."""
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def is_last_axis(dims: Any, node: Any) -> bool:

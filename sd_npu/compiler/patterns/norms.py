@@ -1,5 +1,7 @@
-"""RMSNorm, adaptive LayerNorm and the gated residual."""
+"""RMSNorm, the adaptive norms and the gated residual."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ from .nodes import (
     Match,
     calls,
     either_order,
+    emit,
     is_float,
     is_last_axis,
     is_number,
@@ -90,6 +93,9 @@ def _rms_norm_parts(node: Any, dtype: torch.dtype) -> tuple[Any, Any, float] | N
         if eps is None:
             eps = torch.finfo(torch.promote_types(x.meta["val"].dtype, torch.float32)).eps
         return (uncast(x), given["weight"], eps) if len(given["normalized_shape"]) == 1 and is_number(eps) else None
+    if getattr(node, "target", None) is operator.getitem and str(node.args[0].target) == "npu.npu_rms_norm.default":
+        x, weight, eps = arguments(node.args[0]).values()  # diffusers calls it wherever torch_npu is installed
+        return (uncast(x), weight, eps) if node.args[1] == 0 and len(shape(weight)) == 1 and is_number(eps) else None
     for numerator, spread, eps in _divisions_by_a_root(node, dtype):
         x = _squared(_averaged(spread, dtype))
         if x is numerator:
@@ -100,15 +106,17 @@ def _rms_norm_parts(node: Any, dtype: torch.dtype) -> tuple[Any, Any, float] | N
     return None
 
 
-def match_rms_norm(node: Node, dtype: torch.dtype) -> Match | None:
+def _weighted_rms_norm(node: Any, dtype: torch.dtype) -> tuple[Any, Any, float] | None:
     parts = _rms_norm_parts(node, dtype)
-    for normed, weight in either_order(node, aten.mul):
+    for normed, weight in either_order(uncast(node, dtype), aten.mul):
         inner = _rms_norm_parts(normed, dtype)
         if inner is not None and inner[1] is None and _is_a_row(weight, inner[0]):
             parts = inner[0], weight, inner[2]
-    if parts is None or not same(shape(parts[0]), shape(node)):
-        return None
-    return Match(fused.rms_norm, (parts[0], uncast(parts[1]), parts[2]))
+    return (parts[0], uncast(parts[1]), parts[2]) if parts and same(shape(parts[0]), shape(node)) else None
+
+
+def match_rms_norm(node: Node, dtype: torch.dtype) -> Match | None:
+    return (parts := _weighted_rms_norm(node, dtype)) and Match(fused.rms_norm, parts)
 
 
 def _centred(node: Any, dtype: torch.dtype) -> Any:
@@ -142,7 +150,7 @@ def _modulates(node: Any, x: Any) -> bool:
     return is_float(node) and len(shape(node)) > 0 and same(shape(node)[-1:], shape(x)[-1:])
 
 
-def match_ada_layer_norm(node: Node, dtype: torch.dtype) -> Match | None:
+def _match_ada_layer_norm(node: Node, dtype: torch.dtype) -> Match | None:
     for shift, normed, factor in multiply_adds(node, dtype):
         norm = _plain_layer_norm(normed, dtype)
         if not (norm and same(shape(norm[0]), shape(node)) and _modulates(shift, node) and _modulates(factor, node)):
@@ -153,8 +161,40 @@ def match_ada_layer_norm(node: Node, dtype: torch.dtype) -> Match | None:
             factor = factor.args[0]
         for one, scale in either_order(factor, aten.add):
             if one == 1 and is_float(scale):
-                return Match(fused.ada_layer_norm, (norm[0], uncast(shift), uncast(scale), new_axes, norm[1]))
+                scale = functools.reduce(
+                    lambda x, axis: emit(node, aten.unsqueeze.default, x, axis), new_axes, uncast(scale)
+                )
+                return Match(fused.ada_layer_norm, (norm[0], uncast(shift), scale, norm[1]))
     return None
+
+
+def _is_one_plus(node: Any, dtype: torch.dtype) -> bool:
+    """Whether it is 1 + scale, also where each token looks its own up."""
+    if calls(node := uncast(node, dtype), aten.unsqueeze, aten.index_select, aten.where):
+        return _is_one_plus(node.args[-1 if calls(node, aten.where) else 0], dtype)
+    return any(one == 1 for one, _ in either_order(node, aten.add))
+
+
+def _match_modulated_norm(node: Node, dtype: torch.dtype) -> Match | None:
+    """norm(x) * (1 + scale), with or without a shift, for RMSNorm too."""
+    products = () if _weighted_rms_norm(node, dtype) else either_order(node, aten.mul)  # the factor is then its weight
+    unshifted = ((None, *factors) for factors in products)
+    for shift, normed, factor in (*multiply_adds(node, dtype), *unshifted):
+        if not (_modulates(factor, node) and _is_one_plus(factor, dtype) and same(shape(normed), shape(node))):
+            continue
+        if shift is not None and not _modulates(shift, node):
+            continue
+        if shift is not None and len(normed.users) > 1 and _weighted_rms_norm(normed, dtype):
+            return Match(fused.modulate, (normed, uncast(shift), uncast(factor)))  # one norm serves them all
+        if parts := _weighted_rms_norm(normed, dtype):
+            return Match(fused.ada_rms_norm, (parts[0], uncast(shift), uncast(factor), uncast(parts[1]), parts[2]))
+        if norm := _plain_layer_norm(normed, dtype):
+            return Match(fused.scaled_layer_norm, (norm[0], uncast(shift), uncast(factor), norm[1]))
+    return None
+
+
+def match_adaln(node: Node, dtype: torch.dtype) -> Match | None:
+    return _match_ada_layer_norm(node, dtype) or _match_modulated_norm(node, dtype)
 
 
 def match_gated_residual(node: Node, dtype: torch.dtype) -> Match | None:

@@ -1,6 +1,7 @@
 """RoPE. What a run of slices, stacks and negations does to the channels is found by running it on their numbers."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from ..aten import arguments, aten
 from . import fused
 from .nodes import (
     RESHAPES,
+    TRANSPOSES,
     Match,
     calls,
     either_order,
+    emit,
     is_float,
-    is_last_axis,
     is_number,
     is_one,
     multiply_adds,
@@ -102,15 +104,13 @@ def _whole(node: Any, root: Node) -> Any:
 
 
 def _match(x: Node, tables: tuple[Any, ...], width: int, mode: RopeMode) -> Match | None:
-    """If all heads share the tables, whose last axis must be `width`. The layout follows from their shape."""
+    """If the tables' last axis is `width`. The layout follows from their shape, or with one for each head from x's."""
     sizes = shape(tables[0])
     if not (0 < len(sizes) <= len(shape(x)) and same(sizes[-1:], [width]) and same(sizes, shape(tables[-1]))):
         return None
     sizes = (1, 1, 1, *sizes)[-4:]
-    heads_first = len(shape(x)) == 4 and not is_one(sizes[2])
-    if heads_first and not is_one(sizes[1]):
-        return None
-    return Match(fused.rope, (x, [uncast(table) for table in tables], mode, heads_first))
+    heads_first = len(shape(x)) == 4 and not is_one(sizes[2]) and (is_one(sizes[1]) or calls(x, *TRANSPOSES))
+    return Match(fused.rope, (x, [uncast(table) for table in tables], mode, heads_first, shape(x)[-1]))
 
 
 def _with_full_tables(node: Node, dtype: torch.dtype, width: int) -> Match | None:
@@ -140,38 +140,57 @@ def _as_complex(node: Node, dtype: torch.dtype, width: int) -> Match | None:
         if calls(number, aten.view_as_complex) and shape(table) and value(table).is_complex():
             x = _whole(number.args[0], node)
             if x is not None and _channels(number.args[0], x, rank + 1) == list(range(1, width + 1)):
+                if calls(table, aten.view_as_complex):  # it need never be complex
+                    return _match(x, (emit(node, aten.flatten.using_ints, table.args[0], -2),), width, "interleaved")
                 return _match(x, (table,), width // 2, "interleaved")
     return None
 
 
+def _products(node: Any, dtype: torch.dtype) -> Iterator[tuple[Any, Any, int]]:
+    """The factors and the sign of each product in a sum or difference, in either order."""
+    node, is_difference = uncast(node, dtype), calls(uncast(node, dtype), aten.sub)
+    terms = list(
+        zip(operands(node, aten.sub if is_difference else aten.add), (1, -1 if is_difference else 1), strict=True)
+    )
+    if calls(node, aten.addcmul) and (sign := arguments(node)["value"]) in (1, -1):
+        terms = [(node.args[0], 1)]
+        yield from ((node.args[1], node.args[2], sign), (node.args[2], node.args[1], sign))
+    for product, sign in terms:
+        yield from ((*factors, sign) for factors in either_order(uncast(product, dtype), aten.mul))
+
+
 def _terms(node: Any, root: Node, dtype: torch.dtype) -> dict[tuple[Any, ...], Any]:
     """A sum or difference of two products, as {(x, *signed channels): table}."""
-    node, terms = uncast(node, dtype), {}
-    is_difference = calls(node, aten.sub)
-    products = operands(node, aten.sub if is_difference else aten.add)
-    for product, sign in zip(products, (1, -1 if is_difference else 1), strict=True):
-        for part, table in either_order(uncast(product, dtype), aten.mul):
-            x = _whole(part, root)
-            if x is not None and is_float(table) and (channels := _channels(part, x, len(shape(root)))):
-                terms[(x, *(sign * channel for channel in channels))] = uncast(table)
+    terms = {}
+    for part, table, sign in _products(node, dtype):
+        x, is_negated = _whole(part, root), calls(table, aten.neg)
+        if x is not None and is_float(table) and (channels := _channels(part, x, len(shape(node)))):
+            signed = (channel * (-sign if is_negated else sign) for channel in channels)
+            terms[(x, *signed)] = uncast(table.args[0] if is_negated else table)
     return terms
 
 
 def _pair_by_pair(node: Node, dtype: torch.dtype, width: int) -> Match | None:
-    """a cos - b sin and b cos + a sin, side by side or interleaved"""
-    joined = _unreshaped(node, dtype)
-    if not calls(joined, aten.cat, aten.concat, aten.stack) or not is_last_axis(arguments(joined)["dim"], joined):
+    """a cos - b sin and b cos + a sin: side by side, interleaved, or along an axis of their own"""
+    joined, half = _unreshaped(node, dtype), (*shape(node)[:-1], width // 2)
+    if not calls(joined, aten.cat, aten.concat, aten.stack) or len(parts := joined.args[0]) != 2:
         return None
-    parts = joined.args[0]
-    if len(parts) != 2 or not all(same(shape(part), (*shape(node)[:-1], width // 2)) for part in parts):
+    is_stacked, axis = calls(joined, aten.stack), arguments(joined)["dim"] % len(shape(joined)) - len(shape(joined))
+    has_own_axis = axis == -2 and not is_stacked
+    sizes = (*half[:-1], 1, half[-1]) if has_own_axis else half
+    if axis < -2 or not all(same(shape(part), sizes) for part in parts):
         return None
-    mode: RopeMode = "interleaved" if calls(joined, aten.stack) else "half"
+    mode: RopeMode = "interleaved" if is_stacked and axis == -1 else "half"
     first, second = (_terms(part, node, dtype) for part in parts)
     a, b = _pairs(width, mode)
     for x in {key[0] for key in first}:
-        cos, sin = first.get((x, *a)), first.get((x, *(-channel for channel in b)))
-        if cos is not None and sin is not None and (second.get((x, *b)), second.get((x, *a))) == (cos, sin):
-            return _match(x, (cos, sin), width // 2, mode)
+        tables = first.get((x, *a)), first.get((x, *(-channel for channel in b)))
+        if None in tables or (second.get((x, *b)), second.get((x, *a))) != tables:
+            continue
+        if not has_own_axis:
+            return _match(x, tables, width // 2, mode)
+        if all(calls(y, aten.unsqueeze) and y.args[1] in (-2, len(shape(y)) - 2) for y in tables):
+            return _match(x, tuple(y.args[0] for y in tables), width // 2, mode)
     return None
 
 

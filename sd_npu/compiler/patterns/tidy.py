@@ -1,21 +1,12 @@
 """Removes differences of spelling before matching. Nothing here changes a result."""
 
-from collections import defaultdict
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-from ..aten import arguments, aten, storage
-from .nodes import CASTS, RESHAPES, calls, same, shape, value
-
-
-def is_barrier(node: Node) -> bool:
-    """No read may be moved past it: it writes to a tensor, or is not an operator (autocast, say) at all."""
-    if node.op != "call_function":
-        return False
-    schema = getattr(node.target, "_schema", None)
-    return schema.is_mutable if schema else getattr(node.target, "__module__", "") not in ("_operator", "torch", "math")
+from ..aten import arguments, aten, has_effect, storage
+from .nodes import CASTS, RESHAPES, TRANSPOSES, calls, emit, is_float, is_number, is_one, same, shape, value
+from .writes import is_barrier, remove_writes
 
 
 def _takes_any_layout(node: Node) -> bool:
@@ -34,22 +25,6 @@ def _drop_no_ops(graph: Graph) -> None:
             if alike and after.dtype == before.dtype and storage(node) == storage(x):
                 node.replace_all_uses_with(x)
                 graph.erase_node(node)
-
-
-def _write_out_of_place(graph: Graph) -> None:
-    """`x += y` on a tensor that nothing else can see is `x + y`."""
-    aliases: dict[Any, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        seen = aliases[storage(node)]
-        if is_barrier(node) and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            packet = getattr(aten, node.target.overloadpacket.__name__.removesuffix("_"), None)
-            plain = getattr(packet, node.target._overloadname, None)
-            private = seen == [node.args[0]] and seen[0].op == "call_function"
-            alike = all(value(x).dtype in (value(node).dtype, torch.bool) for x in node.all_input_nodes if shape(x))
-            if plain is not None and not plain._schema.is_mutable and private and alike:
-                node.target = plain
-                seen.clear()
-        seen.append(node)
 
 
 def _share_views(graph: Graph) -> None:
@@ -78,18 +53,66 @@ def _einsum_as_matmul(graph: Graph, node: Node) -> None:
     if not same([shape(first)[left.index(summed[0])]], [shape(second)[right.index(summed[0])]]):
         return
 
-    def emit(operator: Any, *args: Any) -> Node:
-        new = graph.call_function(operator, args)
-        new.meta = node.meta | {"val": operator(*(value(x) if isinstance(x, Node) else x for x in args))}
-        return new
-
     def arranged(x: Node, have: Any, want: Any) -> Node:
-        return x if list(have) == list(want) else emit(aten.permute.default, x, [have.index(axis) for axis in want])
+        return (
+            x if list(have) == list(want) else emit(node, aten.permute.default, x, [have.index(axis) for axis in want])
+        )
 
-    with graph.inserting_before(node):
-        factors = arranged(first, left, batch + rows + summed), arranged(second, right, batch + summed + columns)
-        node.replace_all_uses_with(arranged(emit(aten.matmul.default, *factors), batch + rows + columns, out))
+    factors = arranged(first, left, batch + rows + summed), arranged(second, right, batch + summed + columns)
+    node.replace_all_uses_with(arranged(emit(node, aten.matmul.default, *factors), batch + rows + columns, out))
     graph.erase_node(node)
+
+
+def _without_repeats(node: Any) -> Node | None:
+    """A mask that is copied for each query or head, as a view."""
+    source = node.args[0] if node.args else None
+    is_repeat = calls(node, aten.repeat) and len(counts := node.args[1]) == len(shape(source))
+    if is_repeat and all(count == 1 or is_one(size) for count, size in zip(counts, shape(source), strict=True)):
+        return emit(node, aten.expand.default, source, [-1 if count == 1 else count for count in counts])
+    if node.target is aten.reshape.default and getattr(source, "target", None) is aten.repeat_interleave.self_int:
+        given, (batch, heads, *rest) = arguments(source), [*node.args[1], None][: max(2, len(node.args[1]))]
+        if given["dim"] == 0 and same(shape(node)[:2], (shape(given["self"])[0], given["repeats"])) and heads != -1:
+            one = emit(node, aten.reshape.default, given["self"], [batch, 1, *rest])
+            return emit(node, aten.expand.default, one, [-1, heads, *[-1] * len(rest)])
+    return None
+
+
+def _before_lookup(node: Any) -> Node | None:
+    """A function of rows that were looked up for each token is computed on the few rows, and then looked up."""
+    if not calls(node, aten.add, aten.mul, aten.tanh, aten.silu) or node.all_input_nodes != [node.args[0]]:
+        return None
+    lookup, rest = node.args[0], node.args[1:]
+    if not (is_float(lookup) and len(lookup.users) == 1 and all(map(is_number, rest))):
+        return None
+    places = [0] if calls(lookup, aten.index_select) else [1, 2] if lookup.target is aten.where.self else []
+    if not places or any(same(shape(lookup.args[x]), shape(lookup)) or not is_float(lookup.args[x]) for x in places):
+        return None
+    args = (emit(node, node.target, x, *rest, **node.kwargs) if i in places else x for i, x in enumerate(lookup.args))
+    return emit(node, lookup.target, *args)
+
+
+def _before_transposing(node: Any) -> Node | None:
+    """A cast that narrows is moved ahead of the views that lead to it, next to the operator whose result it rounds."""
+    if not (calls(node, aten.to, aten.type_as) and is_float(node) and is_float(source := node.args[0])):
+        return None
+    views = []
+    while calls(source, aten.reshape, aten.flatten, *TRANSPOSES) and len(source.users) == 1:
+        views, source = [source, *views], source.args[0]
+    first = next((index for index, view in enumerate(views) if calls(view, *TRANSPOSES)), None)
+    if first is None or value(node).itemsize >= value(source).itemsize or value(node).device != value(source).device:
+        return None
+    out = emit(node, aten.to.dtype, views[first].args[0], value(node).dtype)
+    for view in views[first:]:
+        out = emit(node, view.target, out, *view.args[1:], **view.kwargs)
+    return out
+
+
+def _on_real_pairs(node: Any) -> Node | None:
+    """A complex table gains its axes while it is still real, so that RoPE can take it as that."""
+    if not (calls(node, aten.unsqueeze) and calls(node.args[0], aten.view_as_complex)):
+        return None
+    axis = node.args[1] % len(shape(node))
+    return emit(node, aten.view_as_complex.default, emit(node, node.target, node.args[0].args[0], axis))
 
 
 def _reads_strides(node: Node) -> bool:
@@ -99,13 +122,18 @@ def _reads_strides(node: Node) -> bool:
 def tidy(graph: Graph) -> bool:
     """Returns whether layouts are free to change: true unless the graph writes to a tensor or reads its strides."""
     _drop_no_ops(graph)
-    _write_out_of_place(graph)
+    remove_writes(graph)
     if any(is_barrier(node) or _reads_strides(node) for node in graph.nodes):
         return False
-    _share_views(graph)
     for node in list(graph.nodes):
         if calls(node, aten.einsum):
             _einsum_as_matmul(graph, node)
         elif node.target in (aten.view.default, aten._unsafe_view.default, aten.view_as.default):
             node.target = aten.reshape_as.default if node.target is aten.view_as.default else aten.reshape.default
+    for rewrite in (_without_repeats, _before_lookup, _before_transposing, _on_real_pairs):
+        for node in list(graph.nodes):
+            if node.users and (new := rewrite(node)):
+                node.replace_all_uses_with(new)
+    _share_views(graph)
+    graph.eliminate_dead_code(has_effect)
     return True

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ...errors import Error, UnsupportedError, one_line
-from ...models.spec import spec_of
-from ...models.workloads import PIXELS_PER_TOKEN, step_inputs
+from ...models.step_inputs import knows_inputs, step_inputs
+from ...models.workloads import PIXELS_PER_TOKEN
 from ..examples import load_example
 from .tracer import META, npu_device
 
@@ -69,8 +69,7 @@ def _pipeline(source: str, size: tuple[int, int]) -> tuple[list[nn.Module], Run]
 
 def _lone_model(source: str, size: tuple[int, int]) -> tuple[list[nn.Module], Run]:
     name = diffusers.AutoencoderKL.load_config(source).get("_class_name")
-    spec = spec_of(cls) if (cls := getattr(diffusers, str(name), None)) else None
-    if spec is None or spec.family is None or spec.is_controlnet:
+    if not isinstance(cls := getattr(diffusers, str(name), None), type) or not knows_inputs(cls):
         raise UnsupportedError(f"only its pipeline knows the inputs of a {name}: audit that, or use module:callable")
     model = _component(_class("diffusers", name), source, None)
     return [model], lambda: model(**step_inputs(model, size[1] // PIXELS_PER_TOKEN, size[0] // PIXELS_PER_TOKEN))

@@ -113,7 +113,10 @@ class Branch:
             self._forecasters = []  # such as a key-value cache, which cannot be forecast
             return output
         if structure != self._structure or [x is None for x in leaves] != [x is None for x in self._forecasters]:
-            self._forecasters = [None if x is None else Forecaster(self._course, self._holds) for x in leaves]
+            courses = self._course, *[self._course.of_sound] * (len(leaves) - 1)
+            self._forecasters = [
+                x if x is None else Forecaster(y, self._holds) for x, y in zip(leaves, courses, strict=False)
+            ]
             self._structure = structure
 
         def recorded(forecaster: Any, x: Tensor | None) -> Tensor | None:

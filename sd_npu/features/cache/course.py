@@ -22,6 +22,7 @@ class Course:
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.
         self._rules = (levels, 1.0), (steps, 1.0), (logarithms, 1.0), (levels, 0.5)
         self.rule, self.guidance = 0, 1.0
+        self.of_sound = self  # for a second output, which may have noise levels of its own
 
     def stride(self, step: int) -> float:
         return self._solver_levels[step + 1] - self._solver_levels[step]

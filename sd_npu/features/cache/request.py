@@ -35,6 +35,8 @@ class Request:
         self._agree = agree
         self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
         self._course = Course(*(levels[start:] for levels in loop.noise_levels()))
+        if loop.sound is not None:
+            self._course.of_sound = Course(*(levels[start:] for levels in Loop(loop.sound).noise_levels()))
         self._levels, self._guidance = self._course.levels, loop.guidance
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1

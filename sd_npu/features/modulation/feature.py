@@ -1,10 +1,12 @@
 """Moves the modulation layers' weights to the host, and hands each block its step's projections."""
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks import parts
@@ -16,14 +18,35 @@ from ...executors.discovery import Found
 from ...executors.fused_block import FusedBlockPatch
 from ...executors.session import Session
 from ...interop.copies import hookless_twin
+from ...interop.digests import Trust, trust_in
+from ...models.declarations import Modulation
 from ...models.family import load_family
+from ...models.spec import DenoiserSpec
 from ..layers import Form, linear_layers, plan_conversions
-from .tables import Lookup, ModulationTables
+from .tables import SLOW, Lookup, ModulationTables
 
 
 class HostModulation(HostLinear):
     def part(self, modulation: Lookup | None) -> parts.PrecomputedModulation | None:
         return None if modulation is None else parts.PrecomputedModulation(modulation(self))
+
+
+def _modulation_of(spec: DenoiserSpec, patch: Any) -> Modulation | None:
+    if not isinstance(patch, FusedBlockPatch):
+        return spec.modulation if patch is not None else None
+    if spec.family is None or not patch.fused.modulations:
+        return None
+    return Modulation(patch.fused.modulations, patch.fused.embedding, *load_family(spec.family).timestep_embedder)  # type: ignore[misc]
+
+
+def _parts(block: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
+    """Those that this kind of block has."""
+    return [block.get_submodule(path) for path in paths if block._modules.get(path.partition(".")[0]) is not None]
+
+
+@functools.cache
+def _parameters(cls: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(cls.forward).parameters)[1:]
 
 
 class OffloadModulation(Feature):
@@ -42,35 +65,44 @@ class OffloadModulation(Feature):
         wanted = [
             layer
             for block, spec in found.blocks.items()
-            if self.is_on and spec and spec.family and isinstance(patch := found.patches.get(block), FusedBlockPatch)
-            for name in patch.fused.modulations
-            for _, layer in linear_layers(block.get_submodule(name))
+            if self.is_on and spec and (modulation := _modulation_of(spec, found.patches.get(block)))
+            for part in _parts(block, modulation.layers)
+            for _, layer in linear_layers(part)
         ]
         if self.is_on and not wanted:
             raise UnsupportedError(
-                "offload_modulation needs a pipeline or a transformer of Flux, SD3 or Qwen-Image whose layers no other "
-                "tool has quantised. Wan's blocks have no such projections"
+                "offload_modulation needs a pipeline or a transformer of Flux, SD3, Qwen-Image, Z-Image, HunyuanVideo "
+                "1.5 or MiniMax-H3 whose layers no other tool has quantised. Wan's blocks have no such projections, "
+                "nor have those of FLUX.2, Qwen-Image 2.1, LTX-2 or Chroma"
             )
         return plan_conversions(forms | dict.fromkeys(wanted, Form(HostModulation)), found.modules)
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        fused, model_call = getattr(call.patch, "fused", None), call.forward.call
-        arguments = fused.by_name(call.args, call.kwargs) if fused and fused.modulations and model_call else None
-        if arguments is None or model_call.spec.family is None:
+        if (model_call := call.forward.call) is None or not (modulation := _modulation_of(model_call.spec, call.patch)):
             return inner(call)
-        embedding = arguments[fused.embedding]  # type: ignore[union-attr]
-        lookup = call.forward.once("modulation", (embedding,), lambda: self._lookup(model_call, embedding))
+        if (embedding := self._embedding(call, modulation)) is None:
+            return inner(call)
+        lookup = call.forward.once("modulation", (embedding,), lambda: self._lookup(model_call, modulation, embedding))
         return inner(replace(call, modulation=lookup))
 
-    def _lookup(self, call: DenoiserCall, embedding: Tensor) -> Lookup:
+    def _embedding(self, call: BlockCall, modulation: Modulation) -> Tensor | None:
+        """The one that the block's modulations are given, if that is certain."""
+        if isinstance(call.patch, FusedBlockPatch):
+            return (call.patch.fused.by_name(call.args, call.kwargs) or {}).get(modulation.embedding)
+        parents = _parts(call.module, [path.rpartition(".")[0] for path in modulation.layers])
+        if parents and any(trust_in(type(x).forward) is not Trust.KNOWN for x in (call.module, *parents)):
+            self.log.note(f"{SLOW}: {type(call.module).__name__} is not as in the diffusers releases that we know")
+            return None
+        given = dict(zip(_parameters(type(call.module)), call.args, strict=False)) | call.kwargs
+        return given.get(modulation.embedding) if parents else None
+
+    def _lookup(self, call: DenoiserCall, modulation: Modulation, embedding: Tensor) -> Lookup:
         setup, model = Setup.of(embedding), call.module
         if not setup.has_values:
-            return lambda layer: embedding.new_empty(len(embedding), layer.out_features)
-        child, embed = load_family(call.spec.family).timestep_embedder  # type: ignore[misc]
-        twin = functools.cache(lambda: hookless_twin(model.get_submodule(child)))
-        return self._tables.lookup(
-            call, lambda timestep: embed(model, twin(), call.arguments, timestep), setup, embedding
-        )
+            return lambda layer: embedding.new_empty(len(embedding), layer.out_features, dtype=layer.placement.dtype)
+        twin = functools.cache(lambda: hookless_twin(model.get_submodule(modulation.embedder)))
+        embed = lambda timestep: modulation.embed(model, twin(), call.arguments, timestep)  # noqa: E731
+        return self._tables.lookup(call, embed, setup, embedding, F.silu if modulation.has_silu else Tensor.clone)
 
     def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         sizes = [module.original().nbytes for module in modules if isinstance(module, HostModulation)]

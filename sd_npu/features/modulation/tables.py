@@ -8,26 +8,30 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.host_linear import HostLinear, HostWeight
 from ...executors.calls import DenoiserCall
+from ...interop.schedulers import Loop
 
 Lookup = Callable[[HostLinear], Tensor]  # gives a layer's output for one step
+SLOW = "The modulation weights go to the device on every step, which is slow"
 _PASSES_KEPT = 4  # each branch of guidance may need its own
 
 
-def _timesteps_from(timestep: Tensor, scheduler: Any) -> list[Tensor]:
+def _timesteps_from(timestep: Tensor, loop: Loop) -> list[Tensor]:
     """This timestep and those to come, in whichever of the usual forms the caller gives them to the model."""
-    scheduled = getattr(scheduler, "timesteps", None)
+    if (place := next((index for index, x in enumerate(loop.planned) if x is timestep), None)) is not None:
+        return list(loop.planned[place:])
+    scheduled = getattr(loop.scheduler, "timesteps", None)
     if not isinstance(scheduled, Tensor):
         return []
     t, dtype = scheduled.float().to(timestep.device), timestep.dtype
-    for form in (t.to(dtype) / 1000, t / 1000, t, t * 1000):
+    for form in (t.to(dtype) / 1000, t / 1000, t, t * 1000, (1000 - t) / 1000):
         matches = (form.to(dtype) == timestep.flatten()[0]).tolist()
         if True in matches:
             return [x.expand(timestep.shape) for x in form.to(dtype)[matches.index(True) :]]
@@ -35,16 +39,18 @@ def _timesteps_from(timestep: Tensor, scheduler: Any) -> list[Tensor]:
 
 
 class _Pass:
-    def __init__(self, setup: Hashable, embeddings: list[Tensor]) -> None:
+    def __init__(self, setup: Hashable, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]) -> None:
+        """The steps may differ in their number of rows."""
         self.setup, self.is_finished = setup, False
-        self._embeddings = torch.stack(embeddings).cpu()
-        self._activated = torch.stack([F.silu(x) for x in embeddings])
+        self._steps = [slice(*bounds) for bounds in pairwise([0, *accumulate(map(len, embeddings))])]
+        self._embeddings = torch.cat(embeddings).cpu()
+        self._activated = torch.cat(list(map(activate, embeddings)))
         self._rows: weakref.WeakKeyDictionary[HostWeight, tuple[Hashable, Tensor, Any]] = weakref.WeakKeyDictionary()
 
     def find(self, setup: Hashable, on_host: Tensor) -> int | None:
-        if setup != self.setup or on_host.shape != self._embeddings.shape[1:]:
+        if setup != self.setup:
             return None
-        matches = (self._embeddings == on_host).flatten(1).all(1).tolist()
+        matches = [torch.equal(self._embeddings[step], on_host) for step in self._steps]
         self.is_finished = self.is_finished or matches[-1]
         return matches.index(True) if True in matches else None
 
@@ -55,9 +61,9 @@ class _Pass:
             rows = HostLinear.forward(layer, self._activated.to(layer.placement.dtype))
             bias = None if layer.bias is None else layer.bias.clone()
             known = self._rows[layer.host] = ((layer.revision, bias is None), rows, bias)
-        _, rows, bias = known
+        rows, bias = known[1][self._steps[step]], known[2]
         # No view, for which a graph would be compiled again. An edit of `bias.data` shows nowhere but in its values.
-        return rows[step].clone() if bias is None else rows[step] + (layer.bias - bias).to(rows.dtype)
+        return rows.clone() if bias is None else rows + (layer.bias - bias).to(rows.dtype)
 
 
 class ModulationTables:
@@ -66,7 +72,14 @@ class ModulationTables:
         self._note, self._lock = note, threading.Lock()
         self._kept: weakref.WeakKeyDictionary[nn.Module, list[_Pass]] = weakref.WeakKeyDictionary()
 
-    def lookup(self, call: DenoiserCall, embed: Callable[[Tensor], Tensor], setup: Any, embedding: Tensor) -> Lookup:
+    def lookup(
+        self,
+        call: DenoiserCall,
+        embed: Callable[[Tensor], Tensor],
+        setup: Any,
+        embedding: Tensor,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Lookup:
         """The modulations of the step with this embedding. `embed` gives that of another timestep. It syncs once."""
         model = call.module
         on_host = embedding.cpu()
@@ -75,19 +88,19 @@ class ModulationTables:
             for known in kept:
                 if (step := known.find(setup, on_host)) is not None:
                     return partial(known.row, step)
-            fresh = _Pass(setup, [embedding, *self._to_come(call, embed, embedding)])
+            fresh = _Pass(setup, [embedding, *self._to_come(call, embed, embedding)], activate)
             fresh.find(setup, on_host)
             self._kept[model] = [fresh, *(x for x in kept if not x.is_finished)][:_PASSES_KEPT]
             self.passes += 1
             return partial(fresh.row, 0)
 
     def _to_come(self, call: DenoiserCall, embed: Callable[[Tensor], Tensor], embedding: Tensor) -> list[Tensor]:
-        timesteps = _timesteps_from(call.timestep, call.loop.scheduler) if isinstance(call.timestep, Tensor) else []
+        timesteps = _timesteps_from(call.timestep, call.loop) if isinstance(call.timestep, Tensor) else []
         if not timesteps:
             why = "no schedule was found (put a hand-written loop in sd_npu.cached_steps)"
         elif not torch.equal(embed(timesteps[0]), embedding):
             why = "other code changes the timestep's embedding"
         else:
             return [embed(x) for x in timesteps[1:]]
-        self._note(f"The modulation weights go to the device on every step, which is slow: {why}")
+        self._note(f"{SLOW}: {why}")
         return []

@@ -1,4 +1,4 @@
-"""Runs a fused block on this rank's piece of the streams. Whatever decides between paths is the same on all ranks."""
+"""Runs a block on this rank's piece of the streams. Whatever decides between paths is the same on all ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from ...verify.log import Log
 from .attention import RingOfOne, SequenceParallel
 from .mesh import all_reduce_max
 from .shards import Split, gathered
+from .traced import run_traced
 
 
 def _key_mask(fused: type[FusedBlock], arguments: Arguments) -> Tensor | None:
@@ -86,7 +87,7 @@ def run_own_tokens(call: BlockCall, split: Split, inner: Callable[[BlockCall], A
     """The block's output. A block that cannot be split runs whole on every rank."""
     try:
         if not isinstance(call.patch, FusedBlockPatch):
-            raise NeedsAllTokens("has no fused form")
+            return run_traced(call, split, inner, log)
         if (arguments := call.patch.fused.by_name(call.args, call.kwargs)) is None:
             raise NeedsAllTokens(UNEXPECTED)
         shard, lookup = _Shard(call.patch.fused, arguments, call.forward, split), call.modulation

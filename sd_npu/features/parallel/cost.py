@@ -12,6 +12,7 @@ LINK = 20e9  # bytes a second, one way: 70% of the 28 GB/s between any two cards
 NETWORK = 17e9  # and of a card's 200 Gb/s to other servers
 LATENCY = 50e-6  # of a collective; assumed
 CARDS_IN_A_SERVER = 8
+_LAYERS = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
 LEAST_PIECE, _MOST_TURNS = LINK * LATENCY, 4  # bytes. A smaller piece takes less time to send than to start
 
 
@@ -27,8 +28,9 @@ class Workload:
     @classmethod
     def of(cls, config: Mapping[str, Any], tokens: int, branches: int) -> "Workload":
         """The workload of a transformer with this config."""
-        heads, head_size = config["num_attention_heads"], config["attention_head_dim"]
-        width, blocks = heads * head_size, config["num_layers"] + config.get("num_single_layers", 0)
+        heads = config.get("num_attention_heads") or config["n_heads"]
+        head_size = config.get("attention_head_dim") or config.get("head_dim") or config["dim"] // heads
+        width, blocks = heads * head_size, sum(config.get(name, 0) for name in _LAYERS)
         weights = 6 * width**2 + 2 * width * config["ffn_dim"] if "ffn_dim" in config else 12 * width**2
         return cls(tokens, heads, head_size, blocks, weights, branches)
 

@@ -14,7 +14,7 @@ from ...errors import UnsupportedError
 from ...executors.calls import BlockCall, Change, DenoiserCall, Feature, first_float
 from ...executors.discovery import Found
 from ...executors.patch import patch_of
-from ...executors.traced import BY_PATTERNS
+from ...executors.traced import BY_PATTERNS, TracedPatch
 from ...interop.copies import holds_objects
 from ...verify.ladder import Ladder
 from .batch import run_own_samples, samples_of
@@ -24,11 +24,14 @@ from .mesh import Mesh, all_reduce_max, mesh_for, naming_lost_ranks, require_sam
 from .shards import Split, gathered
 from .vae import set_tile_sharing, tile_sharing
 
-_split: ContextVar[Split | None] = ContextVar("sd_npu_split", default=None)  # of the family's model that is running
+_split: ContextVar[Split | None] = ContextVar("sd_npu_split", default=None)  # of the model that is running
 
 
-def _has_family(patch: Any) -> bool:
-    return patch.family != BY_PATTERNS
+def _has_only_fused_blocks(model: nn.Module) -> bool:
+    """Those split the batch themselves."""
+    members = (x for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
+    is_family = patch_of(model).family != BY_PATTERNS  # type: ignore[union-attr]
+    return is_family and not any(type(patch_of(x)) is TracedPatch for x in members)
 
 
 def _compared(call: DenoiserCall) -> dict[str, Any]:
@@ -77,10 +80,10 @@ class SeveralRanks(Feature):
         if not (found.models or found.vaes):
             raise UnsupportedError(f"parallel needs a pipeline or a transformer, UNet or VAE, not a {found.name}")
         for model in found.models if splits_tokens else ():
-            if not _has_family(found.patches[model]):
+            if not found.models[model].splits_tokens:
                 raise UnsupportedError(
-                    f"ulysses and ring split the tokens of Flux, SD3, Qwen-Image and Wan, and not those of a "
-                    f"{type(model).__name__}: use Parallel(batch=...)"
+                    f"ulysses and ring cannot split the tokens of a {type(model).__name__}, for which diffusers has no "
+                    "`_cp_plan`: use Parallel(batch=...)"
                 )
 
     def agree(self, values: list[float]) -> list[float]:
@@ -106,8 +109,14 @@ class SeveralRanks(Feature):
         """The model's output, whole on every rank that has shared the work."""
         if split.token_parts * split.batch_parts == 1:
             return inner(call)
-        if not _has_family(patch_of(call.module)):
-            return run_own_samples(self.session, call, split, inner)
+        if _has_only_fused_blocks(call.module):
+            return self._split_in_blocks(split, inner, call)
+        if split.token_parts > 1:
+            inner = partial(self._split_in_blocks, Split(self._mesh, 1), inner)
+        return run_own_samples(self.session, call, split, inner) if split.batch_parts > 1 else inner(call)
+
+    @staticmethod
+    def _split_in_blocks(split: Split, inner: Callable[[DenoiserCall], Any], call: DenoiserCall) -> Any:
         token = _split.set(split)
         try:
             return gathered(inner(call))

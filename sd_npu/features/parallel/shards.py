@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...interop.lazy import LazyTensor, compact_form, name_of
-from ...ops.reference import Kernels
+from ...ops.reference import Kernels, concat
 from .attention import Exchange, Keys
 from .cost import turns_for
 from .mesh import Mesh
@@ -57,8 +57,18 @@ class Split:
         """This rank's tokens. `lengths` are those of the streams that are joined along `dim`."""
         if self.token_parts == 1 or x.shape[dim] == 1:
             return x
-        own, _ = _positions(lengths or [x.shape[dim]], self.token_parts, self.mesh.sequence.rank())
-        return x.index_select(dim, own.to(x.device))
+        return x.index_select(dim, self.own_positions(lengths or [x.shape[dim]]).to(x.device))
+
+    def own_positions(self, lengths: Sequence[int]) -> Tensor:
+        return _positions(lengths, self.token_parts, self.mesh.sequence.rank())[0]
+
+    def gather_tokens(self, piece: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
+        """The inverse of `tokens`."""
+        pieces = piece.new_empty(self.token_parts, *piece.shape)
+        dist.all_gather(list(pieces), piece.contiguous(), self.mesh.sequence)
+        sizes = [-(-length // self.token_parts) for length in lengths]
+        streams = zip(zip(*(x.split(sizes, dim) for x in pieces), strict=True), lengths, strict=True)
+        return concat([torch.cat(parts, dim).narrow(dim, 0, length) for parts, length in streams], dim)
 
     def stream(self, x: Tensor) -> Tensor:
         if isinstance(x, Sharded) and x.owner is self and compact_form(x) is x.compact:
@@ -76,10 +86,13 @@ class Split:
         whole = (
             pieces.unflatten(0, (self.batch_parts, self.token_parts, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         )
-        return whole[: self.samples, :tokens]
+        return whole[: self._samples_of(piece), :tokens]
+
+    def _samples_of(self, piece: Tensor) -> int:
+        return self.samples if self.batch_parts > 1 else len(piece)
 
     def as_sharded(self, piece: Tensor, tokens: int) -> "Sharded":
-        like = piece.new_empty(self.samples, tokens, piece.shape[2], device="meta")
+        like = piece.new_empty(self._samples_of(piece), tokens, piece.shape[2], device="meta")
         sharded: Any = Sharded.of(piece, like, piece.device, lambda: self._gather(piece, tokens))
         sharded.owner = self
         return sharded
@@ -89,8 +102,13 @@ class Split:
         pieces = (_positions(lengths, self.token_parts, part) for part in range(self.token_parts))
         return torch.cat([torch.where(is_real, positions, -1) for positions, is_real in pieces])
 
-    def exchange(self, lengths: Sequence[int], mask: Tensor | None, kernels: Kernels, like: Tensor) -> Exchange:
-        """The plan of attention across ranks. `mask` is over the joined streams' keys: (batch or 1, 1, 1, keys)."""
+    def exchange(
+        self, lengths: Sequence[int], mask: Tensor | None, kernels: Kernels, like: Tensor, queries: Sequence[int] = ()
+    ) -> Exchange:
+        """The plan of attention across ranks. `mask` is over the joined streams' keys: (batch or 1, 1, 1, keys).
+
+        `queries` are the lengths of their streams, where those are not the keys'.
+        """
         ring, ulysses = self.mesh.for_attention(like.device)
 
         def keys_of(place: int) -> Keys | None:
@@ -104,7 +122,12 @@ class Split:
             if mask is None:
                 return Keys(real, None)
             theirs = self.batch(mask).index_select(3, positions[is_real].to(mask.device))
-            return Keys(real, kernels.prepare_mask(theirs, like, len(positions), theirs.shape[3]))
+            return Keys(
+                real,
+                kernels.prepare_mask(
+                    theirs, like, ulysses.size() * len(self.own_positions(queries or lengths)), theirs.shape[3]
+                ),
+            )
 
         turns = turns_for(like.numel() * like.element_size() // ulysses.size(), ring.size())
         hops = [keys_of((ring.rank() - hop) % ring.size()) for hop in range(ring.size())]
@@ -129,7 +152,7 @@ class Sharded(LazyTensor):
         def fits(x: Any) -> bool:
             if not isinstance(x, Tensor) or x.ndim <= 1:
                 return True
-            return x.ndim == 3 and x.shape[0] in (1, split.samples) and x.shape[1] in (1, tokens)
+            return x.ndim == 3 and x.shape[0] in (1, stream.shape[0]) and x.shape[1] in (1, tokens)
 
         if name in _ELEMENTWISE and all(map(fits, args)):
             pieces = (split.stream(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in args)

@@ -77,7 +77,7 @@ class Quantize(Feature):
         self._format.require(self.session.kernels(setup), setup.dtype)  # the model may have been moved or cast
         if self.has_seen([call.module]) or not setup.has_values:
             return inner(call)
-        agree = None if call.shard is None else call.shard.agree
+        agree = (shared := call.shard or call.ranks) and shared.agree
         check = LayerCheck(self.session, agree)
         layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
         if self.session.kernels(setup).chip and not self._checked:

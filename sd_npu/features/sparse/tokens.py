@@ -1,6 +1,7 @@
 """Tells the picture's tokens from the text's, in the sequence that a block's attention is given."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
         for each in prompts
     )
     grid = call.spec.token_grid(call.module.config, call.arguments) if reads_grid and call.has_values else None
-    return sum(max(x, default=0) for x in lengths), 0 if grid is None else math.prod(grid)
+    packed = call.latent.shape[1] if reads_grid and call.latent.ndim == 3 else 0
+    return sum(max(x, default=0) for x in lengths), packed if grid is None else math.prod(grid)
 
 
 def _picture_first(positions: Tensor, picture: range) -> Tensor:
@@ -29,13 +31,17 @@ def _picture_first(positions: Tensor, picture: range) -> Tensor:
     return torch.where(is_picture, positions, picture.stop).argsort(stable=True)
 
 
-def _on_ranks(call: BlockCall, role: str, device: torch.device) -> Tokens:
+def _on_ranks(ranks: Any, lengths: Sequence[int], picture: range, device: torch.device) -> Tokens:
     """After Ulysses' exchange the ranks' pieces follow each other, and the queries still have their padding."""
-    shard: Any = call.shard
-    lengths, picture = _streams(call.patch.fused, shard.whole, role)
-    positions = shard.attended_positions(lengths)
+    positions = ranks.attended_positions(lengths)
     queries, keys = (_picture_first(x, picture).to(device) for x in (positions, positions[positions >= 0]))
     return Tokens(queries, keys, len(picture))
+
+
+def _between_texts(total: int, text: int, latent: int) -> range:
+    """Models join their text before the picture or after it, so as many tokens stay dense at both ends."""
+    ends = max(0, min(text, total - latent))
+    return range(ends, total - ends)
 
 
 def _streams(fused: Any, arguments: dict[str, Any], role: str) -> tuple[list[int], range]:
@@ -58,14 +64,16 @@ def masks_the_picture(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
 def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:
     """None if it is no self-attention. `text` and `latent` serve a block that has no fused form."""
     total, device = query.shape[1], query.device
-    if call.shard is not None:
-        return call.forward.once(("tokens", role, call.shard.sizes), (), lambda: _on_ranks(call, role, device))
-    if key.shape[1] != total:
+    if (shard := call.shard) is not None:
+        streams = _streams(call.patch.fused, shard.whole, role)
+        return call.forward.once(("tokens", role, shard.sizes), (), lambda: _on_ranks(shard, *streams, device))
+    if call.ranks is not None and (joined := call.ranks.attending):
+        picture = _between_texts(sum(joined), text, latent)
+        return call.forward.once(("tokens", *joined), (), lambda: _on_ranks(call.ranks, joined, picture, device))
+    if key.shape[1] != total or call.ranks is not None:
         return None
     if isinstance(call.patch, FusedBlockPatch) and (arguments := call.patch.fused.by_name(call.args, call.kwargs)):
         lengths, picture = _streams(call.patch.fused, arguments, role)
         if sum(lengths) == total:
             return Tokens.of(picture, total, device)
-    # Models join their text before the picture or after it, so as many tokens stay dense at both ends.
-    ends = max(0, min(text, total - latent))
-    return Tokens.of(range(ends, total - ends), total, device)
+    return Tokens.of(_between_texts(total, text, latent), total, device)

@@ -89,6 +89,11 @@ def gather(x, indices, axis, batch_dims, **_):
     return x[(slice(None),) * (int(axis) % x.ndim) + (indices.long(),)]
 
 
+def pad(x, paddings, value, mode="constant", paddings_contiguous=True):
+    need(mode == "constant" and paddings_contiguous, "other modes of padding")
+    return F.pad(x, paddings.view(-1, 2).flip(0).flatten().tolist(), value=0 if value is None else value.item())
+
+
 def unsqueeze(x, axes):
     return x.reshape(np.expand_dims(np.empty(x.shape, bool), tuple(axes)).shape)
 
@@ -193,6 +198,7 @@ NODES = {
     "Unpack": lambda x, axis, num: x.unbind(axis),
     "Pack": lambda *parts, N, axis: torch.stack(parts, axis),
     "ConcatV2": concatenate,
+    "PadV3": pad,
     "GatherV2": gather,
     "Gather": lambda x, indices, batch_dims=0, **_: gather(x, indices, 0, batch_dims),
     "Fill": lambda dims, value: value.reshape(()).expand(dims.tolist()),
@@ -211,6 +217,7 @@ NODES = {
     "Square": pointwise(torch.square),
     "Sin": pointwise(torch.sin),
     "Cos": pointwise(torch.cos),
+    "Tanh": pointwise(torch.tanh),
     "Sigmoid": pointwise(torch.sigmoid),
     "Maximum": pointwise(torch.maximum),
     "Erf": pointwise(torch.erf),
@@ -228,6 +235,7 @@ NODES = {
     "GeluV2": arithmetic(lambda x, approximate="none": F.gelu(x, approximate=approximate)),
     "SoftmaxV2": arithmetic(lambda x, axes, **_: x.softmax(*axes)),
     "ReduceMean": lambda x, *axes, **attributes: reduction(torch.mean)(x.double(), *axes, **attributes).to(x.dtype),
+    "ReduceSum": lambda x, *axes, **attributes: reduction(torch.sum)(x.double(), *axes, **attributes).to(x.dtype),
     "ReduceAny": reduction(torch.any),
     "ReduceAll": reduction(torch.all),
     "MatMul": arithmetic(matmul),
@@ -238,6 +246,7 @@ NODES = {
     "LayerNormV4": layer_norm,
     "GroupNorm": group_norm,
     "GeGluV2": kernels.npu_geglu,
+    "SwiGlu": kernels.npu_swiglu,
     "FastGelu": kernels.npu_fast_gelu,
     "RmsNorm": kernels.npu_rms_norm,
     "RotaryMul": rotary,  # it has no mode: always halves

@@ -108,10 +108,18 @@ def npu_geglu(x, dim=-1, approximate=1, activate_left=False):
     return rounded(values * gate, x.dtype), rounded(gate, x.dtype)
 
 
+@operator("A2", "A3")
+def npu_swiglu(x, dim=-1):
+    need(0 < x.ndim < 8 and x.numel() > 0 and x.shape[dim] % 2 == 0, "under 8 non-empty dims, and two halves")
+    need(x.is_contiguous(), "a contiguous input")
+    gate, values = np.split(wide(x), 2, dim)
+    return rounded(gate * 0.5 * (1 + np.tanh(gate / 2)) * values, x.dtype)
+
+
 @operator("A2", "A3", "310P", "950")
 def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
     """Taken as BSND, the only layout that sd_npu uses."""
-    need(rotate is None, "the rig has no rotation matrix")
+    need(rotate is None or (chip() in ("A2", "A3") and rotate.dtype == x.dtype), "this rotation matrix")
     need(rotary_mode in ("half", "interleave"), f"mode {rotary_mode}")
     need(x.ndim == r1.ndim == 4 and r1.shape == r2.shape, "4-D input and tables")
     b, s, n, d = x.shape
@@ -127,7 +135,7 @@ def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
     first, second = (slice(d // 2), slice(d // 2, d)) if rotary_mode == "half" else (slice(0, d, 2), slice(1, d, 2))
     turned = np.empty_like(v)
     turned[..., first], turned[..., second] = -v[..., second], v[..., first]
-    return rounded(v * cos + turned * sin, x.dtype)
+    return rounded(v * cos + (turned if rotate is None else v @ wide(rotate)) * sin, x.dtype)
 
 
 def _attention(q, k, v, heads, layout, scale, mask, mask_shapes, before, after, bias=None):

@@ -1,0 +1,81 @@
+"""The nodes by which a traced graph deals with other ranks. They ask whoever runs it, so all ranks have one graph."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Ranks(Protocol):
+    """The ranks that share a call of a traced block. `lengths` are those of the streams joined along an axis."""
+
+    parts: int
+    attending: Sequence[int] | None  # the lengths of the self-attention that is being exchanged
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over the ranks."""
+
+    def own_tokens(self, x: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
+        """This rank's piece, in memory of its own. x may be a stand-in."""
+
+    def all_tokens(self, piece: Tensor, axis: int, lengths: Sequence[int]) -> Tensor: ...
+
+    def attended_positions(self, lengths: Sequence[int]) -> Tensor: ...
+
+    def attention(
+        self, qkv: Sequence[Tensor], mask: Tensor | None, scale: float, queries: Sequence[int], keys: Sequence[int],
+        dropped: Sequence[str],
+    ) -> Tensor:  # fmt: skip
+        """This rank's queries on the keys of all. `mask` is over all keys; `dropped` names kernels not to use."""
+
+    def stand_in(self, x: Any) -> Any:
+        """For a stream that is spread over the ranks, a plain tensor of its whole shape. Otherwise x itself."""
+
+    def whole(self, x: Any) -> Any:
+        """The tensor that x stands in for, or x itself."""
+
+    def as_whole(self, piece: Tensor, tokens: int) -> Tensor:
+        """A tensor that passes for the whole stream, and is gathered when it has to be."""
+
+    def cannot_split(self, why: str) -> None:
+        """Is told that a graph runs whole on every rank."""
+
+
+running_ranks: ContextVar[Ranks] = ContextVar("sd_npu_ranks")
+
+
+def _resized(x: Tensor, axis: int, size: Any) -> Tensor:
+    return x.new_empty([size if index == axis % x.ndim else own for index, own in enumerate(x.shape)])
+
+
+def piece_length(lengths: Sequence[Any], parts: int) -> Any:
+    return sum((length + parts - 1) // parts for length in lengths)
+
+
+def _node(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
+    def define(function: Callable[..., Tensor]) -> Any:
+        name, tags = f"sd_npu::{function.__name__}", torch.Tag.cudagraph_unsafe
+        operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+        operator.register_fake(fake)
+        return operator
+
+    return define
+
+
+@_node(lambda x, axis, lengths, parts: _resized(x, axis, piece_length(lengths, parts)))
+def own_tokens(x: Tensor, axis: int, lengths: Sequence[int], parts: int) -> Tensor:
+    return running_ranks.get().own_tokens(x, axis, lengths).contiguous()
+
+
+@_node(lambda piece, axis, lengths: _resized(piece, axis, sum(lengths)))
+def all_tokens(piece: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
+    return running_ranks.get().all_tokens(piece, axis, lengths).contiguous()
+
+
+@_node(lambda qkv, *_: qkv[0].new_empty(qkv[0].shape))
+def exchanged_attention(
+    qkv: Sequence[Tensor], mask: Tensor | None, scale: float, queries: Sequence[int], keys: Sequence[int], dropped: str
+) -> Tensor:
+    return running_ranks.get().attention(qkv, mask, scale, queries, keys, dropped.splitlines()).contiguous()

@@ -1,0 +1,95 @@
+"""Brings a block's arguments into one form before they are traced, so that ordinary requests need few compiles."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from ..interop.lazy import LazyTensor, compact_form
+from ..interop.tables import RealPairs, as_complex
+from .calls import first_float
+
+
+class ComplexTable(NamedTuple):
+    """An argument that becomes complex only inside the graph, where the patterns find that it need not."""
+
+    pairs: Tensor
+
+
+def unpacked(x: Any) -> Any:
+    """Inside the graph: the argument that the block was called with."""
+    return as_complex(x.pairs) if isinstance(x, ComplexTable) else x
+
+
+def _has_tokens(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 3 and x.is_floating_point() and x.shape[1] > 1
+
+
+def _plainly_laid_out(x: Tensor) -> Tensor:
+    """A graph goes by the strides, even of an axis of one, and by the offset."""
+    if not _has_tokens(x) or not all(x.stride()):
+        return x
+    is_plain = x.stride() == (x.shape[1] * x.shape[2], x.shape[2], 1) and x.storage_offset() == 0
+    return x if is_plain else x.clone(memory_format=torch.contiguous_format)
+
+
+def _kind(x: Any) -> Hashable:
+    if isinstance(x, Tensor):
+        return x.ndim, x.dtype
+    return x if isinstance(x, (bool, str)) else type(x)
+
+
+def _mark_sizes(x: Tensor, batch: int, lengths: set[int]) -> None:
+    """Those that the next request may change. Dynamo would find each out with a compile of its own."""
+    if x.ndim > 1 and x.shape[0] == batch:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    axes = range(x.ndim - (x.is_floating_point() or x.is_complex()))  # a float's last axis is its width
+    if (axis := next((axis for axis in reversed(axes) if x.shape[axis] in lengths), None)) is not None:
+        torch._dynamo.maybe_mark_dynamic(x, axis)
+
+
+@dataclass
+class TracedInputs:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    structure: Hashable = None  # what sets apart calls that can never share a graph
+    sizes: Hashable = None  # of those that have tokens
+    originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of what stands for each
+    _tensors: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], stand_in: Callable[[Any], Any] | None) -> "TracedInputs":
+        """For diffusers' own blocks, which neither write to their inputs nor mind their layout."""
+        (leaves, tree), inputs = tree_flatten((args, kwargs)), cls((), {})
+        top_level = {id(x) for x in (*args, *kwargs.values())}
+
+        def plain(x: Any) -> Any:
+            if isinstance(x, RealPairs) and id(x) in top_level and compact_form(x) is x.compact:
+                return ComplexTable(plain(x.compact))
+            if isinstance(x, slice) and x.start == 0 and x.step is None and type(x.stop) is int and x.stop > 0:
+                x = torch.arange(x.stop, device=first_float(leaves).device)  # Dynamo compiles again for each slice
+            x = x if stand_in is None else stand_in(x)
+            x = x.materialized if isinstance(x, LazyTensor) else x
+            if type(x) is not Tensor or x.requires_grad:
+                return x
+            if x.ndim == 0 and x.dtype == torch.bool and x.is_cpu:  # a switch, at which the graph would break
+                return bool(x)
+            own = _plainly_laid_out(x).detach()  # no view, whose base would count
+            inputs.originals[id(own)] = x
+            inputs._tensors.append(own)
+            return own
+
+        leaves = list(map(plain, leaves))
+        inputs.args, inputs.kwargs = tree.unflatten(leaves)
+        inputs.structure = tree, *map(_kind, leaves)
+        inputs.sizes = tuple([x.shape[:2] for x in leaves if _has_tokens(x)])
+        return inputs
+
+    def mark_sizes(self) -> None:
+        lengths = [x.shape[1] for x in self._tensors if _has_tokens(x)]
+        batch = next((x.shape[0] for x in self._tensors if _has_tokens(x)), 1)
+        for x in self._tensors if lengths else ():
+            _mark_sizes(x, batch if batch > 1 else -1, {*lengths, sum(lengths[:2])})
