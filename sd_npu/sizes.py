@@ -1,7 +1,9 @@
 """Picture sizes as people give them."""
 
+import math
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from .errors import OptionError
 
@@ -40,12 +42,46 @@ def require_multiple(size: tuple[int, int], multiple: int) -> None:
         )
 
 
-def require_frames(frames: int, multiple: int | None) -> None:
-    """`multiple` is how many frames a video VAE packs into one, after the first. Pipelines would quietly round."""
-    if multiple is None:
+def size_at(ratio: float, area: float, multiple: int) -> tuple[int, int]:
+    """The nearest size to that width over height and that area, no longer than 4 to 1."""
+    ratio = min(max(ratio, 1 / 4), 4)
+    width, height = (max(1, round(math.sqrt(area * x) / multiple)) * multiple for x in (ratio, 1 / ratio))
+    return width, height
+
+
+@dataclass(frozen=True)
+class FrameRule:
+    """The lengths that a video model draws: a multiple of `step`, plus `offset`, between two limits."""
+
+    step: int
+    offset: int = 1
+    limits: tuple[float, float] | None = None
+
+    @property
+    def lengths(self) -> range:
+        least, most = self.limits or (1, 10**9)
+        return range(math.ceil(least) + (self.offset - math.ceil(least)) % self.step, int(most) + 1, self.step)
+
+    def at_most(self, frames: int) -> int:
+        """The longest that is no longer, or else the shortest."""
+        return self._clamped(frames - (frames - self.offset) % self.step)
+
+    def require(self, frames: int) -> None:
+        """Pipelines would quietly round, or fail after loading."""
+        if frames not in self.lengths:
+            nearest = self._clamped(round((frames - self.offset) / self.step) * self.step + self.offset)
+            span = f", from {self.lengths[0]} to {self.lengths[-1]}" if self.limits else ""
+            raise OptionError(
+                f"cannot draw {frames} frames: this model needs a multiple of {self.step}, plus {self.offset}{span}; "
+                f"try {nearest}"
+            )
+
+    def _clamped(self, frames: int) -> int:
+        return min(max(frames, self.lengths[0]), self.lengths[-1])
+
+
+def require_frames(frames: int, rule: FrameRule | int | None) -> None:
+    """A number is how many frames a video VAE packs into one, after the first. None is a model of still pictures."""
+    if rule is None:
         raise OptionError("--frames is for video models")
-    if frames % multiple != 1 % multiple:
-        nearest = round((frames - 1) / multiple) * multiple + 1
-        raise OptionError(
-            f"cannot draw {frames} frames: this model needs a multiple of {multiple}, plus 1; try {nearest}"
-        )
+    (FrameRule(rule) if isinstance(rule, int) else rule).require(frames)

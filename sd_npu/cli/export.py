@@ -77,9 +77,9 @@ def export(
             source = ModelSource.inspect(name, hub)
             precision = source.runnable_dtype(precision, dtype)
             for pixels in sizes:
-                require_multiple(pixels, source.pixels_per_token)
+                require_multiple(pixels, source.size_multiple)
             if frames is not None:
-                require_frames(frames, source.frames_per_token)
+                require_frames(frames, source.frame_rule)
                 example["kwargs"] = {"num_frames": frames}
             target = source.load(precision).to(where)
         bars.update(task, description="Compiling and checking", advance=1)

@@ -56,6 +56,11 @@ def check_writable(path: Path, suffixes: Collection[str]) -> None:
         raise OptionError(f"cannot write {path}: it is not an ordinary file")
     if not path.resolve().parent.is_dir():
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
+    check_room(path)
+
+
+def check_room(path: Path) -> None:
+    """Writes a little beside `path`, and removes it."""
     with _draft(path, bytes(_PROBE_BYTES)):
         pass
 

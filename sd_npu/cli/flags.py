@@ -28,7 +28,19 @@ Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the p
 Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The solver. Default: the model's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="What not to draw.")]
-Picture = Annotated[Path | None, typer.Option(help="A picture to edit, to redraw or to set in motion.")]
+Pictures = Annotated[
+    list[Path] | None,
+    typer.Option(help="A picture to edit, to redraw or to set in motion. Repeat it for several references."),
+]
+Transformers = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE", help="A .safetensors or .gguf in place of the model's denoiser. Twice for Wan 2.2's experts."
+    ),
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="Of the prompts, such as big5. Default: UTF-8, UTF-16, GBK or cp1252, as it looks.")
+]
 Frames = Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")]
 Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")]

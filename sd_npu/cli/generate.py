@@ -1,4 +1,4 @@
-"""`sd-npu generate`: a prompt in, a picture or a video out."""
+"""`sd-npu generate`: a prompt or a list of them in, pictures or videos out."""
 
 import math
 from dataclasses import replace
@@ -10,36 +10,50 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
 from ..options import Options
-from ..serving.hubs import model_or_toy
-from ..serving.pictures import FPS, STILLS, VIDEOS, encode, read_picture
+from ..serving.hubs import local_or_hub_file, model_or_toy
+from ..serving.pictures import FPS, STILLS, VIDEOS, read_picture
 from ..sizes import to_size
 from . import flags
-from .files import check_writable, save_file
+from .batch import Destination
+from .files import check_writable, read_lines
 from .ranks import as_ranks, is_first
-from .terminal import progress_bars, quieten_libraries, remarks, step_bars, warn
+from .terminal import progress_bars, quieten_libraries, remarks
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[
         str | None, typer.Argument(help='What to draw, such as "a red circle", if the model takes it.')
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A .png, .jpg or .webp; a .mp4 or .gif. Default: out.png or out.mp4."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .png, .jpg or .webp; a .mp4 or .gif. Default: out.png or out.mp4. "
+            "With --prompts, a folder (default: out), or such a name, which is numbered.",
+        ),
     ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A text file with one prompt a line. A second run draws only what is left.")
+    ] = None,
+    encoding: flags.Encoding = None,
     model: flags.Model = None,
+    transformer: flags.Transformers = None,
     size: flags.Size = None,
     steps: flags.Steps = None,
     scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
-    image: flags.Picture = None,
+    image: flags.Pictures = None,
     mask: flags.Mask = None,
     last_image: flags.LastImage = None,
     named_inputs: flags.Input = None,
     strength: flags.Strength = None,
     frames: flags.Frames = None,
-    fps: Annotated[int, typer.Option(min=1, max=50, help="Of a video.")] = FPS,
+    fps: Annotated[
+        int, typer.Option(min=1, max=50, help="Of a video.", show_default=f"the model's own, or {FPS}")
+    ] = FPS,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
     lora: flags.Loras = None,
@@ -68,7 +82,11 @@ def generate(
     options = flags.to_options(
         compile, graph, kernels, gelu, verify, attention=attention, pin=flags.to_pins(pin), **features
     )
-    if prompt is None and model is None:
+    if prompts is not None and (prompt is not None or compare):
+        raise OptionError("--prompts takes no other prompt, and no --compare: `sd-npu tune` compares a list with stock")
+    if encoding is not None and prompts is None:
+        raise OptionError("--encoding is that of --prompts")
+    if prompt is None and prompts is None and model is None:
         raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)
     if not (math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
@@ -77,84 +95,60 @@ def generate(
         raise OptionError(
             "an export is compiled already: it takes no --lora, and no option of acceleration but --verify"
         )
-    name = model_or_toy(model)
+    name, single_files = model_or_toy(model), [local_or_hub_file(file) for file in transformer or ()]
     loras = flags.to_loras(lora, lora_scale, lora_expert)
+    lines = [] if prompts is None else read_lines(prompts, encoding)
     output = output and output.expanduser()
-    if is_first():
+    if is_first() and lines:
+        Destination.of(output).check()
+    elif is_first():
         check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
-    picture = None if image is None else read_picture(image)
+    pictures = [read_picture(path) for path in image or ()]
     inputs = flags.to_inputs(mask, last_image, named_inputs)
+    chosen_fps = None if getattr(context.get_parameter_source("fps"), "name", None) == "DEFAULT" else fps
     ranks = as_ranks(cards, device)
     if exported is not None and ranks > 1:
         raise OptionError("an export runs on one card")
 
     quieten_libraries()
     with progress_bars() as bars:
-        loading_task = bars.add_task("Loading", total=2)
-        from ..api import accelerate, report
-        from ..devices.choice import device_name
-        from ..diagnostics.metrics import psnr
+        starting = bars.add_task("Starting", total=1)
         from ..exporting import manifest
-        from ..exporting.loading import load_export
         from ..serving import loading
-        from ..serving.drawing import draw, side_by_side
         from ..serving.request import build_request
         from ..serving.source import ModelSource
+        from .job import Job
+        from .runs import draw_list, draw_one
 
-        bars.advance(loading_task)
         where, precision = loading.placement(device, dtype, options)
-        source = ModelSource.inspect(name, hub, with_picture=bool(picture or mask), with_mask=bool(mask))
+        source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
         precision = source.runnable_dtype(precision, dtype)
-        is_video = source.frames_per_token is not None
-        output = output or Path("out.mp4" if is_video else "out.png")
-        sheet = output.with_stem(f"{output.stem}.compare")
-        for path in ((output, sheet) if compare else (output,)) if is_first() else ():
-            check_writable(path, (*VIDEOS, *(STILLS if frames == 1 else ())) if is_video else STILLS)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
-        request = build_request(
-            source, pixels, picture, inputs, prompt=prompt, strength=strength, num_frames=frames, **settings
-        )
+        settings |= {"prompt": lines[0] if lines else prompt, "strength": strength}
+        request = build_request(source, pixels, pictures, inputs, frames, chosen_fps, **settings)
         if exported is not None:
-            manifest.read(exported.expanduser())
+            manifest.read(exported := exported.expanduser())
         if ranks > 1:
             options = replace(options, parallel=source.layout(request, ranks, attention == "dense"))
-        shrinks = bool(quantize or offload_modulation) and not compare
-        pipe = loading.ready_pipeline(
-            source, where, precision, loras, offload, options if shrinks else None, scheduler, tile_vae
+        job = Job(
+            source=source,
+            request=request,
+            size=pixels,
+            fps=chosen_fps or source.fps,
+            seed=seed,
+            device=where,
+            dtype=precision,
+            options=options,
+            loras=loras,
+            scheduler=scheduler,
+            offload=offload,
+            tile_vae=tile_vae,
+            exported=exported,
         )
-        bars.advance(loading_task)
-        if (
-            "guidance_scale" in request
-            and "true_cfg_scale" in source.arguments
-            and source.config.get("guidance_embeds") is False
-        ):
-            warn("this model takes no guidance, so --guidance has no effect")
+        bars.advance(starting)
+        results = draw_list(job, lines, Destination.of(output), bars) if lines else draw_one(job, output, compare, bars)
 
-        stock = draw(pipe, request, seed, "stock", step_bars(bars, "stock", "first step")) if compare else None
-        if exported is not None:
-            load_export(pipe, exported, verify=verify)
-        elif not shrinks:
-            accelerate(pipe, **vars(options))
-        first_step = "compiling and checking" if options.compile and exported is None else "checking"
-        ours = draw(pipe, request, seed, "sd_npu", step_bars(bars, "sd_npu", first_step))
-
-    if not is_first():
-        return
-    if pixels not in (None, drawn := (ours.pixels.shape[-1], ours.pixels.shape[-2])):
-        warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawn))
-    save_file(encode(ours.frames(), output.suffix, fps), output)
-    if model is None:
-        remarks.print(TINY_FLUX_NOTICE, style="dim")
-    typer.echo(f"{report(pipe)}\n\nMeasured on {device_name(where)}:")
-    if stock is not None:
-        typer.echo(f"  stock   {stock.timing()}")
-    typer.echo(f"  sd_npu  {ours.timing()}")
-    if stock is not None:
-        ratio = (
-            f"{stock.later_step_s / ours.later_step_s:.2f}x stock's speed a step; "
-            if stock.later_step_s and ours.later_step_s
-            else ""
-        )
-        typer.echo(f"  {ratio}PSNR against stock {psnr(ours.pixels, stock.pixels):.1f} dB")
-        save_file(encode(side_by_side(stock, ours), sheet.suffix, fps), sheet)
-    typer.echo(f"Wrote {output}" + (f" and {sheet} (stock on the left)" if compare else ""))
+    if is_first():
+        if model is None:
+            remarks.print(TINY_FLUX_NOTICE, style="dim")
+        typer.echo("\n".join(results))

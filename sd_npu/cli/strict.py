@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 from .terminal import warn
 
 # Whoever repeats one of these means both values. A later setting overrides an earlier one, which scripts rely on.
-_INPUTS = ("image", "mask", "last_image", "negative_prompt")
+_INPUTS = ("prompts", "mask", "last_image", "negative_prompt")
 
 
 class StrictCommand(TyperCommand):

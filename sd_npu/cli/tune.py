@@ -11,7 +11,7 @@ from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
 from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
-from ..serving.hubs import model_or_toy
+from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..serving.pictures import read_picture
 from ..sizes import to_size
 from . import flags
@@ -25,21 +25,19 @@ def tune(
     prompts: Annotated[
         Path | None, typer.Argument(help="A text file with one prompt a line, if the model takes prompts.")
     ] = None,
-    encoding: Annotated[
-        str | None,
-        typer.Option(help="Of the prompts, such as big5. Default: UTF-8, UTF-16, GBK or cp1252, as it looks."),
-    ] = None,
+    encoding: flags.Encoding = None,
     min_psnr: Annotated[float, typer.Option(min=0, help="What every picture must reach against stock, in dB.")] = 30,
     output: Annotated[Path, typer.Option("--output", "-o", help="The curve. The contact sheet goes beside it.")] = Path(
         "tune.png"
     ),
     model: flags.Model = None,
+    transformer: flags.Transformers = None,
     size: flags.Size = None,
     steps: flags.Steps = None,
     scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
-    image: flags.Picture = None,
+    image: flags.Pictures = None,
     mask: flags.Mask = None,
     last_image: flags.LastImage = None,
     named_inputs: flags.Input = None,
@@ -74,11 +72,11 @@ def tune(
     if prompts is None and model is None:
         raise typer.BadParameter("give a text file with one prompt a line", param_hint="PROMPTS")
     lines: Sequence[str | None] = [None] * _UNCONDITIONAL_PICTURES if prompts is None else read_lines(prompts, encoding)
-    name = model_or_toy(model)
+    name, single_files = model_or_toy(model), [local_or_hub_file(file) for file in transformer or ()]
     loras = flags.to_loras(lora, lora_scale, lora_expert)
     check_writable(output := output.expanduser(), (".png",))
     check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
-    picture = None if image is None else read_picture(image)
+    pictures = [read_picture(path) for path in image or ()]
     inputs = flags.to_inputs(mask, last_image, named_inputs)
 
     quieten_libraries()
@@ -92,11 +90,11 @@ def tune(
         from . import charts
 
         where, precision = loading.placement(device, dtype, options)
-        source = ModelSource.inspect(name, hub, with_picture=bool(picture or mask), with_mask=bool(mask))
+        source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         request = build_request(
-            source, pixels, picture, inputs, prompt=lines[0], strength=strength, num_frames=frames, **settings
+            source, pixels, pictures, inputs, prompt=lines[0], strength=strength, num_frames=frames, **settings
         )
         pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
         tried = settings_to_try(attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens)

@@ -19,6 +19,7 @@ from ..options.sparse import AttentionChoice
 from ..serving.pictures import read_picture
 from ..serving.request import build_request
 from ..serving.source import ModelSource
+from ..sizes import FrameRule
 
 OFF = "off"
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -72,13 +73,13 @@ class Form:
     def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype, max_side: int | None) -> None:
         self.source, self.obstacles = source, _obstacles(source, device, dtype)
         self.is_toy, self.is_video = source.is_toy, source.frames_per_token is not None
-        step = source.pixels_per_token
+        step = source.size_multiple
         self.max_side = max(
             step, (max_side or (256 if self.is_toy else 1280 if self.is_video else 2048)) // step * step
         )
         size = source.default_size
-        own, frame_step = source.arguments, source.frames_per_token or 1
-        most_frames = 1 + (MAX_FRAMES - 1) // frame_step * frame_step
+        own, rule = source.arguments, source.frame_rule or FrameRule(1)
+        most_frames = rule.at_most(MAX_FRAMES)
         # Without guidance built in, as in schnell and the toy, the scale can only mean a second pass.
         self._guides_in_two_passes = "true_cfg_scale" in own and not source.config.get("guidance_embeds")
         guidance = own.get("true_cfg_scale" if self._guides_in_two_passes else "guidance_scale")
@@ -90,7 +91,7 @@ class Form:
             "steps": ("num_inference_steps" in own, min(own.get("num_inference_steps") or _USUAL_STEPS, MAX_STEPS)),
             "guidance": (guidance is not None, guidance),
             "seed": (True, 0),
-            "frames": (self.is_video, min(own.get(source.frames_argument or "") or 1 + 4 * frame_step, most_frames)),
+            "frames": (self.is_video, min(source.default_frames or rule.at_most(1 + 4 * rule.step), most_frames)),
             "strength": ("strength" in own, own.get("strength")),
         }
         self.defaults: dict[str, Any] = {
@@ -106,7 +107,7 @@ class Form:
             "steps": (1, MAX_STEPS, 1),
             "guidance": (0, MAX_GUIDANCE, 0.1),
             "seed": (0, MAX_SEED, 1),
-            "frames": (1, most_frames, frame_step),
+            "frames": (rule.lengths[0], most_frames, rule.step),
             "strength": (0.05, 1, 0.05),
         }
         self.read(self.defaults, None, is_for_code=True)  # refuses a pipeline that the page cannot drive

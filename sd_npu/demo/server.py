@@ -19,7 +19,7 @@ from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
 from ..serving.drawing import side_by_side
-from ..serving.pictures import FPS, encode
+from ..serving.pictures import encode
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
 from .guards import NO_RELAY, as_messages, default_missing_fields, refuse_all_but_uploads, uploaded
@@ -43,8 +43,9 @@ def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]
     return handler
 
 
-def _video_file(comparison: Comparison, player: gr.Video) -> str:
-    content = encode(side_by_side(comparison.stock.drawing, comparison.ours.drawing), ".mp4", FPS)
+def _video_file(comparison: Comparison, player: gr.Video, fps: int) -> str:
+    ours = comparison.ours.drawing
+    content = encode(side_by_side(comparison.stock.drawing, ours), ".mp4", fps, ours.audio)
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
         file.write(content)
         file.flush()
@@ -71,7 +72,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
     def present(comparison: Comparison) -> tuple[Any, ...]:
         figures, (difference, label) = views.figures_of(comparison, measured_on), views.difference_map(comparison)
         if form.is_video:
-            pictures: Any = _video_file(comparison, page.pictures)
+            pictures: Any = _video_file(comparison, page.pictures, form.source.fps)
         else:
             pictures = tuple(run.drawing.frames()[0] for run in (comparison.stock, comparison.ours))
         shown = views.tiles(figures), views.step_plot(figures), str(comparison.report)

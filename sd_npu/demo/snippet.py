@@ -8,7 +8,7 @@ import torch
 
 from ..serving import folders
 from ..serving.lora import Lora, adapter_name, experts_for
-from ..serving.pictures import FPS
+from ..serving.parts import is_model_class
 from ..serving.schedulers import SchedulerChoice, choose_scheduler
 from ..serving.source import ModelSource
 from .form import Form, Order
@@ -35,6 +35,11 @@ def _loading(source: ModelSource, model: str, dtype: torch.dtype) -> list[str]:
     settings |= {"variant": variant} if (variant := folders.variant_of(source.folder(source.denoiser))) else {}
     if not folders.is_modular(source.configs):
         return [f"pipe = {pipeline}.from_pretrained({model}{_keywords(settings | source.absent)})"]
+    if source.workflow:
+        return [
+            f"pipe = {pipeline}.from_pretrained({model})",
+            f"pipe.load_components({list(source.parts)!r}{_keywords(settings)})",
+        ]
     parts = ", ".join(f"{name}=parts.{name}" for name in source.parts)
     return [
         f"parts = ModularPipeline.from_pretrained({model})",
@@ -52,6 +57,16 @@ def _adapting(source: ModelSource, loras: Sequence[Lora]) -> list[str]:
     return lines + [f"pipe.set_adapters({names!r}, {[lora.scale for lora in loras]!r})"] * bool(loras)
 
 
+def _placing(source: ModelSource, loaded: Loaded) -> list[str]:
+    device = repr(str(loaded.device))
+    if not loaded.offload or (source.workflow and loaded.device.type == "cpu"):
+        return [f"pipe.to({device})"]
+    if not source.workflow:
+        return [f"pipe.enable_model_cpu_offload(device={device})"]
+    adding = [f"manager.add({name!r}, pipe.{name})" for name, cls in source.parts.items() if is_model_class(cls)]
+    return ["manager = ComponentsManager()", *adding, f"manager.enable_auto_cpu_offload({device})"]
+
+
 def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str:
     """The code for one order. Whatever a visitor has typed goes through `repr`."""
     source, request = form.source, {name: repr(value) for name, value in order.request.items()}
@@ -59,10 +74,11 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)
     solver = loaded.scheduler and choose_scheduler(source, loaded.scheduler)
     classes = [source.pipeline.__name__, *(solver[:1] if solver else ())]
-    classes += ["ModularPipeline"] * folders.is_modular(source.configs)
+    classes += ["ModularPipeline"] * (folders.is_modular(source.configs) and not source.workflow)
+    classes += ["ComponentsManager"] * bool(source.workflow and loaded.offload)
     imports = ["import torch", f"from diffusers import {', '.join(classes)}"]
     if form.is_video:
-        imports.append("from diffusers.utils import export_to_video")
+        imports.append(f"from diffusers.utils import {'encode_video' if source.has_audio else 'export_to_video'}")
     if with_picture or source.needs_picture:
         imports.append("from PIL import Image, ImageOps")
         picture = "ImageOps.exif_transpose(Image.open('input.png')).convert('RGB')"
@@ -72,14 +88,22 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     if solver:
         lines.append(f"pipe.scheduler = {solver[0]}.from_config(pipe.scheduler.config{_keywords(solver[1])})")
     lines += _adapting(source, loaded.loras)
-    lines.append(f"pipe.{'enable_model_cpu_offload(device=' if loaded.offload else 'to('}{str(loaded.device)!r})")
+    if source.guider_config and "guidance_scale" in request:
+        lines.append(f"pipe.guider = pipe.guider.new(guidance_scale={request.pop('guidance_scale')}, enabled=True)")
+    lines += _placing(source, loaded)
     lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
     lines += [order.options.as_call().replace('"', "'"), "result = pipe("]
     lines += [f"    {name}={value}," for name, value in request.items()]
     lines += [f"    generator=torch.Generator().manual_seed({order.seed}),", ")"]
-    save = (
-        f"export_to_video(result.frames[0], 'out.mp4', fps={FPS})"
-        if form.is_video
-        else "result.images[0].save('out.png')"
-    )
-    return "\n".join([*lines, save])
+    return "\n".join([*lines, _saving(source)])
+
+
+def _saving(source: ModelSource) -> str:
+    if source.frames_per_token is None:
+        return "result.images[0].save('out.png')"
+    frames = "result.videos[0]" if source.workflow else "result.frames[0]"
+    if not source.has_audio:
+        return f"export_to_video({frames}, 'out.mp4', fps={source.fps})"
+    rate = "pipe.vocoder.config.output_sampling_rate" if "vocoder" in source.parts else "result.sampling_rate"
+    sound = f"audio=result.audio[0].float().cpu(), audio_sample_rate={rate}"
+    return f"encode_video({frames}, fps={source.fps}, output_path='out.mp4', {sound})"

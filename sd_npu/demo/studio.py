@@ -118,7 +118,8 @@ class Studio:
                 logging.getLogger(__name__).exception("A request has failed")
                 failure = Error(f"{type(error).__name__}: {one_line(error)}")
         # Out here the traceback, which held the request's tensors, is gone.
-        self.pipe.maybe_free_model_hooks()
+        if hasattr(self.pipe, "maybe_free_model_hooks"):  # a modular pipeline tidies up itself
+            self.pipe.maybe_free_model_hooks()
         if hasattr(getattr(self.pipe, "vae", None), "clear_cache"):  # a video VAE keeps the frames that it had got to
             self.pipe.vae.clear_cache()
         gc.collect()

@@ -5,6 +5,7 @@ it is. A fused layer is a function of the kernels and the stock layer's argument
 hook or a LoRA takes effect at once.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ def pixels_per_latent(config: Mapping[str, Any]) -> int:
     """How far a VAE shrinks each side of a picture. 1 if its config does not tell."""
     if ratio := config.get("spatial_compression_ratio") or config.get("scale_factor_spatial"):
         return ratio
+    if factors := config.get("spatial_downsample_factors"):
+        return math.prod(factors)
     # Each level but the last halves the picture.
     levels = config.get("block_out_channels") or config.get("dim_mult") or config.get("encoder_block_out_channels")
     patch = config.get("patch_size")
@@ -41,7 +44,9 @@ def frames_per_latent(config: Mapping[str, Any]) -> int:
     """How many frames, after the first, a VAE packs into one. 1 if its config does not tell."""
     if config.get("_class_name") == "AutoencoderKLAllegro":  # it has no first frame apart
         return 1
-    halvings = sum(config.get("temperal_downsample") or ())  # so it is spelt
+    if factors := config.get("temporal_downsample_factors"):
+        return math.prod(factors)
+    halvings = sum(config.get("temperal_downsample") or config.get("spatio_temporal_scaling") or ())  # so it is spelt
     return int(config.get("temporal_compression_ratio") or config.get("scale_factor_temporal") or 2**halvings)
 
 

@@ -3,7 +3,9 @@
 import inspect
 import statistics
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +16,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from ..devices.choice import synchronize
-from ..errors import Error
+from ..errors import Error, FallbackWarning
 from ..switching import step_caches
+from .modular import PIXELS, is_modular, progress_bar_owners
+from .pictures import Audio
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Drawing:
     total_s: float
     steps_s: list[float]  # the first includes prompt encoding, and any compiling and checking
     skipped: list[bool]
+    audio: Audio | None = None
 
     @property
     def later_step_s(self) -> float | None:
@@ -55,12 +60,50 @@ class _StepClock(tqdm):
             self.update()
 
 
-def _pixels(output: Any) -> torch.Tensor:
-    """The first picture or video of a pipeline's output, as (frames, channels, height, width)."""
-    first = np.asarray(output[0][0])
+def _pixels(batch: Any) -> torch.Tensor:
+    """The first picture or video, as (frames, channels, height, width)."""
+    first = np.asarray(batch[0])
     pixels = torch.from_numpy(first).float() / (255 if first.dtype == np.uint8 else 1)
     pixels = pixels.reshape(-1, *pixels.shape[-3:]).permute(0, 3, 1, 2)
     return pixels.expand(-1, 3, -1, -1) if pixels.shape[1] == 1 else pixels
+
+
+def _audio(pipe: Any, output: Any, label: str) -> Audio | None:
+    """The sound of the first video."""
+    if not isinstance(output, Mapping) or output.get("audio") is None:
+        return None
+    configs = [getattr(getattr(pipe, name, None), "config", {}) for name in ("vocoder", "audio_vae")]
+    names = ("output_sampling_rate", "sampling_rate", "sample_rate")
+    if not (rate := next((x[name] for x in (output, *configs) for name in names if x.get(name)), None)):
+        warnings.warn(
+            "the sound is left out: this model does not tell its sampling rate", FallbackWarning, stacklevel=2
+        )
+        return None
+    wave = torch.atleast_2d(torch.as_tensor(output["audio"][0])).float().cpu()
+    if not wave.isfinite().all():
+        raise Error(f"{label} gave non-finite sound; if this is fp16 overflow, load it in bf16 or fp32")
+    return Audio((wave.T.clamp(-1, 1) * 32767).round().short().numpy().tobytes(), len(wave), int(rate))
+
+
+def _call(pipe: Any, request: dict[str, Any], seed: int, progress_bar: Callable[..., tqdm]) -> tuple[Any, Any]:
+    """The batch of pixels, and the whole output. The pipeline is left as it was."""
+    accepted = pipe.default_call_parameters if is_modular(pipe) else inspect.signature(pipe.__call__).parameters
+    # Noise from the CPU, so that a seed gives the same start on every device.
+    settings = {"generator": torch.Generator("cpu").manual_seed(seed), "output_type": "np"}
+    request = request | {name: value for name, value in settings.items() if name in accepted}
+    with ExitStack() as undo:
+        for owner in progress_bar_owners(pipe):
+            vars(owner)["progress_bar"] = progress_bar
+            undo.callback(vars(owner).pop, "progress_bar", None)
+        if "guidance_scale" in request and "guidance_scale" not in accepted:
+            undo.callback(vars(pipe).update, guider=pipe.guider)
+            vars(pipe)["guider"] = pipe.guider.new(guidance_scale=request.pop("guidance_scale"), enabled=True)
+        output = pipe(**request)
+    if not is_modular(pipe):
+        return output[0], output
+    # Its state also holds what was given, which may have these names.
+    made = output.get([x.name for x in pipe.blocks.outputs])
+    return next(made[name] for name in PIXELS if made.get(name) is not None), made
 
 
 def draw(
@@ -76,18 +119,12 @@ def draw(
         if on_step is not None:
             on_step(done, total)
 
-    # Noise from the CPU, so that a seed gives the same start on every device.
-    settings = {"generator": torch.Generator("cpu").manual_seed(seed), "output_type": "np"}
-    settings = {name: value for name, value in settings.items() if name in inspect.signature(pipe.__call__).parameters}
-    vars(pipe)["progress_bar"], start = partial(_StepClock, after_step), time.perf_counter()
-    try:
-        pixels = _pixels(pipe(**request, **settings))
-    finally:
-        del vars(pipe)["progress_bar"]
-    total = time.perf_counter() - start
+    start = time.perf_counter()
+    batch, output = _call(pipe, request, seed, partial(_StepClock, after_step))
+    pixels, total = _pixels(batch), time.perf_counter() - start
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
-    return Drawing(pixels, total, steps or [total], skipped or [False])
+    return Drawing(pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label))
 
 
 def side_by_side(left: Drawing, right: Drawing) -> list[Image.Image]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_modular(folder: Path) -> bool:
-    return (folder / MODULAR_INDEX).is_file() and not (folder / INDEX).is_file()
+    """Whether the modular index counts. A classic one beside it wins, if it names a classic pipeline."""
+    if not (folder / MODULAR_INDEX).is_file():
+        return False
+    return not (folder / INDEX).is_file() or str(read_json(folder / INDEX).get("_class_name")).endswith(
+        "ModularPipeline"
+    )
 
 
 def read_index(folder: Path) -> dict[str, Any]:
@@ -61,8 +67,8 @@ def folder_of(folder: Path, component: str) -> Path:
     return folder if is_flat else folder / component
 
 
-def _components(folder: Path) -> list[Path]:
-    names = [name for name in classes_in(read_index(folder)) if name not in kept_elsewhere(folder)]
+def _components(folder: Path, skipped: Collection[str] = ()) -> list[Path]:
+    names = [name for name in classes_in(read_index(folder)) if name not in (*kept_elsewhere(folder), *skipped)]
     return list(dict.fromkeys(folder_of(folder, name) for name in names))
 
 
@@ -70,8 +76,8 @@ def is_model(part: Path) -> bool:
     return (part / "config.json").is_file()
 
 
-def models_in(folder: Path) -> list[Path]:
-    return list(filter(is_model, _components(folder)))
+def models_in(folder: Path, skipped: Collection[str] = ()) -> list[Path]:
+    return list(filter(is_model, _components(folder, skipped)))
 
 
 def lacking_config(folder: Path) -> str | None:

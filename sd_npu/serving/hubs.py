@@ -1,8 +1,9 @@
 """Gets a model from Hugging Face, a mirror of it or ModelScope: its diffusers layout, and nothing else."""
 
+import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,8 @@ HubChoice = Literal["huggingface", "modelscope"]
 _SMALL = ("json", "txt", "model", "jinja", "tiktoken")
 _SMALL_FILES = [INDEX, MODULAR_INDEX, "config.json", "scheduler_config.json", *(f"*/*.{suffix}" for suffix in _SMALL)]
 _VARIANTS = ["*/*[.]*.safetensors"]  # such as model.fp16.safetensors. ModelScope would read ".*" as a regex
+_SINGLE_FILES, _PICKLES = (".safetensors", ".sft", ".gguf"), (".ckpt", ".pt", ".pth", ".bin")
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
 def local_or_hub(name: str, what: str) -> str:
@@ -23,12 +26,29 @@ def local_or_hub(name: str, what: str) -> str:
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return path
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or name.endswith(".safetensors"):
+    if not re.fullmatch(_HUB_ID, name, re.ASCII) or name.endswith(".safetensors"):
         raise OptionError(f"{what} {name!r} was not found: no such path, and a hub id looks like owner/name")
     return name
 
 
+def local_or_hub_file(name: str) -> str:
+    """For --transformer: a file that exists, or something shaped like owner/name/file."""
+    path = os.path.expanduser(name)
+    if not name.lower().endswith(_SINGLE_FILES):
+        why = ": other formats can run code when loaded" if name.lower().endswith(_PICKLES) else ""
+        raise OptionError(f"--transformer {name!r} must be a .safetensors or .gguf file{why}")
+    is_on_a_hub = re.match(f"{_HUB_ID}/", name, re.ASCII) and not os.path.isdir("/".join(name.split("/")[:2]))
+    if not os.path.isfile(path) and (not is_on_a_hub or ".." in name.split("/")):
+        raise OptionError(f"--transformer {name!r} was not found: no such file, and a hub's is owner/name/file")
+    return path
+
+
 def model_or_toy(name: str | None) -> str:
+    if name is not None and name.lower().endswith(_SINGLE_FILES + _PICKLES) and not os.path.isdir(name):
+        raise OptionError(
+            f"model {name!r} is one file, and not a whole pipeline. Give the folder or hub id of the model that it was "
+            "made from as --model, and a .safetensors or .gguf file to generate or tune as --transformer"
+        )
     return str(tiny_flux_path()) if name is None else local_or_hub(name, "model")
 
 
@@ -131,8 +151,21 @@ def _fetch_models(name: str, hub: HubChoice, small: list[str], subfolders: list[
     return _fetch(name, hub, [*small, *plain], lacking) if lacking(folder) else folder
 
 
-def fetch_weights(name: str, hub: HubChoice, configs: Path) -> Path:
-    return _fetch_models(name, hub, _SMALL_FILES, ["" if x == configs else x.name for x in models_in(configs)])
+def fetch_weights(name: str, hub: HubChoice, configs: Path, skipped: Collection[str] = ()) -> Path:
+    """The folder, with the weights of each part but the `skipped` ones."""
+    return _fetch_models(name, hub, _SMALL_FILES, ["" if x == configs else x.name for x in models_in(configs, skipped)])
+
+
+def fetch_file(name: str, hub: HubChoice) -> Path:
+    """A local file, or the hub's owner/name/file."""
+    if os.path.isfile(name):
+        return Path(name)
+    owner, model, file = name.split("/", 2)
+    lacking = f"it has no {file}"
+    return (
+        _fetch(f"{owner}/{model}", hub, [glob.escape(file)], lambda x: None if (x / file).is_file() else lacking, [])
+        / file
+    )
 
 
 def fetch_part(name: str, hub: HubChoice, subfolder: str, with_weights: bool) -> Path:
@@ -144,12 +177,17 @@ def fetch_part(name: str, hub: HubChoice, subfolder: str, with_weights: bool) ->
     return folder / subfolder
 
 
+def locate_lora(name: str, hub: HubChoice) -> Path:
+    """Its file or folder. One from Hugging Face is named after its revision, and may have no weights yet."""
+    if os.path.exists(name):
+        return Path(name)
+    if hub == "huggingface":
+        return _fetch(name, hub, ["README.md"], lambda _: None)
+    lacking = "it has no safetensors file"
+    return _fetch(name, hub, ["*.safetensors"], lambda x: None if any(x.glob("*.safetensors")) else lacking)
+
+
 def fetch_lora(name: str, hub: HubChoice) -> str:
     """What `load_lora_weights` takes. It picks its one file from Hugging Face itself."""
-    if os.path.exists(name):
-        return name
-    if hub == "huggingface":
-        _fetch(name, hub, ["README.md"], lambda _: None)  # a wrong name is then found before the model loads
-        return name
-    lacking = "it has no safetensors file"
-    return str(_fetch(name, hub, ["*.safetensors"], lambda x: None if any(x.glob("*.safetensors")) else lacking))
+    found = locate_lora(name, hub)  # a wrong name is then found before the model loads
+    return name if hub == "huggingface" or os.path.exists(name) else str(found)

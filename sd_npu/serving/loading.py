@@ -14,6 +14,7 @@ from ..devices import ascend
 from ..devices.choice import pick_device, pick_dtype
 from ..errors import OptionError, UnsupportedError
 from ..options import DTYPE_NAMES, Options
+from . import modular
 from .hubs import fetch_lora
 from .lora import Lora, check_lora, experts_for, load_loras
 from .schedulers import SchedulerChoice, choose_scheduler
@@ -65,7 +66,9 @@ def ready_pipeline(
     load_loras(pipe, loras)
     if before_moving is not None:
         accelerate(pipe, **vars(before_moving))
-    if offload:
+    if offload and source.workflow:
+        modular.offload(pipe, device)
+    elif offload:
         pipe.enable_model_cpu_offload(device=device)
     else:
         pipe.to(device)

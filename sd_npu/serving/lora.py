@@ -14,7 +14,7 @@ from ..errors import Error, FallbackWarning, OptionError, one_line
 
 ExpertChoice = Literal["both", "high", "low"]
 # Wan 2.2's transformers, by the noise that each removes.
-_EXPERTS = {"high": "transformer", "low": "transformer_2"}
+EXPERTS = {"high": "transformer", "low": "transformer_2"}
 _DOWN, _UP = re.compile(r"lora[._](A|down)\.weight$"), re.compile(r"lora[._](B|up)\.weight$")
 
 
@@ -27,6 +27,12 @@ class Lora:
 
 def adapter_name(index: int) -> str:
     return f"lora_{index + 1}" if index else "lora"
+
+
+def expert_in_name(file: str) -> str | None:
+    """`high` or `low`, if the file's name says which expert it was made for."""
+    found = re.search(r"(high|low)[\W_]?noise", Path(file).name, re.IGNORECASE)
+    return found[1].lower() if found else None
 
 
 def check_lora(name: str) -> None:
@@ -45,23 +51,23 @@ def check_lora(name: str) -> None:
 
 def experts_for(lora: Lora, components: Sequence[str]) -> list[str]:
     """The transformers that it goes into. Empty for a model that has no second one."""
-    present = [name for name in _EXPERTS.values() if name in components] if _EXPERTS["low"] in components else []
+    present = [name for name in EXPERTS.values() if name in components] if EXPERTS["low"] in components else []
     if lora.expert == "both":
         return present
-    if _EXPERTS[lora.expert] not in present:
+    if EXPERTS[lora.expert] not in present:
         raise OptionError(f"this model has no {lora.expert}-noise expert of two, so it takes no such --lora-expert")
-    return [_EXPERTS[lora.expert]]
+    return [EXPERTS[lora.expert]]
 
 
 @contextmanager
 def _as_the_transformer(pipe: Any, expert: str | None) -> Iterator[None]:
     """diffusers' loader looks at the first expert even to load the second, and a model may have the second alone."""
     before = dict(vars(pipe))
-    vars(pipe).update({} if expert is None else dict.fromkeys(_EXPERTS.values()) | {"transformer": before[expert]})
+    vars(pipe).update({} if expert is None else dict.fromkeys(EXPERTS.values()) | {"transformer": before[expert]})
     try:
         yield
     finally:
-        vars(pipe).update({} if expert is None else {name: before[name] for name in _EXPERTS.values()})
+        vars(pipe).update({} if expert is None else {name: before[name] for name in EXPERTS.values()})
 
 
 def _load(pipe: Any, name: str, adapter: str) -> None:
@@ -88,8 +94,8 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
     components = [name for name, part in pipe.components.items() if part is not None]
     for index, lora in enumerate(loras):
         experts = experts_for(lora, components)
-        if len(experts) > 1 and (meant := re.search(r"(high|low)[\W_]?noise", Path(lora.name).name, re.IGNORECASE)):
-            advice = f"--lora-expert {meant[1].lower()} keeps it to one"
+        if len(experts) > 1 and (meant := expert_in_name(lora.name)):
+            advice = f"--lora-expert {meant} keeps it to one"
             warnings.warn(f"LoRA {lora.name!r} goes into both experts; {advice}", FallbackWarning, stacklevel=2)
         for expert in experts or [None]:  # type: ignore[list-item]
             try:

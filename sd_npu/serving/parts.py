@@ -6,6 +6,7 @@ diffusers and transformers only log that, and go on with random weights, or with
 import re
 import warnings
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import diffusers
 import torch
 import transformers
 
-from ..errors import Error, FallbackWarning
+from ..errors import Error, FallbackWarning, UnsupportedError
 from .folders import has_vocabulary, variant_of
 
 
@@ -36,6 +37,17 @@ def without_video(processor: Any) -> Any:
     return type(processor.__name__, (processor,), members)
 
 
+def require_libraries(name: str, cls: Any) -> None:
+    """transformers has a placeholder for a class whose libraries are missing, which fails only when it is used."""
+    if missing := vars(cls).get("_backends"):
+        advice = "install the release that matches your torch" if "torchvision" in missing else "install it"
+        raise UnsupportedError(f"this model's {name}, a {cls.__name__}, needs {' and '.join(missing)}: {advice}")
+
+
+def is_processor_class(cls: Any) -> bool:
+    return cls is not None and issubclass(cls, transformers.ProcessorMixin)
+
+
 def require_vocabulary(name: str, cls: Any, folder: Path) -> None:
     is_tokenizer = cls is not None and issubclass(cls, transformers.PreTrainedTokenizerBase)
     needs_one = cls.vocab_files_names if is_tokenizer else (folder / "tokenizer_config.json").is_file()
@@ -43,7 +55,7 @@ def require_vocabulary(name: str, cls: Any, folder: Path) -> None:
         raise Error(f"{name} has no vocabulary, such as tokenizer.json, in {folder}. Download it again")
 
 
-def _some(keys: Collection[str]) -> str:
+def some(keys: Collection[str]) -> str:
     return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
 
 
@@ -51,17 +63,27 @@ def _unnumbered(key: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "", key)
 
 
+def require_fit(name: str, config: str, model: Any, missing: Collection[str], unused: Collection[str]) -> None:
+    """Refuses weights that leave a layer random, or that have more layers than the model."""
+    if missing:
+        raise Error(f"{name}'s weights do not fit {config}: they lack {some(missing)}")
+    own = set(map(_unnumbered, model.state_dict()))
+    if surplus := [key for key in unused if _unnumbered(key) in own]:
+        raise Error(f"{config} names fewer layers than {name}'s weights have: {some(surplus)} would be dropped")
+    if unused and isinstance(model, diffusers.ModelMixin):  # a text encoder's file often has a head or a decoder too
+        warnings.warn(f"{config} has no place for {name}'s {some(unused)}", FallbackWarning, stacklevel=2)
+
+
 def load_part(name: str, cls: Any, folder: Path, dtype: torch.dtype) -> Any:
+    if is_processor_class(cls):
+        cls = cls if find_spec("torchvision") else without_video(cls)
+        return cls.from_pretrained(folder, trust_remote_code=False)
     if not is_model_class(cls):
         return cls.from_pretrained(folder)
-    is_diffusers = issubclass(cls, diffusers.ModelMixin)
-    settings = {"torch_dtype" if is_diffusers else "dtype": dtype, "variant": variant_of(folder)}
+    settings = {
+        "torch_dtype" if issubclass(cls, diffusers.ModelMixin) else "dtype": dtype,
+        "variant": variant_of(folder),
+    }
     model, found = cls.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **settings)
-    if missing := found["missing_keys"]:
-        raise Error(f"{name}'s weights do not fit its config.json: they lack {_some(missing)}")
-    own, unused = set(map(_unnumbered, model.state_dict())), found["unexpected_keys"]
-    if surplus := [key for key in unused if _unnumbered(key) in own]:
-        raise Error(f"{name}'s config.json names fewer layers than its weights have: {_some(surplus)} would be dropped")
-    if unused and is_diffusers:  # a text encoder's file often has a head or a decoder too
-        warnings.warn(f"{name}'s config.json has no place for {_some(unused)}", FallbackWarning, stacklevel=2)
+    require_fit(name, "the config.json", model, found["missing_keys"], found["unexpected_keys"])
     return model

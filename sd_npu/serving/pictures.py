@@ -1,13 +1,17 @@
 """Reads a picture as people have them, and encodes pictures and videos."""
 
 import io
+import math
 import shutil
 import tempfile
 import warnings
+import wave
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
@@ -19,6 +23,17 @@ VIDEOS = (".mp4", ".gif")
 # Not all that Pillow knows: some of its readers start other programs.
 _READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_PIXELS = 120_000_000  # above any camera's
+
+
+@dataclass(frozen=True)
+class Audio:
+    samples: bytes  # 16 bits each, with the channels interleaved
+    channels: int
+    rate: int  # a second
+
+
+def _on_white(picture: Image.Image, alpha: Image.Image) -> Image.Image:
+    return Image.composite(picture.convert("RGB"), Image.new("RGB", picture.size, "white"), alpha)
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
@@ -40,7 +55,7 @@ def _in_srgb(picture: Image.Image) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
     picture = picture.convert("RGB")
-    return picture if alpha is None else Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
+    return picture if alpha is None else _on_white(picture, alpha)
 
 
 def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
@@ -81,13 +96,25 @@ def read_video(path: Path) -> list[Image.Image]:
     return [Image.frombytes("RGB", facts["size"], frame) for frame in frames]
 
 
-def _as_mp4(frames: Sequence[Image.Image], fps: int) -> bytes:
+def _write_wav(audio: Audio, seconds: float, file: Path) -> None:
+    """With silence up to that length: ffmpeg may end a video where its sound ends."""
+    with wave.open(str(file), "wb") as wav:
+        wav.setparams((audio.channels, 2, audio.rate, 0, "NONE", ""))
+        wav.writeframes(audio.samples.ljust(2 * audio.channels * math.ceil(seconds * audio.rate), b"\0"))
+
+
+def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> bytes:
     import imageio_ffmpeg
 
     with tempfile.TemporaryDirectory() as folder:  # a name of ours: ffmpeg reads protocols and options into names
-        file = Path(folder, "video.mp4")
+        file, settings = Path(folder, "video.mp4"), dict[str, Any]()
+        if audio is not None:
+            _write_wav(audio, len(frames) / fps, sound := Path(folder, "audio.wav"))
+            settings = {"audio_path": str(sound), "audio_codec": "aac", "ffmpeg_log_level": "error"}
         # H.264 in 4:2:0, which every player takes, needs even sides.
-        writer = imageio_ffmpeg.write_frames(str(file), frames[0].size, fps=fps, quality=8, macro_block_size=2)
+        writer = imageio_ffmpeg.write_frames(
+            str(file), frames[0].size, fps=fps, quality=8, macro_block_size=2, **settings
+        )
         writer.send(None)
         for frame in frames:
             writer.send(frame.tobytes())
@@ -95,9 +122,12 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int) -> bytes:
         return file.read_bytes()
 
 
-def encode(frames: Sequence[Image.Image], suffix: str, fps: int) -> bytes:
+def encode(frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | None = None) -> bytes:
+    """Only an .mp4 has the sound, and only a .png or a .webp stays transparent."""
+    if frames[0].mode == "RGBA" and suffix.lower() not in (".png", ".webp"):
+        frames = [_on_white(frame, frame.getchannel("A")) for frame in frames]
     if suffix.lower() == ".mp4":
-        return _as_mp4(frames, fps)
+        return _as_mp4(frames, fps, audio)
     encoded = io.BytesIO()
     if suffix.lower() == ".gif":
         # GIF counts in hundredths of a second. Rounding each frame's end, not its length, keeps the speed.

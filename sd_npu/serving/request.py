@@ -2,11 +2,13 @@
 
 import inspect
 import math
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image, ImageOps
 
-from ..errors import OptionError, UnsupportedError
+from ..errors import FallbackWarning, OptionError, UnsupportedError
 from ..sizes import require_frames, require_multiple
 from .source import ModelSource
 
@@ -14,13 +16,6 @@ _FLAGS = {"prompt": "prompt", "negative_prompt": "--negative-prompt", "guidance_
 _FLAGS |= {"strength": "--strength", "num_inference_steps": "--steps"}
 _INPUT_FLAGS = {"mask_image": "--mask", "last_image": "--last-image"}
 Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and videos, by the pipeline's names
-
-
-def size_like(picture: Image.Image, area: int, multiple: int) -> tuple[int, int]:
-    """The picture's proportions at the model's own area, no longer than 4 to 1."""
-    ratio = min(max(picture.width / picture.height, 1 / 4), 4)
-    width, height = (max(1, round(math.sqrt(area * x) / multiple)) * multiple for x in (ratio, 1 / ratio))
-    return width, height
 
 
 def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
@@ -34,6 +29,9 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     needed += ["control_image"] * ("control_image" in own and "image" in own)
     needed += ["video"] * ("VideoToVideo" in name)
     needed += ["last_image"] * bool(source.config.get("pos_embed_seq_len"))  # a model of first and last frames
+    if {"background_video", "mask_video"} & set(inputs):  # together, they replace a character
+        needed += [x for x in ("background_video", "mask_video") if x in own]
+    needed += ["video"] * (source.declared.redraws_video and "mask" in inputs)
     if lacking := [x for x in needed if x not in (*_FLAGS, source.picture_argument, *inputs)]:
         flag = _INPUT_FLAGS.get(lacking[0], f"--input {lacking[0]}=FILE")
         raise UnsupportedError(f"{name} needs `{lacking[0]}`: give {flag} to generate, or call it from Python")
@@ -42,17 +40,19 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     return inputs
 
 
-def _sized(source: ModelSource, size: tuple[int, int] | None, picture: Image.Image | None) -> dict[str, Any]:
-    """The arguments for the size and the picture."""
+def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Image.Image]) -> dict[str, Any]:
+    """The arguments for the size and the pictures."""
     request: dict[str, Any] = {}
     if source.has_fixed_size and size not in (None, source.default_size):
         raise OptionError("this {} draws only at {}x{}".format(source.pipeline.__name__, *source.default_size))
-    if picture is not None:
-        size = size or size_like(picture, math.prod(source.default_size), source.pixels_per_token)
-        # An editing pipeline sizes its reference itself; the others would stretch the picture.
-        request[str(source.picture_argument)] = picture if source.edits else ImageOps.fit(picture, size)
+    if pictures:
+        # An editing pipeline sizes its references itself, as does one with its own area. Others would stretch them.
+        as_given = source.edits or (size is None and "target_size" in source.config)
+        size = size or source.size_at(pictures[0].width / pictures[0].height)
+        pictures = pictures if as_given else [ImageOps.fit(picture, size) for picture in pictures]
+        request[str(source.picture_argument)] = pictures if len(pictures) > 1 else pictures[0]
     if size := size or (source.default_size if source.is_toy else None):
-        require_multiple(size, source.pixels_per_token)
+        require_multiple(size, source.size_multiple)
         sizes = {
             "width": size[0],
             "height": size[1],
@@ -63,45 +63,99 @@ def _sized(source: ModelSource, size: tuple[int, int] | None, picture: Image.Ima
     return request
 
 
+def _following_the_video(
+    source: ModelSource, inputs: Inputs, size: tuple[int, int] | None, frames: int | None
+) -> tuple[Inputs, tuple[int, int], int | None]:
+    """The inputs, size and length for a pipeline that redraws a video. It would pad or misplace one that differs."""
+    if "video" not in inputs:
+        return inputs, size or source.default_size, frames
+    if not isinstance(video := inputs["video"], list):
+        raise OptionError("--input video takes an .mp4 or a .gif")
+    size = size or source.size_at(video[0].width / video[0].height)
+    if frames is None and (rule := source.frame_rule):
+        frames = rule.at_most(min(len(video), source.default_frames or len(video)))
+        if frames < len(video):
+            message = f"only the first {frames} of the video's {len(video)} frames are used; --frames sets how many"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+    length, fitted = frames or len(video), dict(inputs)
+    for name in (name for name in ("video", "mask") if name in inputs):
+        clip = given if isinstance(given := inputs[name], list) else [given] * length
+        if len(clip) < length:
+            raise OptionError(f"cannot draw {length} frames: the {name} has only {len(clip)}")
+        fitted[name] = [ImageOps.fit(frame, size) for frame in clip[:length]]
+    return fitted, size, length
+
+
+def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str, Any]:
+    """The arguments for a video's length and frame rate."""
+    request, name = {}, source.pipeline.__name__
+    if frames is not None:
+        if source.frame_rule and not source.frames_argument:
+            raise OptionError(f"{name} takes no --frames: it draws as many as its input has")
+        require_frames(frames, source.frame_rule)
+        request[str(source.frames_argument)] = frames
+    if fps is not None and "frame_rate" in source.arguments:
+        request["frame_rate"] = fps
+    elif fps not in (None, source.fps) and source.has_audio:
+        raise OptionError(f"{name} makes its sound for {source.fps} frames a second, so it takes no other --fps")
+    return request
+
+
 def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, Any]:
     """Where guidance in two passes has a scale of its own, --guidance means that once there is a negative prompt."""
     own_scale = source.arguments.get("true_cfg_scale")
     if own_scale is None:
         return request
-    if own_scale > 1:  # it is on by default, but only with a negative prompt
-        request = {"negative_prompt": " "} | request
-    elif "negative_prompt" in request and request.get("guidance_scale", 1) <= 1:
+    if own_scale <= 1 and "negative_prompt" in request and request.get("guidance_scale", 1) <= 1:
         raise OptionError("this model reads --negative-prompt only in two-pass guidance: also give --guidance above 1")
+    # It is on by default, or is the only guidance that there is; but only with a negative prompt.
+    if own_scale > 1 or ("guidance_scale" in request and "guidance_scale" not in source.arguments):
+        request = {"negative_prompt": " "} | request
     if "guidance_scale" in request and "negative_prompt" in request:
         request["true_cfg_scale"] = request.pop("guidance_scale")
     return request
 
 
+def _pictures(source: ModelSource, given: Image.Image | Sequence[Image.Image] | None) -> list[Image.Image]:
+    pictures = [given] if isinstance(given, Image.Image) else list(given or ())
+    if source.declared.takes_several_pictures:
+        return pictures
+    if any(picture != pictures[0] for picture in pictures[1:]):
+        raise OptionError(f"--image takes one value with {source.pipeline.__name__}, and was given {len(pictures)}")
+    return pictures[:1]
+
+
 def build_request(
     source: ModelSource,
     size: tuple[int, int] | None,
-    picture: Image.Image | None,
+    pictures: Image.Image | Sequence[Image.Image] | None,
     inputs: Inputs | None = None,
+    num_frames: int | None = None,
+    fps: int | None = None,
     **given: Any,
 ) -> dict[str, Any]:
     """The arguments of the call. `given` has diffusers' usual names, and None leaves a default."""
-    name = source.pipeline.__name__
+    name, pictures = source.pipeline.__name__, _pictures(source, pictures)
     inputs = _further_inputs(source, inputs or {})
-    if picture is not None and source.picture_argument in inputs:
+    if pictures and source.picture_argument in inputs:
         raise OptionError(f"--image and --input both give `{source.picture_argument}`")
-    if source.needs_picture and picture is None and source.picture_argument not in inputs:
+    if source.needs_picture and not pictures and source.picture_argument not in inputs:
         raise OptionError(f"this {name} starts from a picture: give --image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
         raise OptionError(f"this {name} needs a prompt: say what to draw")
-    request = {argument: value for argument, value in given.items() if value is not None} | _sized(
-        source, size, picture
-    )
-    # What goes with the picture is cropped as that is, so that a mask stays in its place.
+    request = {argument: value for argument, value in given.items() if value is not None}
+    if source.declared.redraws_video:
+        inputs, size, num_frames = _following_the_video(source, inputs, size, num_frames)
+    request |= _sized(source, size, pictures) | _timed(source, num_frames, fps)
+    # What goes with the picture is cropped as that is, so that a mask stays in its place. So is a last frame alone.
     fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
+    fitted = fitted or (size if "last_image" in inputs else None)
     request |= {x: ImageOps.fit(y, fitted) if fitted and isinstance(y, Image.Image) else y for x, y in inputs.items()}
-    if (frames := request.pop("num_frames", None)) is not None:
-        require_frames(frames, source.frames_per_token if source.frames_argument else None)
-        request[str(source.frames_argument)] = frames
+    if "background_video" in inputs and "mode" in source.arguments:  # it would be ignored in any other
+        request["mode"] = "replace"
+    if source.own_steps and request.get("num_inference_steps") not in (None, source.own_steps):
+        message = f"this model comes with its own {source.own_steps} steps, so --steps has no effect"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
     asked = {**source.arguments, **request}
     if (
         source.spec.is_convolutional

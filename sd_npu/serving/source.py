@@ -3,9 +3,9 @@
 import inspect
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,28 +20,18 @@ from ..features.parallel.cost import Workload, best_layout
 from ..models.spatial import frames_per_latent, pixels_per_latent
 from ..models.spec import DenoiserSpec, spec_of
 from ..options.parallel import Parallel
+from ..sizes import FrameRule, size_at
 from . import folders
+from .declarations import Declaration, declaration_of
 from .folders import read_json
-from .hubs import HubChoice, fetch_configs, fetch_part, fetch_weights
-from .parts import class_of, is_model_class, load_part, require_vocabulary
+from .hubs import HubChoice, fetch_configs, fetch_file, fetch_part, fetch_weights
+from .modular import Workflow, progress_bar_owners
+from .parts import class_of, is_model_class, is_processor_class, load_part, require_libraries, require_vocabulary
+from .pipelines import PICTURES, choose_pipeline, parameters_of
+from .single_files import assign_files, load_single_file, require_single_file_support
 
-# The names under which pipelines take these.
-_PICTURES, _FRAMES = ("image", "control_image"), ("num_frames", "video_length")
+_FRAMES = ("num_frames", "video_length")  # the names under which pipelines take --frames
 _NEEDS_A_PICTURE = re.compile(r"Edit|Img2Img|ImageToVideo|Control|Inpaint|Fill")
-
-# The modular pipelines whose own blocks draw what a classic one draws, without "ModularPipeline" and "Pipeline".
-_SAME_NAME = ("Flux", "FluxKontext", "Flux2", "QwenImage", "QwenImageEdit", "QwenImageEditPlus", "Wan", "ZImage")
-_CLASSIC = {name: name for name in (*_SAME_NAME, "StableDiffusionXL", "StableDiffusion3")}
-_CLASSIC |= {"Wan22": "Wan", "WanImage2Video": "WanImageToVideo", "Wan22Image2Video": "WanImageToVideo"}
-
-
-def _classic_form(modular: Any, index: dict[str, Any]) -> Any:
-    name, blocks = modular.__name__.removesuffix("ModularPipeline"), index.get("_blocks_class_name")
-    if name not in _CLASSIC or blocks not in (None, modular.default_blocks_name):
-        raise UnsupportedError(
-            f"{blocks or modular.__name__} has no flags: call it from Python, with sd_npu.accelerate"
-        )
-    return getattr(diffusers, f"{_CLASSIC[name]}Pipeline")
 
 
 def _folder(configs: Path, hub: HubChoice, part: str, with_weights: bool = False) -> Path:
@@ -49,29 +39,9 @@ def _folder(configs: Path, hub: HubChoice, part: str, with_weights: bool = False
     return folders.folder_of(configs, part) if home is None else fetch_part(home[0], hub, home[1], with_weights)
 
 
-def _parameters(pipeline: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(pipeline.__call__).parameters
-
-
-def _taking_a_picture(pipeline: Any, index: dict[str, Any], with_mask: bool) -> Any:
-    """The pipeline itself, or its image-to-image or inpainting sibling, which loads from the same files."""
-    if with_mask and not {"mask_image", "mask"} & set(_parameters(pipeline)):
-        if sibling := getattr(diffusers, re.sub("(Img2Img)?Pipeline", "InpaintPipeline", pipeline.__name__), None):
-            return sibling
-        raise OptionError(f"this {pipeline.__name__} takes no --mask; use an inpainting model")
-    if any(name in _parameters(pipeline) for name in _PICTURES):
-        return pipeline
-    if index.get("expand_timesteps"):  # Wan's TI2V
-        return diffusers.WanImageToVideoPipeline
-    if sibling := getattr(diffusers, pipeline.__name__.replace("Pipeline", "Img2ImgPipeline"), None):
-        return sibling
-    raise OptionError(f"this {pipeline.__name__} takes no --image; use an image-to-video or editing model")
-
-
-def _denoisers(index: dict[str, Any]) -> dict[str, DenoiserSpec]:
+def _denoisers(classes: dict[str, Any]) -> dict[str, DenoiserSpec]:
     """By the name of the component."""
-    classes = {name: cls for name, x in folders.classes_in(index).items() if (cls := class_of(*x))}
-    return {name: spec for name, cls in classes.items() if (spec := spec_of(cls)) and not spec.is_controlnet}
+    return {name: spec for name, cls in classes.items() if cls and (spec := spec_of(cls)) and not spec.is_controlnet}
 
 
 @dataclass(frozen=True)
@@ -86,47 +56,92 @@ class ModelSource:
     denoiser: str  # the component's name
     config: dict[str, Any]  # the denoiser's
     vae_config: dict[str, Any]  # empty for a model of pixels
+    workflow: Workflow | None = None  # for a pipeline that runs as a modular one
+    files: dict[str, str] = field(default_factory=dict)  # that replace the weights of denoisers, by component
 
     @classmethod
-    def inspect(cls, name: str, hub: HubChoice, with_picture: bool = False, with_mask: bool = False) -> "ModelSource":
+    def inspect(
+        cls,
+        name: str,
+        hub: HubChoice,
+        with_picture: bool = False,
+        inputs: Collection[str] = (),
+        single_files: Sequence[str] = (),
+    ) -> "ModelSource":
+        """`inputs` names the further pictures and videos that requests will have."""
         configs = fetch_configs(name, hub)
         if not (configs / folders.INDEX).is_file() and not folders.is_modular(configs):
             raise OptionError(f"model {name!r} is not a whole pipeline: it has no model_index.json")
         index = folders.read_index(configs)
         class_name = str(index.get("_class_name"))
-        if not isinstance(pipeline := getattr(diffusers, class_name, None), type):
+        if not isinstance(saved := getattr(diffusers, class_name, None), type):
             raise UnsupportedError(f"model {name!r} is a {class_name}, which diffusers {diffusers.__version__} lacks")
-        pipeline = _classic_form(pipeline, index) if folders.is_modular(configs) else pipeline
-        if not (denoisers := _denoisers(index)):
+        pipeline, workflow = choose_pipeline(saved, index, [*["image"] * with_picture, *inputs])
+        used = {part: x for part, x in folders.classes_in(index).items() if not workflow or part in workflow.components}
+        classes = {part: class_of(*names) for part, names in used.items()}
+        if not (denoisers := _denoisers(classes)):
             raise UnsupportedError(f"model {name!r} is a {class_name} with no transformer or UNet of diffusers")
-        if index.get("processor", [None])[-1] and not find_spec("torchvision"):
-            raise UnsupportedError(f"{class_name} needs torchvision: install the release that matches your torch")
         denoiser = next((x for x in ("transformer", "unet") if x in denoisers), next(iter(denoisers)))
-        vae = next((x for x in ("vae", "vqvae", "movq") if index.get(x, [None])[-1]), None)
+        vae = next((x for x in ("vae", "vqvae", "movq") if x in classes), None)
         config, vae_config = (read_json(_folder(configs, hub, x) / "config.json") if x else {} for x in (denoiser, vae))
-        for part, names in folders.classes_in(index).items():
-            require_vocabulary(part, class_of(*names), _folder(configs, hub, part))
-        pipeline = _taking_a_picture(pipeline, index, with_mask) if with_picture else pipeline
-        return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config)
+        for part, part_class in classes.items():
+            if part_class is not None:
+                require_libraries(part, part_class)
+            elif workflow:
+                raise UnsupportedError(f"this model's {part} is a {'.'.join(used[part])}, and its code is never run")
+            require_vocabulary(part, part_class, _folder(configs, hub, part))
+        if workflow and (lacking := [x for x in workflow.needed if x not in classes]):
+            raise OptionError(f"model {name!r} has no {lacking[0]}, which {class_name} needs for this request")
+        files = assign_files(single_files, denoisers, denoiser)
+        for part in files:
+            require_single_file_support(classes[part])
+        return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
 
     def folder(self, part: str) -> Path:
         return _folder(self.configs, self.hub, part)
 
     @property
+    def declared(self) -> Declaration:
+        return declaration_of(self.pipeline)
+
+    @property
     def parts(self) -> dict[str, Any]:
         """The class of each part that the pipeline takes and the model has."""
-        classes, accepted = folders.classes_in(folders.read_index(self.configs)), inspect.signature(self.pipeline)
-        return {name: class_of(*names) for name, names in classes.items() if name in accepted.parameters}
+        accepted = self.workflow.components if self.workflow else inspect.signature(self.pipeline).parameters
+        classes = folders.classes_in(folders.read_index(self.configs))
+        return {name: class_of(*names) for name, names in classes.items() if name in accepted}
+
+    @cached_property
+    def guider_config(self) -> Mapping[str, Any]:
+        """Empty unless a guider stands for the pipeline's `guidance_scale`."""
+        if "guidance_scale" in parameters_of(self.pipeline, self.workflow):
+            return {}
+        if "guider" in self.parts:
+            return read_json(self.folder("guider") / "guider_config.json")
+        return getattr(self._constant("guider"), "config", {})
+
+    @cached_property
+    def own_steps(self) -> int | None:
+        """How many steps it takes whatever it is asked, where the model comes with its noise levels."""
+        return len(folders.read_index(self.configs).get("sample_sigmas") or ()) or None
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        """The pipeline's, with their defaults."""
-        named = (x for x in _parameters(self.pipeline).values() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
-        return {x.name: x.default for x in named if x.name != "self"}
+        """The pipeline's, with their defaults. A guider's scale counts as one: `draw` hands it over."""
+        parameters = parameters_of(self.pipeline, self.workflow).values()
+        named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+        arguments = {x.name: x.default for x in named if x.name != "self"}
+        if "guidance_scale" in (guider := self.guider_config):
+            arguments["guidance_scale"] = guider["guidance_scale"] if guider.get("enabled", True) else 1.0
+        return arguments | ({"num_inference_steps": self.own_steps} if self.own_steps else {})
+
+    def _constant(self, name: str) -> Any:
+        """What a modular pipeline tells of itself before it has any weights."""
+        return getattr(self.workflow.empty, name, None) if self.workflow else None
 
     @property
     def picture_argument(self) -> str | None:
-        return next((name for name in _PICTURES if name in self.arguments), None)
+        return next((name for name in PICTURES if name in self.arguments), None)
 
     @property
     def frames_argument(self) -> str | None:
@@ -136,13 +151,16 @@ class ModelSource:
     def needs_picture(self) -> bool:
         if self.picture_argument is None:
             return False
-        is_optional = type(None) in get_args(_parameters(self.pipeline)[self.picture_argument].annotation)
+        annotation = parameters_of(self.pipeline, self.workflow)[self.picture_argument].annotation
+        is_optional = type(None) in get_args(annotation)
         return not is_optional or bool(_NEEDS_A_PICTURE.search(self.pipeline.__name__))
 
     @property
     def edits(self) -> bool:
         """Whether the picture is a reference, which the pipeline sizes itself."""
-        return "Edit" in self.pipeline.__name__ or (self.picture_argument is not None and not self.needs_picture)
+        is_first_frame = self.picture_argument == "image" and self.frames_per_token is not None
+        is_optional = self.picture_argument is not None and not self.needs_picture
+        return "Edit" in self.pipeline.__name__ or (is_optional and not is_first_frame)
 
     @property
     def has_fixed_size(self) -> bool:
@@ -150,14 +168,45 @@ class ModelSource:
 
     @property
     def pixels_per_token(self) -> int:
-        """What each side of a picture must be a multiple of, as far as the configs tell."""
+        """On each side, as far as the configs tell."""
         patch = self.config.get("patch_size") or 1
         return pixels_per_latent(self.vae_config) * self.spec.packing * (patch if isinstance(patch, int) else patch[-1])
 
     @property
+    def size_multiple(self) -> int:
+        """What each side of a picture must be a multiple of."""
+        return self.pixels_per_token * self.declared.tokens_per_side
+
+    @property
     def frames_per_token(self) -> int | None:
         """None for a model of still pictures."""
-        return frames_per_latent(self.vae_config) if self.frames_argument or "video" in self.arguments else None
+        takes_video = any(name == "video" or name.endswith("_video") for name in self.arguments)
+        return frames_per_latent(self.vae_config) if self.frames_argument or takes_video else None
+
+    @property
+    def frame_rule(self) -> FrameRule | None:
+        """None for a model of still pictures."""
+        if (packed := self.frames_per_token) is None:
+            return None
+        seconds = self._constant("min_duration"), self._constant("max_duration")
+        limits = (seconds[0] * self.fps, seconds[1] * self.fps) if all(seconds) else None
+        if clip := self.vae_config.get("clip_length"):  # a VAE that encodes clip by clip
+            return FrameRule(clip, math.ceil(clip / packed), limits)
+        return FrameRule(packed, 1, limits)
+
+    @property
+    def default_frames(self) -> int | None:
+        return self.arguments.get(self.frames_argument or "") or self.declared.frames
+
+    @property
+    def fps(self) -> int:
+        """The model's own."""
+        told = (self.arguments.get("frame_rate"), self._constant("fps"))
+        return round(next((x for x in told if isinstance(x, (int, float))), self.declared.fps))
+
+    @property
+    def has_audio(self) -> bool:
+        return "audio_vae" in self.parts
 
     @property
     def is_toy(self) -> bool:
@@ -171,13 +220,24 @@ class ModelSource:
         if sample := self.config.get("sample_size"):
             rows, columns = (sample, sample) if isinstance(sample, int) else sample
             return columns * pixels_per_latent(self.vae_config), rows * pixels_per_latent(self.vae_config)
+        if "target_size" in self.config or "canvas_max_pixels" in self.settings:
+            return self.size_at(16 / 9 if self.frames_argument else 1)
         return (1024, 1024) if self.frames_argument is None else (832, 480)
+
+    def size_at(self, ratio: float) -> tuple[int, int]:
+        """The size at which the model draws that width over height."""
+        if most := self.settings.get("canvas_max_pixels"):
+            area = min(most, self.settings.get("canvas_short_edge", math.inf) ** 2 * max(ratio, 1 / ratio))
+        else:
+            area = self.config.get("target_size", 0) ** 2 or math.prod(self.default_size)
+        return size_at(ratio, area, self.size_multiple)
 
     def tokens(self, request: dict[str, Any]) -> int:
         """Of the picture or video that it asks for."""
         asked = {**self.arguments, **request}
         area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
-        length = len(request["video"]) if "video" in request else asked.get(self.frames_argument or "") or 1
+        frames = asked.get(self.frames_argument or "") or asked.get("segment_frame_length") or self.default_frames
+        length = len(request["video"]) if "video" in request else frames or 1
         return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
 
     def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True) -> Parallel:
@@ -213,24 +273,43 @@ class ModelSource:
     @property
     def settings(self) -> dict[str, Any]:
         """What the index gives the pipeline besides its parts, such as the boundary between two experts."""
+        if self.workflow:
+            return self.workflow.settings
         index, accepted = folders.read_index(self.configs), inspect.signature(self.pipeline).parameters
         return {name: x for name, x in index.items() if name in accepted and not isinstance(x, list)}
+
+    def fetch(self) -> Path:
+        """The folder, with the weights of those of its parts that will run."""
+        unused = folders.classes_in(folders.read_index(self.configs)).keys() - self.parts.keys()
+        return fetch_weights(self.name, self.hub, self.configs, {*unused, *self.files})
+
+    def paths(self) -> list[Path]:
+        """The files and folders that `load` reads. It fetches them."""
+        folder = self.fetch()
+        index = folder / (folders.MODULAR_INDEX if folders.is_modular(folder) else folders.INDEX)
+        parts = [_folder(folder, self.hub, name, with_weights=name not in self.files) for name in self.parts]
+        return [index, *parts, *(fetch_file(file, self.hub) for _, file in sorted(self.files.items()))]
 
     def load(self, dtype: torch.dtype) -> Any:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
-        folder, dtypes = fetch_weights(self.name, self.hub, self.configs), self.dtypes(dtype)
-        is_modular, parts = folders.is_modular(folder), self.absent
+        parts, classes, dtypes = self.absent, self.parts, self.dtypes(dtype)
+        for name, file in self.files.items():  # first: one that does not fit is refused before more is fetched
+            parts[name] = load_single_file(fetch_file(file, self.hub), classes.pop(name), self.folder(name), dtype)
+        is_modular = folders.is_modular(folder := self.fetch())
         try:
-            for name, cls in self.parts.items():
-                if is_model_class(cls) or (is_modular and cls is not None):
+            for name, cls in classes.items():
+                if is_model_class(cls) or is_processor_class(cls) or (is_modular and cls is not None):
                     own = dtypes.get(name, dtype) if isinstance(dtypes, dict) else dtype
                     parts[name] = load_part(name, cls, _folder(folder, self.hub, name, with_weights=True), own)
-            if is_modular:
+            if self.workflow:
+                pipe = self.workflow.assemble(parts)
+            elif is_modular:
                 pipe = self.pipeline(**parts, **self.settings)
             else:
                 pipe = self.pipeline.from_pretrained(folder, torch_dtype=dtypes, use_safetensors=True, **parts)
         except (Error, OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
             raise Error(f"cannot load model {self.name!r}: {one_line(error)}") from error
-        pipe.set_progress_bar_config(disable=True)
+        for owner in progress_bar_owners(pipe):
+            owner.set_progress_bar_config(disable=True)
         return pipe

@@ -1,10 +1,11 @@
+import functools
 import sys
 import warnings
 
 import pytest
 
 from sd_npu.cli import main
-from tests import models, saved_pipelines
+from tests import models, saved_pipelines, todays_pipelines
 from tests.serving.test_pictures import CLEAN
 
 
@@ -25,10 +26,12 @@ def command(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    made = {}
-    return lambda name: (
-        made.get(name) or made.setdefault(name, saved_pipelines.save(name, tmp_path_factory.mktemp("m")))
-    )
+    @functools.cache
+    def saved(name):
+        home = saved_pipelines if name in saved_pipelines.PIPELINES else todays_pipelines
+        return home.save(name, tmp_path_factory.mktemp("m"))
+
+    return saved
 
 
 @pytest.fixture

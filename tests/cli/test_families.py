@@ -1,7 +1,6 @@
 """The commands on Wan and Qwen-Image, from text to decoded frames."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import diffusers
@@ -87,16 +86,6 @@ def test_bench(command, folder, name, part):
     result = json.loads(out)
     assert 0 < result["results"][-1]["error_vs_stock"] < 1e-5
     assert result["frames"] == (5 if name == "wan" else None)
-
-
-def test_an_editing_model_without_torchvision_is_refused_before_it_loads(command, folder, photo, tmp_path, monkeypatch):
-    edit = shutil.copytree(folder("qwen-image"), tmp_path / "edit")
-    index = json.loads((edit / "model_index.json").read_text())
-    index |= {"_class_name": "QwenImageEditPipeline", "processor": ["transformers", "Qwen2VLProcessor"]}
-    (edit / "model_index.json").write_text(json.dumps(index))
-    shutil.copytree(edit / "tokenizer", edit / "processor")
-    monkeypatch.setattr("sd_npu.serving.source.find_spec", lambda name: None)
-    assert_refused(command("generate", "make it snow", "--model", edit, "--image", photo), "needs torchvision")
 
 
 @pytest.mark.parametrize(

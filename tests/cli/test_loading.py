@@ -165,7 +165,9 @@ def test_a_last_frame_and_a_video(command, folder, photo, tmp_path):
 
 
 def test_no_value_of_a_repeated_flag_is_dropped_in_silence(command, photo):
-    assert_refused(command(*ASK, "--image", photo, "--image", "other.png"), "--image takes one value")
+    Image.new("RGB", (8, 8)).save(other := photo.with_name("other.png"))
+    assert_refused(command(*ASK, "--image", photo, "--image", other), "--image takes one value")
+    assert_refused(command(*ASK, "--mask", photo, "--mask", other), "--mask takes one value")
     assert_refused(command(*ASK, "--last-image", photo), "takes no --last-image")
     status, _, err = command(*ASK, "--seed", 1, "--seed", 2)
     assert (status, "given 1 and 2: only 2 was used" in " ".join(err.split())) == (0, True)

@@ -103,6 +103,18 @@ def test_the_command_draws_from_a_hub(server, tmp_path, hub):
     assert WEIGHTS in server.sent
 
 
+@pytest.mark.parametrize("hub", [*slow("huggingface"), "modelscope"])
+def test_a_single_file_is_fetched_in_place_of_the_models_own_denoiser(server, tmp_path, hub):
+    (tmp_path / "lora" / "q8").mkdir()
+    shutil.copy(tmp_path / "toy" / WEIGHTS, tmp_path / "lora" / "q8" / "flux1.1.safetensors")
+    run = commands.command if hub == "huggingface" else commands.forked_command
+    ask = ("generate", "x", *QUICK, "--model", "us/toy", "--hub", hub, "--size", 32, "-o", tmp_path / "out.png")
+    assert "it has no q4.gguf" in run(*ask, "--device", "cpu", "--transformer", "us/lora/q4.gguf").stderr
+    result = run(*ask, "--device", "cpu", "--transformer", "us/lora/q8/flux1.1.safetensors")
+    assert result.returncode == 0, result.stderr
+    assert {WEIGHTS, "style.safetensors", "q8/flux1.1.safetensors"} & set(server.sent) == {"q8/flux1.1.safetensors"}
+
+
 @both_hubs
 def test_a_variant_is_fetched_only_for_a_part_that_has_no_other_weights(server, tmp_path, hub):
     variant = WEIGHTS.replace(".safetensors", ".bf16.safetensors")

@@ -1,0 +1,108 @@
+"""What `generate` was asked for, once it has been checked against the model."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from rich.progress import Progress
+
+from ..api import accelerate
+from ..exporting.loading import load_export
+from ..options import Options
+from ..serving.drawing import Drawing
+from ..serving.hubs import locate_lora
+from ..serving.loading import ready_pipeline
+from ..serving.lora import Lora
+from ..serving.pictures import STILLS, VIDEOS, encode
+from ..serving.schedulers import SchedulerChoice
+from ..serving.source import ModelSource
+from .terminal import warn
+
+
+def _described(value: Any) -> Any:
+    """A picture by its pixels, and files by their place, size and time: weights are too large to read for this."""
+    if isinstance(value, Image.Image):
+        return [value.size, hashlib.sha256(value.tobytes()).hexdigest()]
+    if isinstance(value, Path):
+        files = [x for x in sorted(value.iterdir()) if x.is_file()] if value.is_dir() else [value]
+        return [str(value.resolve()), *((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files)]
+    return repr(value)
+
+
+@dataclass(frozen=True)
+class Job:
+    source: ModelSource
+    request: dict[str, Any]
+    size: tuple[int, int] | None  # as the user gave it
+    fps: int
+    seed: int
+    device: torch.device
+    dtype: torch.dtype
+    options: Options
+    loras: list[Lora]
+    scheduler: SchedulerChoice | None
+    offload: bool
+    tile_vae: bool
+    exported: Path | None
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """Of the files that it can be written to. The first is the default."""
+        if self.source.frames_per_token is None:
+            return tuple(STILLS)
+        return (*VIDEOS, *(STILLS if self.request.get(self.source.frames_argument or "") == 1 else ()))
+
+    @property
+    def first_step(self) -> str:
+        """What makes it slow."""
+        return "compiling and checking" if self.options.compile and self.exported is None else "checking"
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides the output but the prompt and the seed. Where the weights are kept does not."""
+        options = replace(self.options, parallel=None, offload_modulation=False, verify=True)
+        facts = {
+            "model": self.source.paths(),
+            "experts": sorted(self.source.files),
+            "loras": [(locate_lora(x.name, self.source.hub), x.scale, x.expert) for x in self.loras],
+            "request": self.request | {"prompt": None},
+            "settings": [self.fps, self.device.type, self.dtype, self.scheduler, self.tile_vae, self.exported],
+            "options": options.as_call(),
+        }
+        return hashlib.sha256(json.dumps(facts, default=_described, sort_keys=True).encode()).hexdigest()
+
+    def load(self, bars: Progress, stock: bool = False) -> Any:
+        """The pipeline on its device, accelerated unless `stock`."""
+        task, options = bars.add_task("Loading", total=1), self.options
+        shrinks = bool(options.quantize or options.offload_modulation) and not stock
+        place = self.device, self.dtype, self.loras, self.offload
+        pipe = ready_pipeline(self.source, *place, options if shrinks else None, self.scheduler, self.tile_vae)
+        if not shrinks and not stock:
+            self.accelerate(pipe)
+        bars.advance(task)
+        return pipe
+
+    def accelerate(self, pipe: Any) -> None:
+        if self.exported is None:
+            accelerate(pipe, **vars(self.options))
+        else:
+            load_export(pipe, self.exported, verify=self.options.verify)
+
+    def encode(self, drawing: Drawing, suffix: str) -> bytes:
+        return encode(drawing.frames(), suffix, self.fps, drawing.audio)
+
+    def warn_of_ignored(self, suffix: str) -> None:
+        """Says what will have no effect, or will be lost in a file of that kind."""
+        source = self.source
+        lacks_embedding = "true_cfg_scale" in source.arguments and source.config.get("guidance_embeds") is False
+        if "guidance_scale" in self.request and (lacks_embedding or source.settings.get("is_distilled")):
+            warn("this model takes no guidance, so --guidance has no effect")
+        if source.has_audio and suffix.lower() != ".mp4":
+            warn(f"a {suffix} has no sound: write an .mp4 to keep this model's")
+
+    def warn_of_size(self, drawing: Drawing) -> None:
+        if self.size not in (None, drawn := (drawing.pixels.shape[-1], drawing.pixels.shape[-2])):
+            warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawn))

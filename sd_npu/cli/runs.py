@@ -1,0 +1,92 @@
+"""Carries out a job of `generate`, for one prompt or for a list. Each function returns the lines to print."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.progress import Progress
+
+from ..api import report
+from ..devices.choice import device_name
+from ..diagnostics.metrics import psnr
+from ..errors import OptionError
+from ..features.parallel.mesh import all_reduce_max, join_process_group, world_size
+from ..serving.drawing import draw, side_by_side
+from ..serving.pictures import encode
+from .batch import Batch, Destination
+from .files import check_writable, save_file
+from .job import Job
+from .ranks import is_first
+from .terminal import remarks, step_bars, warn
+
+
+def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> list[str]:
+    output = output or Path(f"out{job.suffixes[0]}")
+    sheet = output.with_stem(f"{output.stem}.compare")
+    for path in ((output, sheet) if compare else (output,)) if is_first() else ():
+        check_writable(path, job.suffixes)
+    pipe, stock = job.load(bars, stock=compare), None
+    job.warn_of_ignored(output.suffix)
+    if compare:
+        stock = draw(pipe, job.request, job.seed, "stock", step_bars(bars, "stock", "first step"))
+        job.accelerate(pipe)
+    ours = draw(pipe, job.request, job.seed, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
+    if not is_first():
+        return []
+    job.warn_of_size(ours)
+    save_file(job.encode(ours, output.suffix), output)
+    heading = f"{report(pipe)}\n\nMeasured on {device_name(job.device)}:"
+    if stock is None:
+        return [heading, f"  sd_npu  {ours.timing()}", f"Wrote {output}"]
+    save_file(encode(side_by_side(stock, ours), sheet.suffix, job.fps, ours.audio), sheet)
+    before, after = stock.later_step_s, ours.later_step_s
+    ratio = f"{before / after:.2f}x stock's speed a step; " if before and after else ""
+    return [
+        heading,
+        f"  stock   {stock.timing()}",
+        f"  sd_npu  {ours.timing()}",
+        f"  {ratio}PSNR against stock {psnr(ours.pixels, stock.pixels):.1f} dB",
+        f"Wrote {output} and {sheet} (stock on the left)",
+    ]
+
+
+def _agreed(job: Job, wanted: list[bool]) -> list[bool]:
+    """What any rank wants. Only the first sees the folder, and a rank that skipped alone would hang the others."""
+    if job.options.parallel is None or world_size() == 1:
+        return wanted
+    join_process_group(job.options.parallel.timeout, [job.device])
+    return [x > 0 for x in all_reduce_max(wanted)]
+
+
+def _set_aside(batch: Batch) -> None:
+    if is_first() and (count := batch.set_aside_outdated()):
+        warn(f"moved {count} earlier file{'s' * (count > 1)}, not of these prompts and settings, to {batch.outdated}")
+
+
+def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: Progress) -> list[str]:
+    suffix = destination.suffix or job.suffixes[0]
+    if suffix.lower() not in job.suffixes:
+        raise OptionError(f"cannot write {destination.pattern}: the name must end in {', '.join(job.suffixes)}")
+    batch = Batch(destination, suffix, prompts, job.seed, job.fingerprint())
+    wanted = _agreed(job, batch.unfinished() if is_first() else [False] * len(prompts))
+    if not (left := [item for item, is_wanted in zip(batch.items, wanted, strict=True) if is_wanted]):
+        _set_aside(batch)
+        return [f"Nothing is left to draw: {destination.folder} has all {len(prompts)}"]
+    pipe, seconds = job.load(bars), 0.0
+    job.warn_of_ignored(suffix)
+    _set_aside(batch)  # only now: a model that cannot load leaves the folder as it was
+    done, on_step = len(prompts) - len(left), step_bars(bars, "sd_npu", job.first_step)
+    task = bars.add_task("Prompts", total=len(prompts), completed=done)
+    for item in left:
+        drawing = draw(pipe, job.request | {"prompt": item.prompt}, item.seed, f"prompt {item.number}", on_step)
+        if item is left[0]:
+            job.warn_of_size(drawing)
+        if is_first():
+            batch.save(item, job.encode(drawing, suffix))
+        seconds += drawing.total_s
+        remarks.print(f"{item.number} of {len(prompts)}: {destination.folder / item.file}")
+        bars.advance(task)
+    return [
+        f"{report(pipe)}\n\nMeasured on {device_name(job.device)}:",
+        f"  sd_npu  {seconds / len(left):.2f} s a prompt; {seconds:.2f} s in all",
+        f"Wrote {len(left)} to {destination.folder}" + (f", which had the other {done}" if done else ""),
+    ]
