@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import sd_npu
-from tests import saved_pipelines
+from tests import saved_pipelines, todays_pipelines
 from tests.loras import make_lora
 from tests.ranks import on_ranks
 from tests.test_tiny_flux import shows
@@ -55,6 +55,18 @@ class TestScripts:
     def test_wan(self, script):
         assert "checked" in script("wan.py", "--model", saved_pipelines.save("wan", "model"), *VIDEO)
         assert imageio_ffmpeg.count_frames_and_secs("out.mp4")[0] == 5
+
+    def test_z_image(self, script):
+        report = script("z_image.py", "--model", todays_pipelines.save("z-image", "model"), "--size", 32, "--steps", 2)
+        assert Image.open("out.png").size == (32, 32)
+        assert ("checked" in report, "left stock" in report) == (True, False)
+
+    @pytest.mark.slow
+    def test_ltx2(self, script):
+        video = ("--width", 64, "--height", 32, "--frames", 9, "--steps", 2)
+        assert "checked" in script("ltx2.py", "--model", todays_pipelines.save("ltx-2", "model"), *video)
+        facts, *frames = imageio_ffmpeg.read_frames("out.mp4")
+        assert (facts["fps"], facts["size"], facts["audio_codec"], len(frames)) == (24, (64, 32), "aac", 9)
 
     @pytest.mark.cpu_only
     def test_several_cards(self, script):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,9 @@ class Destination:
     def stem(self, number: int, prompt: str) -> str:
         if self.pattern:
             return f"{self.pattern.stem}-{number:04}"
-        return "-".join([f"{number:04}", *re.findall(r"[^\W_]+", prompt[:_NAME_LETTERS])])
+        encoding = sys.getfilesystemencoding()
+        start = prompt[:_NAME_LETTERS].encode(encoding, "replace").decode(encoding)
+        return "-".join([f"{number:04}", *re.findall(r"[^\W_]+", start)])
 
     def check(self) -> None:
         """Finds a folder that cannot be made or written to, or a record that cannot be read, before the slow work."""

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,8 @@ def read_lines(path: Path, encoding: str | None = None) -> list[str]:
         raise OptionError(f"cannot read {path} as {encoding}: {error}") from error
     if text is None:
         raise OptionError(f"{path} is not text. Save it as UTF-8, or give --encoding")
-    if not (lines := [line.strip() for line in str(text).lstrip("\ufeff").splitlines() if line.strip()]):
+    composed = unicodedata.normalize("NFC", str(text).lstrip("\ufeff"))  # a tokenizer may split off a loose accent
+    if not (lines := [line.strip() for line in composed.splitlines() if line.strip()]):
         raise OptionError(f"{path} is empty")
     return lines
 

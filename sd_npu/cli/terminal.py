@@ -1,5 +1,6 @@
 """Progress and remarks go to stderr, so that stdout holds only results."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 
@@ -58,3 +59,5 @@ def quieten_libraries() -> None:
     for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "error")
     os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "CRITICAL")  # it logs three lines for each file that fails
+    if not os.environ.get("SD_NPU_DEBUG"):  # each block that an exception passes through logs its traceback
+        logging.getLogger("diffusers.modular_pipelines.modular_pipeline").setLevel(logging.CRITICAL)

@@ -93,9 +93,8 @@ def tune(
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
-        request = build_request(
-            source, pixels, pictures, inputs, prompt=lines[0], strength=strength, num_frames=frames, **settings
-        )
+        settings |= {"prompt": lines[0], "strength": strength}
+        request = build_request(source, pixels, pictures, inputs, frames, fps=None, **settings)
         pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
         tried = settings_to_try(attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens)
         bars.update(task, total=None if calibrate else (len(tried) + 1) * (len(lines) + 1) + 1)

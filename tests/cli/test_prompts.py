@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import sd_npu
 from sd_npu.cli import runs
+from sd_npu.cli.batch import Destination
+from sd_npu.cli.files import read_lines
 from sd_npu.serving.source import ModelSource
 from tests import commands, models
 from tests.cli.test_loading import WEIGHTS
@@ -145,6 +147,13 @@ def test_videos_on_two_cards(folder, listed, tmp_path):
         ["0001-a.mp4", "0002-b.mp4"],
         1,
     )
+
+
+def test_names_keep_their_accents_where_the_file_system_can(listed, monkeypatch):
+    (prompt,) = read_lines(listed("cafe\u0301 灯塔 noir")[1])
+    assert Destination.of(None).stem(7, prompt) == "0007-caf\xe9-灯塔-noir"
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
+    assert Destination.of(None).stem(7, prompt) == "0007-caf-noir"
 
 
 def test_bad_input_ends_in_one_line(command, listed, tmp_path):

@@ -1,6 +1,7 @@
 """`generate` on the newest models: modular folders, guiders, several pictures, videos as input, and sound."""
 
 import json
+import logging
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -189,6 +190,13 @@ def test_what_a_request_implies(folder):
 def test_bad_input_ends_in_one_line(command, folder, photo, name, arguments, cause):
     arguments = [photo if x == "PHOTO" else x for x in arguments]
     assert_refused(command(*ASK, "--model", folder(name), *arguments), cause)
+
+
+def test_a_failure_inside_a_modular_pipeline_is_one_line_too(command, folder, monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.getLogger("diffusers.modular_pipelines.modular_pipeline"), "handle", logged.append)
+    assert_refused(command(*ASK, "--model", folder("minimax-h3"), "--size", 32, "--steps", 1), "num_inference_steps")
+    assert logged == []
 
 
 def test_code_that_comes_with_a_model_is_never_run(command, folder, tmp_path):
