@@ -54,7 +54,7 @@ class Prologue:
         for node in results:
             with nodes.inserting_after(inputs[-1]):
                 inputs.append(given := nodes.placeholder(f"prepared_{node.name}"))
-            given.meta["val"], given._dynamo_source = value(node).new_empty(value(node).shape), None  # type: ignore[attr-defined]
+            given.meta["val"], given._dynamo_source = value(node).new_empty(value(node).shape), None
             node.replace_all_uses_with(given)
         nodes.eliminate_dead_code()
         self._kept = [index for index, x in enumerate(inputs) if x.users or index not in shared]

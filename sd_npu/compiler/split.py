@@ -71,11 +71,10 @@ class SplitInterpreter(FusedInterpreter):
         for known, x in [(layout, self.env[node]), *forms]:
             if known == wanted:
                 return x
-        x = (
-            all_tokens(self.env[node], *layout)
-            if wanted is None
-            else own_tokens(self._as(node, None), *wanted, self._parts)
-        )  # type: ignore[misc]
+        if wanted is not None:
+            x = own_tokens(self._as(node, None), *wanted, self._parts)
+        else:
+            x = all_tokens(self.env[node], *self._layouts[node])
         forms.append((wanted, x))
         return x
 
@@ -196,7 +195,7 @@ class SplitInterpreter(FusedInterpreter):
 
         args, kwargs = map_arg((node.args, node.kwargs), fetch)
         if node in self._layouts and calls(node, *RESHAPES, aten.expand):
-            sizes = list(args[1])
+            sizes = list(args[1])  # type: ignore[arg-type]
             sizes[self._layouts[node].axis] = piece_length(self._layouts[node].lengths, self._parts)
             return (args[0], sizes), kwargs
         return args, kwargs

@@ -35,11 +35,12 @@ def axis_after(node: Node, source: Node, axis: int) -> int | None:
     """Where that axis of `source` is in the result. None if the operator mixes or moves the tokens, or is unknown."""
     before, after = _rank(source), _rank(node) if node.users and value(node) is not None else 0
     place, sizes = axis + before, shape(source)
+    given: Any = node.args
     if calls(node, *TRANSPOSES):
-        first, second = (x % before for x in node.args[1:3])  # type: ignore[operator]
+        first, second = (x % before for x in given[1:3])
         return {first: second, second: first}.get(place, place) - after
     if calls(node, aten.permute):
-        return [x % before for x in node.args[1]].index(place) - after  # type: ignore[union-attr,operator]
+        return [x % before for x in given[1]].index(place) - after
     if calls(node, aten.unsqueeze, aten.stack):
         return axis if arguments(node)["dim"] % after <= place else axis - 1
     if calls(node, aten.expand):

@@ -60,10 +60,8 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
         found = dict.fromkeys([("graph", "ge"), ("graph", "aclgraph"), ("kernels", "ascend")], "this is no Ascend NPU")
         found["graph", "inductor"] = Runner("inductor").obstacle(device)
     family = load_family(source.spec.family) if source.spec.family else None
-    if family is None or family.timestep_embedder is None:
-        found["offload_modulation", True] = (
-            f"{family.name} has no such projections" if family else "It is for Flux, SD3 and Qwen-Image"
-        )
+    if source.spec.modulation is None and (family is None or family.timestep_embedder is None):
+        found["offload_modulation", True] = f"{family.name if family else 'This model'} has no such projections"
     return {choice: why for choice, why in found.items() if why}
 
 

@@ -107,7 +107,8 @@ class _Variants:
 
 def note_users_code(call: BlockCall) -> None:
     if not call.forward.meets_other_code and any(map(runs_users_code, descendants(call.module))):
-        call.forward.meets_other_code = Setup.of(first_float((call.args, call.kwargs))).has_values  # type: ignore[arg-type]
+        x = first_float((call.args, call.kwargs))
+        call.forward.meets_other_code = x is None or Setup.of(x).has_values
 
 
 class TracedPatch(Patch):
@@ -149,7 +150,7 @@ class TracedPatch(Patch):
     def run(self, call: BlockCall) -> Any:
         session, cls = self.session, type(call.module)
         if is_diffusers := cls.__module__.startswith("diffusers."):
-            inputs = TracedInputs.of(call.args, call.kwargs, call.ranks and call.ranks.stand_in)
+            inputs = TracedInputs.of(call.args, call.kwargs, call.ranks.stand_in if call.ranks else None)
         elif call.ranks is None:
             inputs = TracedInputs(*materialize((call.args, call.kwargs)))
         else:

@@ -36,7 +36,7 @@ def _plainly_laid_out(x: Tensor) -> Tensor:
     return x if is_plain else x.clone(memory_format=torch.contiguous_format)
 
 
-def _kind(x: Any) -> Hashable:
+def _kind(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.ndim, x.dtype
     return x if isinstance(x, (bool, str)) else type(x)
@@ -70,7 +70,8 @@ class TracedInputs:
             if isinstance(x, RealPairs) and id(x) in top_level and compact_form(x) is x.compact:
                 return ComplexTable(plain(x.compact))
             if isinstance(x, slice) and x.start == 0 and x.step is None and type(x.stop) is int and x.stop > 0:
-                x = torch.arange(x.stop, device=first_float(leaves).device)  # Dynamo compiles again for each slice
+                device = getattr(first_float(leaves), "device", None)
+                x = torch.arange(x.stop, device=device)  # Dynamo compiles again for each slice
             x = x if stand_in is None else stand_in(x)
             x = x.materialized if isinstance(x, LazyTensor) else x
             if type(x) is not Tensor or x.requires_grad:

@@ -92,8 +92,8 @@ class _LazyTables(TorchFunctionMode):
         if func is Tensor.to and _is_complex_table(args[0]) and (device := _device_in(args, kwargs)):
             return RealPairs.of_real(torch.view_as_real(args[0].resolve_conj()).flatten(-2).to(device))
         is_float64 = func in _FACTORIES and kwargs.get("dtype") == torch.float64
-        if is_float64 and (device := torch.device(kwargs.get("device") or "cpu")).type == "npu":
-            return OnHost.placed(func(*args, **kwargs | {"device": "cpu"}), device)
+        if is_float64 and (wanted := torch.device(kwargs.get("device") or "cpu")).type == "npu":
+            return OnHost.placed(func(*args, **kwargs | {"device": "cpu"}), wanted)
         return func(*args, **kwargs)
 
 

@@ -126,7 +126,8 @@ def binder_for(module: Any) -> Callable[..., FusedLayer | None] | None:
     cls, name = type(module), diffusers_name(type(module))
     if cls is nn.Sequential and len(module) == 2 and (diffusers_name(type(module[0])) or "") in _ZOOMS:
         return _zoom_then_convolution
-    by_name = dict.fromkeys(_CAUSAL_CONVOLUTIONS, _causal_convolution) | dict.fromkeys(_PIXEL_NORMS, _pixel_norm)
+    by_name: dict[str, Any] = dict.fromkeys(_CAUSAL_CONVOLUTIONS, _causal_convolution)
+    by_name |= dict.fromkeys(_PIXEL_NORMS, _pixel_norm)
     by_class = {nn.Conv2d: _convolution, nn.Conv3d: _convolution, nn.GroupNorm: _group_norm}
     by_name |= {"Upsample2D": _upsample_2d, "QwenImage21CausalConv3d": _convolution_of_one_frame}
     return by_class.get(cls) or by_name.get(name or "")

@@ -122,9 +122,10 @@ class Block(FusedBlock):
     home: ClassVar[ModuleType] = transformer_wan  # of its attention
     stock, processor = home.WanTransformerBlock, home.WanAttnProcessor
     kind = "Wan"
-    parameters = ("hidden_states", "encoder_hidden_states", "temb", "rotary_emb")
+    parameters: ClassVar[tuple[str, ...]] = ("hidden_states", "encoder_hidden_states", "temb", "rotary_emb")
     latent, embedding = "hidden_states", "temb"
-    streams, contexts = ("hidden_states",), ("encoder_hidden_states",)
+    streams: ClassVar[tuple[str, ...]] = ("hidden_states",)
+    contexts = ("encoder_hidden_states",)
     rope_tables = "rotary_emb"
     passed_to_attention = ("rotary_emb",)
     activates_embedding = False

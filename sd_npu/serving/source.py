@@ -241,8 +241,8 @@ class ModelSource:
         return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
 
     def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True) -> Parallel:
-        """The one that the cost model finds quickest for this request. Only a family's tokens can be split."""
-        if self.spec.family is None:
+        """The one that the cost model finds quickest for this request."""
+        if not self.spec.splits_tokens:
             return Parallel(batch=ranks)
         asked = {**self.arguments, **request}
         if "true_cfg_scale" in asked:

@@ -15,7 +15,7 @@ from tests.other_models import output
 def documented_fusions(name):
     lines = (Path(__file__).parents[2] / "docs" / "compile.md").read_text(encoding="utf-8").splitlines()
     header, row = (next(x for x in lines if x.startswith(f"| {first} |")).split("|") for first in ("Model", name))
-    return {key.strip(" `"): int(count) for key, count in zip(header[3:9], row[3:9], strict=True)}
+    return {key.strip(" `"): int(count) for key, count in zip(header[3:10], row[3:10], strict=True)}
 
 
 @pytest.mark.parametrize("name", ["Flux2", "Z-Image", "HunyuanVideo", "Sana", "PixArt", "CogVideoX"])

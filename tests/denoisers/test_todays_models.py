@@ -113,4 +113,4 @@ def test_twenty_ordinary_requests_take_a_few_compiles(name):
         calls = [calls[0] | {"kv_cache_mode": "extract"}, *calls] if "kv_cache" in calls[0] else calls
         for inputs in calls:
             assert_same(output(model, inputs), output(stock, inputs))
-    assert summary(model)["compiles"] <= 9
+    assert summary(model)["compiles"] <= 12  # of all its kinds of block

@@ -184,7 +184,7 @@ def _pair_by_pair(node: Node, dtype: torch.dtype, width: int) -> Match | None:
     first, second = (_terms(part, node, dtype) for part in parts)
     a, b = _pairs(width, mode)
     for x in {key[0] for key in first}:
-        tables = first.get((x, *a)), first.get((x, *(-channel for channel in b)))
+        tables: Any = first.get((x, *a)), first.get((x, *(-channel for channel in b)))
         if None in tables or (second.get((x, *b)), second.get((x, *a))) != tables:
             continue
         if not has_own_axis:

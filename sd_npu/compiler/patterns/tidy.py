@@ -65,7 +65,7 @@ def _einsum_as_matmul(graph: Graph, node: Node) -> None:
 
 def _without_repeats(node: Any) -> Node | None:
     """A mask that is copied for each query or head, as a view."""
-    source = node.args[0] if node.args else None
+    source: Any = node.args[0] if node.args else None
     is_repeat = calls(node, aten.repeat) and len(counts := node.args[1]) == len(shape(source))
     if is_repeat and all(count == 1 or is_one(size) for count, size in zip(counts, shape(source), strict=True)):
         return emit(node, aten.expand.default, source, [-1 if count == 1 else count for count in counts])
@@ -95,7 +95,7 @@ def _before_transposing(node: Any) -> Node | None:
     """A cast that narrows is moved ahead of the views that lead to it, next to the operator whose result it rounds."""
     if not (calls(node, aten.to, aten.type_as) and is_float(node) and is_float(source := node.args[0])):
         return None
-    views = []
+    views: list[Node] = []
     while calls(source, aten.reshape, aten.flatten, *TRANSPOSES) and len(source.users) == 1:
         views, source = [source, *views], source.args[0]
     first = next((index for index, view in enumerate(views) if calls(view, *TRANSPOSES)), None)

@@ -45,8 +45,8 @@ def _parts(block: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
 
 
 @functools.cache
-def _parameters(cls: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(cls.forward).parameters)[1:]
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 class OffloadModulation(Feature):
@@ -93,7 +93,7 @@ class OffloadModulation(Feature):
         if parents and any(trust_in(type(x).forward) is not Trust.KNOWN for x in (call.module, *parents)):
             self.log.note(f"{SLOW}: {type(call.module).__name__} is not as in the diffusers releases that we know")
             return None
-        given = dict(zip(_parameters(type(call.module)), call.args, strict=False)) | call.kwargs
+        given = dict(zip(_parameters(type(call.module).forward), call.args, strict=False)) | call.kwargs
         return given.get(modulation.embedding) if parents else None
 
     def _lookup(self, call: DenoiserCall, modulation: Modulation, embedding: Tensor) -> Lookup:

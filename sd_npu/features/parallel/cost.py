@@ -29,7 +29,8 @@ class Workload:
     def of(cls, config: Mapping[str, Any], tokens: int, branches: int) -> "Workload":
         """The workload of a transformer with this config."""
         heads = config.get("num_attention_heads") or config["n_heads"]
-        head_size = config.get("attention_head_dim") or config.get("head_dim") or config["dim"] // heads
+        head_size = config.get("attention_head_dim") or config.get("head_dim")
+        head_size = head_size or (config.get("hidden_size") or config["dim"]) // heads
         width, blocks = heads * head_size, sum(config.get(name, 0) for name in _LAYERS)
         weights = 6 * width**2 + 2 * width * config["ffn_dim"] if "ffn_dim" in config else 12 * width**2
         return cls(tokens, heads, head_size, blocks, weights, branches)

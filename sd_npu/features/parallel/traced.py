@@ -25,7 +25,8 @@ class _Ranks:
     def __init__(self, call: BlockCall, split: Split, log: Log) -> None:
         self._call, self._split, self._log = call, split, log
         self._streams: dict[int, Sharded] = {}  # by the address of their stand-in
-        self.parts, self.attending = split.token_parts, None
+        self.parts = split.token_parts
+        self.attending: Sequence[int] | None = None
 
     def stand_in(self, stream: Any) -> Any:
         """It is all NaN, so that it could never be taken for the stream."""
@@ -80,7 +81,7 @@ class _Ranks:
 
         key = "exchange", query.shape, query.dtype, kernels.name, mask is None, tuple(queries), tuple(keys)
         exchange = call.forward.once(key, () if mask is None else (mask if mask._base is None else mask._base,), plan)
-        self.attending = keys if list(queries) == list(keys) else None  # type: ignore[assignment]
+        self.attending = keys if list(queries) == list(keys) else None
         try:
             site = AttentionSite("cross" if self.attending is None else "joint", scale, None, NOWHERE)
             return exchange(call.attention, kernels, *qkv, site)

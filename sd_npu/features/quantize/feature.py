@@ -77,7 +77,7 @@ class Quantize(Feature):
         self._format.require(self.session.kernels(setup), setup.dtype)  # the model may have been moved or cast
         if self.has_seen([call.module]) or not setup.has_values:
             return inner(call)
-        agree = (shared := call.shard or call.ranks) and shared.agree
+        agree = shared.agree if (shared := call.shard or call.ranks) else None
         check = LayerCheck(self.session, agree)
         layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
         if self.session.kernels(setup).chip and not self._checked:
