@@ -21,6 +21,9 @@ from torch import Tensor
 import sd_npu
 from pipelines.tiny_flux import shapes
 from sd_npu.diagnostics.metrics import psnr
+from sd_npu.executors.discovery import Found
+from sd_npu.features.quantize.feature import block_layers
+from sd_npu.ops.formats import FORMATS
 from sd_npu.options.cache import PRESETS
 
 Change = Callable[[Any], Any]
@@ -52,6 +55,15 @@ def _peers() -> Iterator[tuple[str, str, Change]]:
         yield "cache-dit", f"threshold {threshold}, order {order}", change
 
 
+@torch.no_grad()
+def _round_plainly(pipe: Any) -> None:
+    """The layers that sd_npu quantises, to sixteen levels between the ends of each of its groups."""
+    for layer in block_layers(Found.within(pipe), FORMATS["int4-weights"]):
+        groups = layer.weight.view(layer.out_features, -1, min(64, layer.in_features // 2))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        groups.copy_(((groups - low) / (step := (high - low) / 15)).round() * step + low)
+
+
 def main(
     model: str = str(sd_npu.tiny_flux_path()),
     prompts: int = 32,
@@ -61,7 +73,7 @@ def main(
     shift: float | None = None,
     unipc: bool = False,
     peers: bool = True,
-    int8: bool = False,
+    quantize: bool = False,
 ) -> None:
     stock = diffusers.FluxPipeline.from_pretrained(model)
     stock.set_progress_bar_config(disable=True)
@@ -94,12 +106,15 @@ def main(
         return all_blocks / blocks
 
     uncached, all_blocks = draw(lambda pipe: None, steps)
-    for preset, settings in PRESETS.items():
+    for preset, settings in () if quantize else PRESETS.items():
         saving = show(f"sd_npu: {preset}", partial(sd_npu.accelerate, cache=settings, compile=False), steps)
         show("fewer steps", lambda pipe: None, round(steps / saving))
-    for mode in ("int8", "int8-weights") if int8 else ():
+    for mode in ("int8", "int8-weights", "int4-weights") if quantize else ():
         show(f"sd_npu: {mode}", partial(sd_npu.accelerate, quantize=mode, compile=False), steps)
-    for peer, setting, change in _peers() if peers else ():
+    if quantize:
+        show("plain rounding to 4 bits", _round_plainly, steps)
+        show("sd_npu: text encoders", partial(sd_npu.accelerate, quantize_text_encoder=True, compile=False), steps)
+    for peer, setting, change in _peers() if peers and not quantize else ():
         show(f"{peer}: {setting}", change, steps)
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from .options.parallel import Parallel
     from .options.sparse import Sparse
     from .reporting import Report
+    from .serving.quantized.loading import load_quantized
+    from .serving.quantized.saving import save_quantized
     from .warming import warm_up
 
 __version__ = "0.1.0"
@@ -44,10 +46,12 @@ __all__ = [
     "export",
     "free_originals",
     "load_export",
+    "load_quantized",
     "ops",
     "register_converter",
     "report",
     "restore",
+    "save_quantized",
     "tiny_flux_path",
     "warm_up",
 ]
@@ -67,6 +71,8 @@ _HOMES = {
     "register_converter": ".compiler.ge.converters",
     "export": ".exporting.saving",
     "load_export": ".exporting.loading",
+    "save_quantized": ".serving.quantized.saving",
+    "load_quantized": ".serving.quantized.loading",
     "warm_up": ".warming",
     "Report": ".reporting",
     "tiny_flux_path": ".assets",

@@ -14,17 +14,18 @@ from .devices import ascend
 from .errors import UnsupportedError
 from .executors.calls import Change
 from .executors.denoiser import DenoiserPatch
-from .executors.discovery import Found, discover
+from .executors.discovery import Found, plan_patches
 from .executors.fused_graph import last_graph_of
 from .executors.patch import patch_of, set_patch
 from .executors.session import Session, refuse_unavailable
 from .executors.traced import BY_DECORATOR
 from .features.cache.feature import StepCache
 from .features.layers import tell_of_host_weights
+from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks
 from .features.quantize import originals
-from .features.quantize.feature import Quantize
+from .features.quantize.feature import Quantize, as_loaded
 from .features.quantize.layer import QuantizedLinear
 from .features.sparse.feature import SparseSelfAttention
 from .interop.hooks import compute_dtype
@@ -36,7 +37,7 @@ from .reporting import Report, build_report
 
 Target = TypeVar("Target")
 # A call passes through them in this order, and their changes are made in it.
-FEATURES = (StepCache, OffloadModulation, SeveralRanks, Quantize, SparseSelfAttention)
+FEATURES = (StepCache, Memory, OffloadModulation, SeveralRanks, Quantize, SparseSelfAttention)
 
 
 def _refuse_what_cannot_run(found: Found, options: Options) -> None:
@@ -76,6 +77,14 @@ def _apply(changes: list[Change], found: Found) -> None:
         last_graph_of.pop(weight, None)
 
 
+def planned(target: Any, options: Options) -> tuple[Session, Found, list[Change]]:
+    """All that `accelerate` would do to the target. It changes nothing."""
+    found = Found.within(target)
+    session = Session(as_loaded(options, found), FEATURES)
+    plan_patches(found, session)
+    return session, found, [change for feature in session.features for change in feature.plan(found)]
+
+
 def accelerate(
     target: Target,
     *,
@@ -92,6 +101,8 @@ def accelerate(
     parallel: Parallel | None = None,
     attention: AttentionChoice | Sparse = "dense",
     pin: dict[str, str] | None = None,
+    quantize_text_encoder: bool = False,
+    memory: str | int | None = None,
     **unknown: Any,
 ) -> Target:
     """Speeds up a pipeline, a denoiser or a block in place, and returns it.
@@ -110,21 +121,26 @@ def accelerate(
         debug: A folder for graph dumps and debug logs.
         cache: Skips steps whose result can be forecast, which is lossy. "quality", "balanced" and "fast" aim at 1.5, 2
             and 3 times fewer.
-        quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so.
+        quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so,
+            and "int4-weights" stores them in four bits.
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
         parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
         attention: "sparse" computes about a quarter of long self-attention exactly, and approximates the rest: lossy.
         pin: The kernels to prefer, as the report's `kernel_choices` has them. By default they are the winners of the
             races that `warm_up` has run on this device, and with {} there are none.
+        quantize_text_encoder: Lossy. Stores the text encoders' weights in int8.
+        memory: The most that it may take on its device: "30GB", bytes, or "auto" for what is free. The weights that do
+            not fit are streamed, and the result is the same. Move it to a card afterwards.
     """
     given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
     given |= {"debug": debug, "cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
-    given |= {"parallel": parallel, "attention": attention, "pin": pin}
+    given |= {"parallel": parallel, "attention": attention, "pin": pin, "memory": memory}
+    given |= {"quantize_text_encoder": quantize_text_encoder}
     options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
-    session = Session(options, FEATURES)
-    found = discover(target, session)
-    changes = [change for feature in session.features for change in feature.plan(found)]
-    _refuse_what_cannot_run(found, options)
+    session, found, changes = planned(target, options)
+    _refuse_what_cannot_run(found, session.options)
+    for feature in session.features_on:
+        feature.refuse(found)
     # What the user has compiled with the decorator stays so, unless it is a block of ours.
     ours = [x for x in found.modules if x in found.patches or getattr(patch_of(x), "family", None) != BY_DECORATOR]
     _apply(changes + _patching(ours, found), found)
@@ -140,13 +156,15 @@ def restore(target: Target) -> Target:
 
 
 def free_originals(target: Target) -> Target:
-    """Gives up the host memory in which the weights of int8 layers wait, for good.
+    """Gives up the host memory in which the weights of quantised layers wait, for good.
 
     Call it after a first request, whose check needs them. So do `restore`, saving and fusing a LoRA, which then refuse.
     """
     found = Found.within(target)
     if not (layers := [module for module in found.modules if isinstance(module, QuantizedLinear)]):
-        raise UnsupportedError(f"this {type(target).__name__} has no int8 layers: call accelerate with quantize first")
+        raise UnsupportedError(
+            f"this {type(target).__name__} has no quantised layers: call accelerate with quantize first"
+        )
     originals.free(layers, [target, *(x for x in found.models if not set(layers).isdisjoint(x.modules()))])
     return target
 

@@ -21,7 +21,7 @@ from .verify.ladder import Ladder
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention", "swiglu")
 _NAMES_SHOWN = 3
-_INT8 = "{layers} layers take {bytes} in place of {original_bytes}; {kept_bytes} of originals are on the host"
+_QUANTISED = "{layers} layers take {bytes} in place of {original_bytes}; {kept_bytes} of originals are on the host"
 _MODULATION = "{layers} layers, {host_bytes}, stay on the host; passes over them so far: {passes}"
 
 
@@ -68,6 +68,7 @@ class Report:
     kernel_choices: dict[str, str] = field(
         default_factory=dict
     )  # those that differ from the default, as `pin` takes them
+    memory: dict[str, Any] | None = None  # during a step: "resident_bytes", "streamed_bytes" and more
 
     def to_dict(self) -> dict[str, Any]:
         """The report as values that `json.dumps` takes."""
@@ -79,6 +80,7 @@ class Report:
         by_reason = defaultdict(list)
         for entry in self.left_stock:
             by_reason[entry["reason"]].append(entry["module"])
+        bits = "int4" if self.options.get("quantize") == "int4-weights" else "int8"
         sections = {
             "options": [", ".join(f"{name}={value!r}" for name, value in self.options.items())],
             "blocks": [str(group) for group in self.blocks],
@@ -86,7 +88,8 @@ class Report:
             "components": [f"{name}: {how}" for name, how in self.components.items()],
             "cache": ["{computed} steps computed, {skipped} skipped".format(**self.cache)] if self.cache else [],
             "attention": [_describe_attention(**self.attention)] if self.attention else [],
-            "int8": [_INT8.format(**_in_megabytes(self.quantize))] if self.quantize else [],
+            bits: [_QUANTISED.format(**_in_megabytes(self.quantize))] if self.quantize else [],
+            "memory": [_describe_memory(self.memory)] if self.memory else [],
             "modulation": [_MODULATION.format(**_in_megabytes(self.modulation))] if self.modulation else [],
             "chosen": [f"pin={self.kernel_choices!r}"] if self.kernel_choices else [],
             "compiles": [str(self.compiles)],
@@ -104,6 +107,14 @@ def _describe_attention(density: float, error: float | None, sparse_calls: int, 
     reached = f" at a density of {density:.2f}" if sparse_calls else ""
     worst = "" if error is None else f"; the worst head's sampled error is {error:.1%}"
     return f"{sparse_calls} calls sparse{reached}, {dense_calls} dense{worst}"
+
+
+def _describe_memory(figures: dict[str, Any]) -> str:
+    line = "{resident_bytes} of weights stay on the device"
+    line += "; {streamed_blocks} of {blocks} blocks, {streamed_bytes}, are streamed in each step"
+    line += "; {gathered_bytes} are gathered from the ranks" * bool(figures["gathered_bytes"])
+    line += "; {idle_bytes} of idle models are off it" * bool(figures["idle_bytes"])
+    return line.format(**_in_megabytes({name: x or 0 for name, x in figures.items()}))
 
 
 def _in_megabytes(figures: dict[str, int]) -> dict[str, Any]:

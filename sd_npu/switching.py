@@ -5,13 +5,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from .api import accelerate, restore
 from .blocks.host_linear import HostLinear
 from .executors.discovery import denoisers_of, named_modules
+from .executors.part import PartPatch
 from .executors.patch import patch_of, set_patch
 from .executors.session import Session
 from .features.cache.feature import StepCache
 from .features.layers import Form, convert
+from .features.memory.unit import unit_of
 from .features.quantize.layer import QuantizedLinear
+from .options import Options
 from .options.cache import Cache, CacheChoice
 
 
@@ -26,18 +30,31 @@ def switch_cache(pipe: Any, choice: CacheChoice | Cache | None) -> None:
         session.set_features([StepCache(session) if isinstance(x, StepCache) else x for x in session.features])
 
 
+def streaming_only(options: Options) -> Options | None:
+    """What a pipeline needs of them to fit its device while it is `temporarily_stock`."""
+    return None if options.memory is None else Options(compile=False, memory=options.memory)
+
+
+def back_to_stock(pipe: Any, options: Options) -> None:
+    """`restore`, but for what it needs to fit."""
+    restore(pipe) if (kept := streaming_only(options)) is None else accelerate(pipe, **vars(kept))
+
+
 def step_caches(pipe: Any) -> list[StepCache]:
     return [x for session in _sessions(pipe) for x in session.features_on if isinstance(x, StepCache)]
 
 
 @contextmanager
 def temporarily_stock(pipe: Any) -> Iterator[None]:
-    """Takes the patches and the quantised layers off, and puts them back. The weights must not change in between."""
+    """Takes the patches and the quantised layers off, and puts them back. The weights must not change in between.
+
+    Those that are streamed still are, since stock may not fit otherwise.
+    """
     with ExitStack() as undo:
         for _, module in list(named_modules(pipe)):
             if patch := patch_of(module):
                 undo.callback(set_patch, module, patch)
-                set_patch(module, None)
+                set_patch(module, PartPatch(patch.session, patch.family) if unit_of(module) else None)
             if isinstance(module, HostLinear):
                 form = Form.of(module)
                 if isinstance(module, QuantizedLinear):  # sooner than encoding again

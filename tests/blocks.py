@@ -11,7 +11,11 @@ from tests.operators import noise
 class HomeMadeBlock(nn.Module):
     """A block of the user's own."""
 
-    FUSIONS = {"rms_norm": 2, "rope": 2, "adaln": 1, "gated_residual": 1, "gelu": 1, "attention": 1}  # noqa: RUF012
+    FUSIONS = dict.fromkeys(("adaln", "gated_residual", "gelu", "attention"), 1) | {
+        "rms_norm": 2,
+        "rope": 2,
+        "swiglu": 0,
+    }
 
     def __init__(self, width=64, heads=2):
         super().__init__()

@@ -84,7 +84,7 @@ def test_the_report_before_and_after_a_call(device):
     assert "2 x Flux double: not run yet" in str(sd_npu.report(pipe))
     denoise(pipe)
     result = json.loads(json.dumps(summary(pipe)))
-    fusions = {"rms_norm": 12, "rope": 8, "adaln": 10, "gated_residual": 10, "gelu": 6, "attention": 4}
+    fusions = {"rms_norm": 12, "rope": 8, "adaln": 10, "gated_residual": 10, "gelu": 6, "attention": 4, "swiglu": 0}
     assert result["fusions"] == planned["fusions"] == fusions
     ran = [(g["kind"], g["count"], g["device"], g["dtype"], g["graph"], g["checked"]) for g in result["blocks"]]
     assert ran == [(kind, 2, str(device), "float32", "none", True) for kind in ("Flux double", "Flux single")]

@@ -63,7 +63,7 @@ class Binder:
         self.called: list[tuple[nn.Module, str]] = []
         self.traceable = True
         self.can_be_kept = modulation is None  # False once a part holds a module, or something of this call's
-        # The class of every projection, in order. Blocks that differ here cannot share a graph.
+        # The class of every projection, and any format, in order. Blocks that differ here cannot share a graph.
         self.layers: list[type] = []
         self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
 
@@ -128,6 +128,7 @@ class Binder:
             self.layers.append(type(base))
         if not isinstance(base, HostLinear) or is_hooked(base):
             return None
+        self.layers.append(type(vars(base).get("format")))
         if base is layer:
             return base.part(self._lookup)
         adapters, self.can_be_kept = adapters_of(layer), False

@@ -16,6 +16,7 @@ from . import parts
 from .weight_view import FreedWeightView, WeightView, on_host, require_shape
 
 FREED = "its original weights were freed by sd_npu.free_originals: load the model again"
+LOADED = "it was loaded quantised, and has no full-precision weights: load the original model"
 _VALUES_WATCHED = 61
 
 
@@ -26,10 +27,15 @@ class HostWeight:
     original: nn.Parameter | None
     writes: int = 0
     encoded_revision: Hashable = None  # that which a quantised layer's buffers hold
+    why_gone: str = FREED  # once there is no original
+
+    def require_original(self) -> nn.Parameter:
+        if self.original is None:
+            raise UnsupportedError(f"this quantised layer cannot be changed, as {self.why_gone}")
+        return self.original
 
     def before_write(self) -> None:
-        if self.original is None:
-            raise UnsupportedError(f"this int8 layer cannot be changed, as {FREED}")
+        self.require_original()
         self.writes += 1
 
 
@@ -95,9 +101,10 @@ class HostLinear(nn.Linear):
         }
 
     def original(self) -> nn.Parameter:
-        if self.host.original is None:
-            raise UnsupportedError(f"this int8 layer cannot be changed, as {FREED}")
-        return self.host.original
+        return self.host.require_original()
+
+    def catch_up(self) -> None:
+        """Brings what it keeps on the device up to date with an edited weight."""
 
     def dense_weight(self) -> Tensor:
         return self.original().to(self.placement.device)

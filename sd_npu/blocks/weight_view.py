@@ -92,7 +92,7 @@ class WeightView(Tensor):
 
 
 class FreedWeightView(WeightView):
-    """That of an int8 layer whose original is gone: it is decoded when it is read, and refuses to be written."""
+    """That of a quantised layer whose original is gone: it is decoded when it is read, and refuses to be written."""
 
     _decode: Callable[[], Tensor]
 

@@ -12,19 +12,21 @@ import typer
 
 from .. import __version__
 from ..devices.stack import require_torch
-from ..errors import Error, FallbackWarning, one_line
+from ..errors import Error, FallbackWarning, is_out_of_memory, one_line
 from .audit import audit
 from .bench import bench
 from .demo import demo
 from .doctor import doctor
 from .export import export
 from .generate import generate
+from .plan import plan
+from .quantize import quantize
 from .strict import StrictCommand
 from .terminal import warn
 from .tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, demo, bench, tune, export, doctor, audit):
+for command in (generate, demo, plan, quantize, bench, tune, export, doctor, audit):
     app.command(cls=StrictCommand)(command)
 
 
@@ -51,6 +53,8 @@ def _explain(error: Exception) -> str:
         return " ".join(error.format_message().split())
     if isinstance(error, Error):
         return " ".join(str(error).split())
+    if is_out_of_memory(error):
+        return f"out of memory ({one_line(error)}). `sd-npu plan MODEL` tells what fits"
     if "TORCH_DEVICE_BACKEND_AUTOLOAD" in str(error):
         return "torch_npu is installed but cannot load, which makes `import torch` fail; `sd-npu doctor` has the fix"
     return f"{type(error).__name__}: {one_line(error)} (SD_NPU_DEBUG=1 shows the traceback)"

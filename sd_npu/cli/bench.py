@@ -57,8 +57,9 @@ def _print_table(result: dict[str, Any]) -> None:
     typer.echo(f"Measured on {result['measured_on']}, {result['rounds']} interleaved rounds")
     print_table(["", *(row["name"] for row in result["results"])], (row for row in rows if set(row[1:]) != {"-"}))
     typer.echo(f"All share {result['weight_bytes'] / 1e6:.0f} MB of weights.")
-    if int8 := result["report"]["quantize"]:
-        typer.echo(f"sd_npu's int8 layers take {int8['bytes'] / 1e6:.0f} MB for {int8['original_bytes'] / 1e6:.0f} MB.")
+    if layers := result["report"]["quantize"]:
+        ours, stock = (f"{layers[name] / 1e6:.0f} MB" for name in ("bytes", "original_bytes"))
+        typer.echo(f"sd_npu's quantised layers take {ours} for {stock}.")
     if sparse := result["report"]["attention"]:
         typer.echo(f"sd_npu's attention reached a density of {sparse['density']:.2f}.")
     if result["matmul_flops"] is not None:
@@ -133,7 +134,9 @@ def bench(
 
         where, precision = loading.placement(device, dtype, options)
         source = None if name is None else ModelSource.inspect(name, hub)
-        precision = source.runnable_dtype(precision, dtype) if source else precision
+        if source is not None:
+            source.require_stock("bench")
+            precision = source.runnable_dtype(precision, dtype)
         family = family or "flux"
         sized = source or workloads.RELEASES[family]
         pixels_per_token, frames_per_token = sized.pixels_per_token, sized.frames_per_token

@@ -47,6 +47,7 @@ def demo(
     lora_expert: flags.LoraExpert = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    memory: flags.Memory = None,
 ) -> None:
     """Serve a page that draws with stock and with sd_npu, and compares them."""
     user, _, password = (auth or "").partition(":")
@@ -54,7 +55,8 @@ def demo(
         raise OptionError("--auth takes USER:PASSWORD")
     if not find_spec("gradio"):
         raise UnsupportedError("the demo needs the extra of that name, or: pip install 'gradio>=6.34,<7'")
-    name = model_or_toy(model)
+    name, base = model_or_toy(model), Options(memory=memory)
+    flags.refuse_two_offloads(offload, memory is not None)
     loras = flags.to_loras(lora, lora_scale, lora_expert)
     if not _listens_on_loopback(host, port) and auth is None:
         warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
@@ -69,14 +71,18 @@ def demo(
         from ..demo.studio import Studio
         from ..serving import loading
         from ..serving.source import ModelSource
+        from ..switching import streaming_only
 
         where, precision = loading.placement(device, dtype, Options())
         source = ModelSource.inspect(name, hub, with_picture=image)
+        source.require_stock("the demo")
         precision = source.runnable_dtype(precision, dtype)
-        form = Form(source, where, precision, max_size)
+        form = Form(source, where, precision, max_size, memory)
         # The code that visitors are shown names the folder.
         loras = [replace(x, name=fetch_lora(x.name, hub)) for x in loras]
-        pipe = loading.ready_pipeline(source, where, precision, loras, offload, None, scheduler, tile_vae)
+        pipe = loading.ready_pipeline(
+            source, where, precision, loras, offload, streaming_only(base), scheduler, tile_vae
+        )
         bars.advance(task)
     studio, loaded = (
         Studio(pipe, where, max_queue),

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE
+from ..devices.new_folder import is_unfinished
 from ..errors import OptionError
-from ..exporting.folders import is_unfinished
 from ..options import Options
 from ..serving.hubs import model_or_toy
 from ..sizes import require_frames, require_multiple, to_sizes

@@ -64,8 +64,9 @@ Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu,
 Cards = Annotated[
     int | None, typer.Option(min=1, max=64, help="Share the work among this many cards, or processes on a CPU.")
 ]
+DtypeChoice = Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"]
 Dtype = Annotated[
-    Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"],
+    DtypeChoice,
     typer.Option(metavar="[auto|bf16|fp16|fp32]", help="auto is bf16 where the device has it natively."),
 ]
 Compile = Annotated[
@@ -82,7 +83,25 @@ CacheFlag = Annotated[
 ]
 Quantize = Annotated[
     QuantizeChoice | None,
-    typer.Option(help="Int8 products, or int8 weights alone: lossy.", rich_help_panel=_ACCELERATE),
+    typer.Option(help="Int8 products, or int8 or int4 weights alone: lossy.", rich_help_panel=_ACCELERATE),
+]
+QuantizeTextEncoder = Annotated[
+    bool,
+    typer.Option(
+        "--quantize-text-encoder", help="Int8 weights in the text encoders: lossy.", rich_help_panel=_ACCELERATE
+    ),
+]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most to take on the device, such as 30GB or auto. The rest is streamed: exact.",
+        rich_help_panel=_ACCELERATE,
+    ),
+]
+ShardWeights = Annotated[
+    bool,
+    typer.Option("--shard-weights", help="Each of --cards keeps a share of the weights.", rich_help_panel=_ACCELERATE),
 ]
 Attention = Annotated[
     AttentionChoice,
@@ -111,6 +130,13 @@ def to_options(
     compile: Compile, graph: Graph, kernels: KernelsFlag, gelu: Gelu, verify: Verify, **rest: Any
 ) -> Options:
     return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, **rest)
+
+
+def refuse_two_offloads(offload: bool, moves_weights: bool) -> None:
+    if offload and moves_weights:
+        raise OptionError(
+            "--memory and --shard-weights take idle models off the device themselves: leave --offload out"
+        )
 
 
 def to_pins(given: Pin) -> dict[str, str] | None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -76,9 +76,13 @@ def generate(
     offload_modulation: flags.OffloadModulation = False,
     cards: flags.Cards = None,
     tile_vae: flags.TileVae = False,
+    memory: flags.Memory = None,
+    quantize_text_encoder: flags.QuantizeTextEncoder = False,
+    shard_weights: flags.ShardWeights = False,
 ) -> None:
     """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
-    features = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
+    features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
+    features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder}
     options = flags.to_options(
         compile, graph, kernels, gelu, verify, attention=attention, pin=flags.to_pins(pin), **features
     )
@@ -109,6 +113,9 @@ def generate(
     ranks = as_ranks(cards, device)
     if exported is not None and ranks > 1:
         raise OptionError("an export runs on one card")
+    if shard_weights and ranks == 1:
+        raise OptionError("--shard-weights shares the weights among --cards 2 or more")
+    flags.refuse_two_offloads(offload, memory is not None or shard_weights)
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -118,7 +125,7 @@ def generate(
         from ..serving.request import build_request
         from ..serving.source import ModelSource
         from .job import Job
-        from .runs import draw_list, draw_one
+        from .runs import advising_on_memory, draw_list, draw_one
 
         where, precision = loading.placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
@@ -129,7 +136,9 @@ def generate(
         if exported is not None:
             manifest.read(exported := exported.expanduser())
         if ranks > 1:
-            options = replace(options, parallel=source.layout(request, ranks, attention == "dense"))
+            options = replace(options, parallel=source.layout(request, ranks, attention == "dense", shard_weights))
+        if compare or exported is not None:
+            source.require_stock("--compare" if compare else "--exported")
         job = Job(
             source=source,
             request=request,
@@ -146,7 +155,9 @@ def generate(
             exported=exported,
         )
         bars.advance(starting)
-        results = draw_list(job, lines, Destination.of(output), bars) if lines else draw_one(job, output, compare, bars)
+        with advising_on_memory(job):
+            destination = Destination.of(output)
+            results = draw_list(job, lines, destination, bars) if lines else draw_one(job, output, compare, bars)
 
     if is_first():
         if model is None:

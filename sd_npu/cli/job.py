@@ -20,6 +20,7 @@ from ..serving.lora import Lora
 from ..serving.pictures import STILLS, VIDEOS, encode
 from ..serving.schedulers import SchedulerChoice
 from ..serving.source import ModelSource
+from ..switching import streaming_only
 from .terminal import warn
 
 
@@ -63,7 +64,7 @@ class Job:
 
     def fingerprint(self) -> str:
         """A digest of all that decides the output but the prompt and the seed. Where the weights are kept does not."""
-        options = replace(self.options, parallel=None, offload_modulation=False, verify=True)
+        options = replace(self.options, parallel=None, offload_modulation=False, verify=True, memory=None)
         facts = {
             "model": self.source.paths(),
             "experts": sorted(self.source.files),
@@ -75,12 +76,13 @@ class Job:
         return hashlib.sha256(json.dumps(facts, default=_described, sort_keys=True).encode()).hexdigest()
 
     def load(self, bars: Progress, stock: bool = False) -> Any:
-        """The pipeline on its device, accelerated unless `stock`."""
+        """The pipeline on its device, accelerated. If `stock`, only as far as it needs to fit."""
         task, options = bars.add_task("Loading", total=1), self.options
-        shrinks = bool(options.quantize or options.offload_modulation) and not stock
+        shrinks = options.quantize or options.offload_modulation or options.quantize_text_encoder
+        first = streaming_only(options) if stock else options if shrinks or options.moves_weights else None
         place = self.device, self.dtype, self.loras, self.offload
-        pipe = ready_pipeline(self.source, *place, options if shrinks else None, self.scheduler, self.tile_vae)
-        if not shrinks and not stock:
+        pipe = ready_pipeline(self.source, *place, first, self.scheduler, self.tile_vae)
+        if first is None and not stock:
             self.accelerate(pipe)
         bars.advance(task)
         return pipe

@@ -1,6 +1,7 @@
 """Carries out a job of `generate`, for one prompt or for a list. Each function returns the lines to print."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.progress import Progress
@@ -8,15 +9,28 @@ from rich.progress import Progress
 from ..api import report
 from ..devices.choice import device_name
 from ..diagnostics.metrics import psnr
-from ..errors import OptionError
+from ..diagnostics.plan import advice_on_memory
+from ..errors import Error, OptionError, is_out_of_memory, one_line
 from ..features.parallel.mesh import all_reduce_max, join_process_group, world_size
 from ..serving.drawing import draw, side_by_side
 from ..serving.pictures import encode
+from ..switching import temporarily_stock
 from .batch import Batch, Destination
 from .files import check_writable, save_file
 from .job import Job
 from .ranks import is_first
 from .terminal import remarks, step_bars, warn
+
+
+@contextmanager
+def advising_on_memory(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
+            raise
+        advice = advice_on_memory(job.source, job.request, job.device, job.dtype, job.options)
+        raise Error(f"out of memory ({one_line(error.__cause__ or error)[:100]}). {advice}") from error
 
 
 def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> list[str]:
@@ -27,7 +41,8 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     pipe, stock = job.load(bars, stock=compare), None
     job.warn_of_ignored(output.suffix)
     if compare:
-        stock = draw(pipe, job.request, job.seed, "stock", step_bars(bars, "stock", "first step"))
+        with temporarily_stock(pipe):
+            stock = draw(pipe, job.request, job.seed, "stock", step_bars(bars, "stock", "first step"))
         job.accelerate(pipe)
     ours = draw(pipe, job.request, job.seed, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
     if not is_first():

@@ -9,6 +9,7 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
+from ..options import QuantizeChoice
 from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
 from ..serving.hubs import local_or_hub_file, model_or_toy
@@ -63,9 +64,13 @@ def tune(
         AttentionChoice | None,
         typer.Option(help="sparse tries it too, dense does not. Default: if the request is large enough for it."),
     ] = None,
+    memory: flags.Memory = None,
+    quantize: Annotated[QuantizeChoice, typer.Option(help="The format that is tried.")] = "int8",
+    quantize_text_encoder: flags.QuantizeTextEncoder = False,
 ) -> None:
     """Measure the speed and the quality of each cache preset, with int8 and sparse attention, on your own model."""
-    options = flags.to_options(compile, graph, kernels, gelu, verify)
+    options = flags.to_options(compile, graph, kernels, gelu, verify, memory=memory)
+    flags.refuse_two_offloads(offload, memory is not None)
     pixels = None if size is None else to_size(size)
     if not all(map(math.isfinite, (min_psnr, guidance or 0, strength or 0))):
         raise OptionError("--min-psnr, --guidance and --strength must be finite numbers")
@@ -87,16 +92,19 @@ def tune(
         from ..serving import loading
         from ..serving.request import build_request
         from ..serving.source import ModelSource
+        from ..switching import streaming_only
         from . import charts
 
         where, precision = loading.placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
+        source.require_stock("tune")
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         settings |= {"prompt": lines[0], "strength": strength}
         request = build_request(source, pixels, pictures, inputs, frames, fps=None, **settings)
-        pipe = loading.ready_pipeline(source, where, precision, loras, offload, scheduler=scheduler)
-        tried = settings_to_try(attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens)
+        pipe = loading.ready_pipeline(source, where, precision, loras, offload, streaming_only(options), scheduler)
+        with_sparse = attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens
+        tried = settings_to_try(with_sparse, quantize, quantize_text_encoder)
         bars.update(task, total=None if calibrate else (len(tried) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(
             pipe,

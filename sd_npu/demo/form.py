@@ -50,7 +50,7 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
         found = {("graph", name): Runner(name).obstacle(device) for name in ("ge", "aclgraph")}
         found["graph", "inductor"] = "it is for CPUs and CUDA"
         chip = ascend.current_chip()
-        needs = {("quantize", mode): partial(ascend.require_int8, chip, mode) for mode in get_args(QuantizeChoice)}
+        needs = {("quantize", mode): partial(ascend.require_quantize, chip, mode) for mode in get_args(QuantizeChoice)}
         for choice, require in (needs | {("attention", "sparse"): partial(ascend.require_sparse, chip)}).items():
             try:
                 require(dtype)
@@ -68,8 +68,15 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
 class Form:
     """`defaults` has a value for each field that this pipeline takes, in the order of the page's API."""
 
-    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype, max_side: int | None) -> None:
-        self.source, self.obstacles = source, _obstacles(source, device, dtype)
+    def __init__(
+        self,
+        source: ModelSource,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_side: int | None,
+        memory: str | None = None,
+    ) -> None:
+        self.source, self.obstacles, self.memory = source, _obstacles(source, device, dtype), memory
         self.is_toy, self.is_video = source.is_toy, source.frames_per_token is not None
         step = source.size_multiple
         self.max_side = max(
@@ -125,7 +132,7 @@ class Form:
                 raise OptionError(f"{name}={value!r} cannot run here: {why}")
         chosen = {name: given[name] for name in (*CHOICES, "offload_modulation", "verify")}
         chosen.update({x: False if x == "compile" else None for x in CHOICES if chosen[x] == OFF})
-        return Options(**chosen)
+        return Options(**chosen, memory=self.memory)
 
     def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Order:
         """Checks a visitor's fields, which may be of any type, as they came over the network."""

@@ -16,7 +16,7 @@ _EDIT_EXAMPLES = ("make it snow", "turn it into a watercolour")
 _SMALL = 64  # pixels a side, up to which a picture is enlarged without blur
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
-    "quantize": "Int8 products, or int8 weights alone. Lossy.",
+    "quantize": "Int8 products, or int8 or int4 weights alone. Lossy.",
     "attention": "sparse approximates most of it, beyond 4,096 tokens. Lossy.",
     "compile": "Each kind of block once, or the whole denoiser.",
     "graph": "What runs the fused graph.",

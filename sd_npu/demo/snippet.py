@@ -90,9 +90,10 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     lines += _adapting(source, loaded.loras)
     if source.guider_config and "guidance_scale" in request:
         lines.append(f"pipe.guider = pipe.guider.new(guidance_scale={request.pop('guidance_scale')}, enabled=True)")
-    lines += _placing(source, loaded)
+    placing, call = _placing(source, loaded), [order.options.as_call().replace('"', "'")]
+    lines += [*call, *placing] if order.options.memory else [*placing, *call]  # it may fit only so
     lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
-    lines += [order.options.as_call().replace('"', "'"), "result = pipe("]
+    lines += ["result = pipe("]
     lines += [f"    {name}={value}," for name, value in request.items()]
     lines += [f"    generator=torch.Generator().manual_seed({order.seed}),", ")"]
     return "\n".join([*lines, _saving(source)])

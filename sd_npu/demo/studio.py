@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from ..api import accelerate, report, restore
+from ..api import accelerate, report
 from ..diagnostics.meters import peak_bytes_of
 from ..errors import Error, is_out_of_memory, one_line
 from ..executors.discovery import named_modules
 from ..options import Options
 from ..reporting import Report
 from ..serving.drawing import Drawing, draw
-from ..switching import switch_cache, temporarily_stock
+from ..switching import back_to_stock, switch_cache, temporarily_stock
 from ..warming import WARM_UP_STEPS
 from .form import Order
 
@@ -132,7 +132,7 @@ class Studio:
         if options != self._options:
             self._options = None
             self._warm["sd_npu"].clear()
-            restore(self.pipe)
+            back_to_stock(self.pipe, options)
         job.advance("Stock: getting ready")
         with temporarily_stock(self.pipe):
             stock = self._run(job, "Stock", "warming up")

@@ -22,7 +22,7 @@ class Chip:
     # The older rotary kernel: half mode and a head size of 128 only.
     legacy_rope: bool = False
     # The values of `quantize` that its documented operators allow.
-    int8_modes: tuple[str, ...] = ()
+    quantize_modes: tuple[str, ...] = ()
     # Whether TorchAir lists it. Elsewhere GE runs only if it is named.
     has_graphs: bool = False
 
@@ -32,21 +32,21 @@ BLOCK_SPARSE, FUSED_GELU = "npu_block_sparse_attention", "npu_quant_matmul_gelu"
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
 _FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant", "npu_swiglu"}
 _FRACTAL_NZ = 29
-_BOTH_MODES = ("int8", "int8-weights")
+_ALL_MODES = ("int8", "int8-weights", "int4-weights")
 
-A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, int8_modes=_BOTH_MODES, has_graphs=True)
-A3 = Chip("A3", operators=_FROM_A2, int8_modes=_BOTH_MODES, has_graphs=True)
+A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, quantize_modes=_ALL_MODES, has_graphs=True)
+A3 = Chip("A3", operators=_FROM_A2, quantize_modes=_ALL_MODES, has_graphs=True)
 # fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`. Its int8 product is
 # known from the vendor's tests alone.
 ASCEND_950 = Chip(
-    "950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, int8_modes=("int8",), has_graphs=True
+    "950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, quantize_modes=("int8",), has_graphs=True
 )
 ASCEND_310P = Chip(
     "310P",
     bfloat16=False,
     operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu", "npu_group_norm_silu", "npu_prompt_flash_attention"},
     legacy_rope=True,
-    int8_modes=("int8-weights",),  # it has no scales for each token
+    quantize_modes=("int8-weights",),  # it has no scales for each token
 )
 ASCEND_910A = Chip("910A", bfloat16=False, operators=_EVERYWHERE | {"npu_fast_gelu", "npu_gelu"}, legacy_rope=True)
 
@@ -120,9 +120,9 @@ def require_dtype(chip: Chip, dtype: torch.dtype) -> None:
     raise UnsupportedError(f"Ascend {chip.name} cannot compute in {dtype}; load the model in {instead}")
 
 
-def require_int8(chip: Chip, mode: str, dtype: torch.dtype) -> None:
-    if mode not in chip.int8_modes:
-        instead = f"use quantize={chip.int8_modes[0]!r}" if chip.int8_modes else "leave quantize off"
+def require_quantize(chip: Chip, mode: str, dtype: torch.dtype) -> None:
+    if mode not in chip.quantize_modes:
+        instead = f"use quantize={chip.quantize_modes[0]!r}" if chip.quantize_modes else "leave quantize off"
         raise UnsupportedError(f"Ascend {chip.name} has no documented kernels for quantize={mode!r}; {instead}")
     if dtype not in (torch.float16, torch.bfloat16):
         instead = "torch.bfloat16" if chip.bfloat16 else "torch.float16"

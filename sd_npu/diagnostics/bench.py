@@ -138,7 +138,7 @@ def run_benchmark(
         ours.first_call = seconds_of(ours.step, device)
     if report(ours.model).compiles:
         ours.first_call += start_up
-    if options.quantize:
+    if options.quantize in ("int8", "int8-weights"):  # torchao's int4 is for a few tokens on CUDA
         announce(f"First call: {TORCHAO}")
         try:
             peer = _Contender(TORCHAO, _with_torchao(model, ours.model, options.quantize), inputs)

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..api import accelerate, report, restore
+from ..api import accelerate, report
 from ..errors import OptionError, UnsupportedError
 from ..options import Options
 from ..options.cache import PRESETS, Cache
 from ..serving.drawing import draw
-from ..switching import switch_cache
+from ..switching import back_to_stock, switch_cache, temporarily_stock
 from .metrics import psnr, ssim
 
 STOCK, UNCACHED = "stock", "no cache"
@@ -21,11 +21,13 @@ _CALIBRATED = "balanced", "fast"
 _VARIED = "attention", "quantize", "cache"
 
 
-def settings_to_try(with_sparse: bool) -> dict[str, dict[str, Any]]:
+def settings_to_try(with_sparse: bool, quantize: str = "int8", with_text: bool = False) -> dict[str, dict[str, Any]]:
     """The options of each trial, by its name. Those that differ only in the cache follow the one that has none."""
-    choices = product(("dense", "sparse") if with_sparse else ("dense",), (None, "int8"), (None, *PRESETS))
+    choices = product(("dense", "sparse") if with_sparse else ("dense",), (None, quantize), (None, *PRESETS))
     return {
-        " + ".join(x for x in choice if x not in (None, "dense")) or UNCACHED: dict(zip(_VARIED, choice, strict=True))
+        " + ".join(x for x in choice if x not in (None, "dense")) or UNCACHED: dict(
+            zip(_VARIED, choice, strict=True), quantize_text_encoder=with_text and choice[1] is not None
+        )
         for choice in choices
     }
 
@@ -120,21 +122,25 @@ def run_trials(
         return Trial(name, options, median, speedup, *quality, steps if any(steps.values()) else None, stills)
 
     can_run = True
-    for name, setting in {STOCK: {}, **settings}.items():
+    with temporarily_stock(pipe):
+        announce(f"{STOCK}: warming up")
+        _warm_up(pipe, None, prompts, request, seed)
+        trials.append(measure(STOCK, None))
+    for name, setting in settings.items():
         announce(f"{name}: warming up")
         if setting.get("cache") is None:
             try:
-                _warm_up(pipe, replace(base, **setting) if setting else None, prompts, request, seed)
+                _warm_up(pipe, replace(base, **setting), prompts, request, seed)
                 can_run = True
             except (OptionError, UnsupportedError) as error:
-                if name in (STOCK, UNCACHED):
+                if name == UNCACHED:
                     raise
                 remark(f"{name} is left out: {error}")
                 can_run = False
         if can_run:
-            trials.append(measure(name, replace(base, **setting) if setting else None))
+            trials.append(measure(name, replace(base, **setting)))
             trials += _calibrated(trials[-1], measure) if calibrates and name in _CALIBRATED else []
-    restore(pipe)
+    back_to_stock(pipe, base)
     return trials
 
 

@@ -147,11 +147,21 @@ class Feature:
         """What has to change in the target. It refuses what cannot work, and changes nothing."""
         return []
 
+    def refuse(self, found: "Found") -> None:
+        """Raises for what cannot work once all features have made the changes that they have planned."""
+
     def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
         return inner(call)
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         return inner(call)
+
+    def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        """For a layer of a model that is no denoiser, such as a text encoder."""
+        return inner(call)
+
+    def weight_group(self) -> Any:
+        """The process group whose ranks share the weights, if this feature has one."""
 
     def agree(self, values: list[float]) -> list[float]:
         """The largest of each value over the processes that this feature spreads a request on."""

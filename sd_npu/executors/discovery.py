@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from diffusers import ModelMixin
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import UnsupportedError
 from ..models.family import Family, fused_block_for, is_family_block, load_family
-from ..models.spec import DenoiserSpec, blocks_of, is_vae, spec_of
+from ..models.spec import DenoiserSpec, blocks_of, is_vae, parts_of, spec_of
 from ..models.text_encoders import layer_kind
 from .denoiser import DenoiserPatch, TracedDenoiserPatch
 from .fused_block import FusedBlockPatch
+from .part import PartPatch
 from .patch import Patch
 from .session import Session
 from .spatial import VaePatch, plan_layers
@@ -61,19 +63,25 @@ def denoisers_of(target: Any) -> list[nn.Module]:
 class Found:
     """What a target is made of."""
 
-    name: str
+    target: Any
     modules: list[nn.Module]
     models: dict[nn.Module, DenoiserSpec] = field(default_factory=dict)  # the denoisers and ControlNets
     blocks: dict[nn.Module, DenoiserSpec | None] = field(default_factory=dict)  # each with its model's spec
     vaes: list[nn.Module] = field(default_factory=list)
     text_encoders: list[nn.Module] = field(default_factory=list)
+    components: list[nn.Module] = field(default_factory=list)
+    parts: dict[nn.Module, nn.Module] = field(default_factory=dict)  # of the other components, each with its own
     patches: dict[nn.Module, Patch] = field(default_factory=dict)
+    planned_bytes: dict[nn.Module, int] = field(default_factory=dict)  # on the device, of each weight that will change
 
     @classmethod
     def within(cls, target: Any) -> "Found":
-        found = cls(type(target).__name__, [module for _, module in named_modules(target)])
+        found = cls(target, [module for _, module in named_modules(target)])
         for name, part in components_of(target).items():
-            found.models |= dict(_models_in(part))
+            found.components.append(part)
+            found.models |= (models := dict(_models_in(part)))
+            if not models and isinstance(part, (PreTrainedModel, ModelMixin)):
+                found.parts |= dict.fromkeys(parts_of(part), part)
             if is_vae(type(part)):
                 found.vaes.append(part)
             elif isinstance(part, PreTrainedModel) and (
@@ -85,6 +93,10 @@ class Found:
         for model, spec in found.models.items():
             found.blocks |= dict.fromkeys(blocks_of(model, spec.blocks), spec)
         return found
+
+    @property
+    def name(self) -> str:
+        return type(self.target).__name__
 
     @property
     def denoisers(self) -> dict[nn.Module, DenoiserSpec]:
@@ -110,6 +122,9 @@ def _plan_model(session: Session, model: nn.Module, spec: DenoiserSpec) -> dict[
     blocks = {block: _block_patch(session, block) for block in blocks_of(model, spec.blocks)}
     family: Family | None = spec.family and _unless_it_fails(session, load_family, spec.family)  # type: ignore[assignment]
     is_whole, patches = session.options.compile == "model", dict[nn.Module, Patch]()
+    if is_whole and blocks and session.options.moves_weights:
+        session.log.note(f"{type(model).__name__} streams its weights, so it runs as with compile='blocks'")
+        is_whole = False
     if family:
         patches[model] = (WholeModelPatch if is_whole else DenoiserPatch)(session, family.name, spec)
         if (embedder := family.input_embedder) and (child := model._modules.get(embedder.name)) is not None:
@@ -134,13 +149,12 @@ def _halves(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def discover(target: Any, session: Session) -> Found:
-    """The target's parts, with a patch for each. It changes nothing."""
-    found = Found.within(target)
+def plan_patches(found: Found, session: Session) -> None:
+    """Picks a patch for each of the parts that were found. It changes none of them."""
     for model, spec in found.models.items():
         found.patches |= _plan_model(session, model, spec)
     found.patches |= {block: _block_patch(session, block) for block, spec in found.blocks.items() if spec is None}
-    if not (found.patches or (isinstance(target, nn.Module) and (found.vaes or found.text_encoders))):
+    if not (found.patches or (isinstance(found.target, nn.Module) and (found.vaes or found.text_encoders))):
         raise UnsupportedError(
             f"cannot accelerate {found.name}. Pass a loaded diffusers pipeline, transformer, UNet, ControlNet, VAE or "
             "text encoder, or a block of Flux, SD3, Qwen-Image or Wan. For any other module, use sd_npu.compile"
@@ -150,4 +164,5 @@ def discover(target: Any, session: Session) -> Found:
             found.patches |= {half: VaePatch(session, "VAE")} | layers
     for encoder in found.text_encoders:
         found.patches |= {x: TextLayerPatch(session, "text encoder") for x in encoder.modules() if layer_kind(x)}
-    return found
+    if session.options.moves_weights or session.options.quantize_text_encoder:
+        found.patches |= {part: PartPatch(session, "text encoder") for part in found.parts}

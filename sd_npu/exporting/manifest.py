@@ -6,9 +6,9 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from ..devices.new_folder import UNFINISHED
 from ..devices.stack import installed_stack
 from ..errors import ExportError, one_line
-from .folders import UNFINISHED
 
 NAME = "manifest.json"
 FORMAT_VERSION = 1

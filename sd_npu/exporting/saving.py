@@ -15,6 +15,7 @@ from ..compiler.patterns import Fused, FusedInterpreter
 from ..compiler.runners import Runner
 from ..devices.ascend import current_chip
 from ..devices.choice import dtype_name
+from ..devices.new_folder import new_folder
 from ..devices.setup import Setup
 from ..errors import ExportError, OptionError, UnsupportedError
 from ..executors.discovery import denoisers_of
@@ -25,7 +26,6 @@ from ..sizes import Size, to_sizes
 from ..warming import request_for
 from . import air, aoti, manifest
 from .calls import Call
-from .folders import new_folder
 from .loading import export_ladder, exported_modules, refuse_extras, run_checked
 
 
@@ -150,7 +150,7 @@ def export(
             raise UnsupportedError(f"cannot export: {why}" + ", or use format='air'" * (device.type == "npu"))
     for module in modules:
         refuse_extras(module)
-    with new_folder(folder):
+    with new_folder(folder, ExportError, "exporting"):
         write = _write_air if format == "air" else _write_programs
         manifest.write(folder, {"format": format, **write(_calls_during(target, examples, modules), session, folder)})
     return folder

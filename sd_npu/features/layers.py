@@ -1,5 +1,6 @@
 """Turns a stock linear layer into a `HostLinear` of some class, and back. Quantising and modulation share it."""
 
+import functools
 import inspect
 import types
 import warnings
@@ -11,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..blocks.host_linear import FREED, HostLinear
+from ..blocks.host_linear import HostLinear
 from ..errors import UnsupportedError
 from ..executors.calls import Change
+from ..executors.discovery import Found
 from ..interop import hooks
 from ..interop.copies import PLAIN_TENSORS
+from ..ops.formats import WeightFormat
 
 _LIBRARIES = ("torch", "diffusers", "accelerate", "peft", "transformers", "sd_npu")
 
@@ -42,6 +45,22 @@ class Form:
     def of(cls, layer: nn.Linear) -> "Form":
         return cls(type(layer), layer.settings() if isinstance(layer, HostLinear) else {})
 
+    @property
+    def tensors(self) -> Any:
+        """What sets the tensors of such a layer apart."""
+        return self.cls, getattr(self.settings.get("format"), "tensors", None)
+
+    def device_bytes(self, layer: Any) -> int:
+        """Of the layer's weight in this form."""
+        if format := self.settings.get("format"):
+            return _encoded_bytes(format, layer.out_features, layer.in_features, layer.weight.dtype)
+        return 0 if issubclass(self.cls, HostLinear) else layer.weight.numel() * layer.weight.dtype.itemsize
+
+
+@functools.cache
+def _encoded_bytes(format: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype) -> int:
+    return format.nbytes(outputs, inputs, dtype)
+
 
 def _swap(layer: Any, cls: type[nn.Linear], state: dict[str, Any]) -> None:
     # One statement with no call in it, so that no interrupt falls between the two.
@@ -61,12 +80,13 @@ def convert(layer: Any, form: Form) -> None:
     hooks.follow_class(layer, (nn.Linear, HostLinear, *HostLinear.__subclasses__()))
 
 
-def plan_conversions(forms: Mapping[Any, Form], modules: list[nn.Module]) -> list[Change]:
+def plan_conversions(forms: Mapping[Any, Form], found: Found) -> list[Change]:
     """A change for each layer. It refuses what `convert` could not do."""
-    changing = [layer for layer, form in forms.items() if type(layer) is not form.cls]
-    if any(isinstance(layer, HostLinear) and layer.host.original is None for layer in changing):
-        raise UnsupportedError(f"this model must stay in int8, as {FREED}")
-    if changing and (hook := hooks.owner_of_weights(modules, any(type(x) is nn.Linear for x in changing))):
+    changing = [layer for layer, form in forms.items() if Form.of(layer).tensors != form.tensors]
+    if gone := next((x.host for x in changing if isinstance(x, HostLinear) and x.host.original is None), None):
+        raise UnsupportedError(f"this model must stay quantised as it is, as {gone.why_gone}")
+    found.planned_bytes |= {layer: forms[layer].device_bytes(layer) for layer in changing}
+    if changing and (hook := hooks.owner_of_weights(found.modules, any(type(x) is nn.Linear for x in changing))):
         raise UnsupportedError(
             f"{hook} has taken over the weights, so quantize and offload_modulation cannot change now: "
             "set them before it is enabled"

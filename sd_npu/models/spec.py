@@ -17,6 +17,7 @@ _TIMESTEP = re.compile(r"timesteps?(_ratio)?|t|sigmas?")
 _PROMPT = re.compile(r"encoder_|text|prompt|pooled|cap_feats|class_labels|image_embeds")
 _UNBATCHED = re.compile(r"rope|rotary|(img|txt)_ids")
 _ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
+_LARGE_TABLE = 2**24
 
 
 def _grid_from_latents(config: Any, arguments: dict[str, Any]) -> Grid | None:
@@ -81,8 +82,12 @@ def is_vae(cls: type) -> bool:
     return issubclass(cls, ModelMixin) and hasattr(cls, "encode") and hasattr(cls, "decode")
 
 
+def _is_attention(module: nn.Module) -> bool:
+    return _ATTENTION.search(type(module).__name__) is not None
+
+
 def _attends(module: nn.Module) -> bool:
-    return any(_ATTENTION.search(type(inner).__name__) for inner in module.modules())
+    return any(map(_is_attention, module.modules()))
 
 
 def blocks_of(module: nn.Module, classes: tuple[str, ...] = ()) -> Iterator[nn.Module]:
@@ -94,3 +99,15 @@ def blocks_of(module: nn.Module, classes: tuple[str, ...] = ()) -> Iterator[nn.M
         elif _attends(child):
             is_member = is_list and not isinstance(child, nn.ModuleList)
             yield from list(blocks_of(child, classes)) or [child] * is_member
+
+
+def parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """What a model that is no denoiser is made of, and always calls: its stack of layers, and its large tables."""
+    for child in module.children():
+        members = list(child.children()) if isinstance(child, nn.ModuleList) else []
+        if len(set(map(type, members))) == 1 and all(map(_attends, members)) and not _is_attention(members[0]):
+            yield from members
+        elif isinstance(child, (nn.Embedding, nn.Linear)) and child.weight.numel() >= _LARGE_TABLE:
+            yield child
+        else:
+            yield from parts_of(child)

@@ -80,6 +80,17 @@ def _int8_weight_linear(
     return out if gelu is None else k.gelu(out, gelu)
 
 
+@_npu("int4_weight_linear", name="npu_weight_quant_batchmatmul")
+def _int4_weight_linear(
+    k: Any, x: Tensor, values: Tensor, scales: Tensor, offsets: Tensor, bias: Tensor | None, gelu: GeluForm | None
+) -> Tensor:
+    """`values` are packed as `npu_convert_weight_to_int4pack` packs them, which itself works on the host."""
+    bias = bias.float() if bias is not None and x.dtype == torch.bfloat16 else bias
+    group = int(values.shape[0]) // int(scales.shape[0])
+    out = k.npu.npu_weight_quant_batchmatmul(x, values, scales, offsets, bias=bias, antiquant_group_size=group)
+    return out if gelu is None else k.gelu(out, gelu)
+
+
 @_npu("gelu", name="npu_fast_gelu")
 def _fast_gelu(k: Any, x: Tensor, form: GeluForm) -> Tensor | None:
     return k.npu.npu_fast_gelu(x) if form == "fast" and _can_use(k, "npu_fast_gelu", x.ndim <= 8) else None
@@ -166,14 +177,21 @@ def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
     return dtype if rotates else torch.float32
 
 
+@torch.compiler.assume_constant_result
+def _takes_a_matrix() -> bool:
+    """An older CANN would ignore it."""
+    return (
+        any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments) and not cann_before_9()
+    )
+
+
 @_npu("rope", name="npu_rotary_mul, matrix")
 def _partial_rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor | None:
-    """Turns a part of each head, with no copy of that part or of the rest. An older CANN would ignore the matrix."""
+    """Turns a part of each head, with no copy of that part or of the rest."""
     (batch, _, heads, head_size), width = x.shape, tables.cos.shape[-1]
     if width == head_size or mode != "half" or k.chip not in (A2, A3) or not k.uses("npu_rotary_mul"):
         return None
-    takes_matrix = any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments)
-    if not takes_matrix or cann_before_9() or head_size >= 896 or batch >= 1000 or heads >= 1000:
+    if not _takes_a_matrix() or head_size >= 896 or batch >= 1000 or heads >= 1000:
         return None
     rest, channels = head_size - width, torch.arange(width, device=x.device)
     matrix = F.pad(turned((channels[:, None] == channels).to(x.dtype), mode), (0, rest, 0, rest))

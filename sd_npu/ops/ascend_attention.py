@@ -95,7 +95,7 @@ def _with_key_bias(with_lse: bool, k: Any, query: Tensor, key: Tensor, value: Te
         return None
     bias = mask.sdpa.permute(0, 3, 1, 2)
     bias = torch.where(bias, 0.0, -math.inf).float() if bias.dtype == torch.bool else bias.float()
-    top = bias.amax(1, keepdim=True)
+    top = bias.max(1, keepdim=True).values
     is_empty = top == -math.inf
     top = top.masked_fill(is_empty, 0)
     column = ((bias - top) / scale).clamp_min(_LOWEST_BIAS)

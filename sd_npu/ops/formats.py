@@ -5,7 +5,7 @@ What `encode` returns is all that a layer needs, and is the same on every device
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,15 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.ascend import as_fractal, require_int8
-from .reference import GeluForm, Kernels, concat
+from ..devices.ascend import as_fractal, require_quantize
+from .reference import GeluForm, Kernels, concat, widened_int4
 
 Encoded = dict[str, Tensor]
 # A larger group spreads outliers further, but on Ascend it is a larger matrix product.
 _LARGEST_GROUP = 128
-_CHUNKS = 32  # so that the float32 copies are smaller than what the layer has just given up
+_CHUNKS = 32
 _MULTIPLE = 16  # to which both widths are padded, for the kernels of Ascend and CUDA
 _MIN_WIDTH, _MAX_WIDTH = 8, 65520  # a narrower layer would grow, and Ascend's kernels take no wider one
+_INT4_GROUP = 64  # inputs that share a scale and an offset, which brings a weight to 4.5 bits
+_REFITS = 3
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -35,6 +37,9 @@ class WeightFormat(ABC):
     tensors: ClassVar[tuple[str, ...]]  # the keys of that
     float32_tensors: ClassVar[tuple[str, ...]] = ()  # those of them that follow no cast of the model
     rounds_activations: ClassVar[bool] = False
+    bits: ClassVar[int]
+    error_limit: ClassVar[float]  # of a layer's output, above which the layer is too sensitive
+    step_up: ClassVar[str | None] = None  # the format that such a layer gets, in place of its weights
 
     @abstractmethod
     def fits(self, outputs: int, inputs: int) -> bool: ...
@@ -46,6 +51,18 @@ class WeightFormat(ABC):
     @abstractmethod
     def encode(self, weight: Tensor, like: Tensor) -> Encoded:
         """For a model with the device and dtype of `like`. The weight may be on the host."""
+
+    def nbytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
+        like = torch.empty(0, dtype=dtype, device="meta")
+        return sum(x.nbytes for x in self.encode(like.new_empty(outputs, inputs), like).values())
+
+    def saved(self, encoded: Encoded) -> Encoded:
+        """Those that a file holds."""
+        return encoded
+
+    def restored(self, saved: Encoded, inputs: int, like: Tensor) -> Encoded:
+        """What `saved` was given."""
+        return saved
 
     def laid_out(self, encoded: Encoded) -> Encoded:
         """The same values, in the layout that their device multiplies fastest."""
@@ -102,66 +119,100 @@ def _rotated(rows: Tensor, matrix: Tensor) -> Tensor:
         return (rows.unflatten(1, (-1, len(matrix))) @ matrix).flatten(1)
 
 
-class Int8Weights(WeightFormat):
-    """W8A16: the weight is rotated, and has one scale for each output channel.
+def _padded(width: int, multiple: int = _MULTIPLE) -> int:
+    return width + -width % multiple
 
-    A rotation spreads an outlier channel over its group, so that it no longer sets the scale of all the others.
-    Activations take the same rotation, which therefore cancels in the product.
+
+class _Rotated(WeightFormat):
+    """The weight is rotated first, which spreads an outlier channel, so that it does not set the scale of the others.
+
+    Activations take the same rotation, which therefore cancels in the product. It follows from the layer's width.
     """
-
-    name, version = "int8-weights", 1
-    tensors, float32_tensors = ("values", "scales", "rotation"), ("scales",)
 
     def fits(self, outputs: int, inputs: int) -> bool:
         return all(_MIN_WIDTH <= x <= _MAX_WIDTH for x in (outputs, inputs))
 
     def require(self, kernels: Kernels, dtype: torch.dtype) -> None:
         if kernels.chip is not None:
-            require_int8(kernels.chip, self.name, dtype)
+            require_quantize(kernels.chip, self.name, dtype)
 
-    @torch.no_grad()
-    def encode(self, weight: Tensor, like: Tensor) -> Encoded:
-        if any(missing := [-width % _MULTIPLE for width in weight.shape]):
-            weight = F.pad(weight, (0, missing[1], 0, missing[0]))
-        values = like.new_empty(weight.shape, dtype=torch.int8)
-        scales, rotation = like.new_empty(len(weight), dtype=torch.float32), _rotation_for(weight.shape[1]).to(like)
-        matrix = rotation.float()
+    def saved(self, encoded: Encoded) -> Encoded:
+        return {name: x for name, x in encoded.items() if name != "rotation"}
+
+    def restored(self, saved: Encoded, inputs: int, like: Tensor) -> Encoded:
+        return saved | {"rotation": _rotation_for(_padded(inputs)).to(like)}
+
+    @staticmethod
+    def _rotated_rows(weight: Tensor, like: Tensor, most: int) -> Iterator[tuple[slice, Tensor]]:
+        """The padded weight in float32, on the model's device, in runs of about that many values."""
+        matrix = _rotation_for(_padded(weight.shape[1])).to(like.device)
         matrix = matrix / matrix[0].square().sum()  # what makes the pair orthonormal
-        chunks = () if like.is_meta else zip(*(x.chunk(_CHUNKS) for x in (weight, values, scales)), strict=True)
-        for rows, their_values, their_scales in chunks:
-            rotated = _rotated(rows.to(like.device).float(), matrix)
-            scale = rotated.abs().amax(1).clamp_min(1e-30) / 127
-            if like.dtype != torch.float32:  # Ascend's weight-only kernel takes it in this dtype: round it up to that
-                limits = torch.finfo(like.dtype)
-                scale = (scale * (1 + limits.eps) + limits.tiny * limits.eps).to(like.dtype).float()
-            their_values.copy_(rotated.div_(scale[:, None]).round_())
-            their_scales.copy_(scale)
-        return {"values": values, "scales": scales, "rotation": rotation}
-
-    def decode(self, encoded: Encoded) -> Tensor:
-        return _rotated(encoded["values"] * encoded["scales"][:, None], encoded["rotation"].float().T)
+        count = _padded(math.ceil(most / weight.shape[1]))
+        for start in () if like.is_meta else range(0, len(weight), count):
+            rows = weight[start : start + count].to(like.device).float()
+            rows = F.pad(rows, (0, -rows.shape[1] % _MULTIPLE, 0, -len(rows) % _MULTIPLE))
+            yield slice(start, start + len(rows)), _rotated(rows, matrix)
 
     def prepare(self, kernels: Kernels, inputs: Sequence[Tensor], encoded: Encoded) -> Any:
         dtype = product_dtype(inputs[0])
         width = inputs[0].shape[-1] if len(inputs) == 1 else sum([x.shape[-1] for x in inputs])
-        if missing := encoded["values"].shape[1] - width:
+        if missing := -width % _MULTIPLE:
             inputs = [F.pad(concat(inputs, -1), (0, missing))]
         prepare = kernels.quantize if self.rounds_activations else kernels.rotate
-        return prepare([x.to(dtype) for x in inputs], encoded["rotation"].to(dtype))
+        cast = [inputs[0].to(dtype)] if len(inputs) == 1 else [x.to(dtype) for x in inputs]
+        return prepare(cast, encoded["rotation"].to(dtype)), dtype
 
     def multiply(
         self, kernels: Kernels, prepared: Any, weight: "EncodedWeight", gelu: GeluForm | None, like: Tensor
     ) -> Tensor:
-        dtype, values, bias = product_dtype(like), weight.tensors["values"], weight.bias
-        padding = values.shape[0] - weight.outputs
+        (x, dtype), bias, padding = prepared, weight.bias, -weight.outputs % _MULTIPLE
         if bias is not None:
             bias = (F.pad(bias, (0, padding)) if padding else bias).to(dtype)
-        operands = (prepared, values, weight.tensors["scales"], bias, gelu)
-        out = (
-            kernels.int8_linear(*operands, dtype) if self.rounds_activations else kernels.int8_weight_linear(*operands)
-        )
+        out = self._product(kernels, x, weight.tensors, bias, gelu, dtype)
         out = out[:, : weight.outputs].contiguous() if padding else out
         return out.reshape(*like.shape[:-1], weight.outputs)
+
+    @abstractmethod
+    def _product(
+        self, kernels: Kernels, x: Any, encoded: Encoded, bias: Tensor | None, gelu: GeluForm | None, dtype: torch.dtype
+    ) -> Tensor: ...
+
+
+def _values_at_once(weight: Tensor, like: Tensor) -> int:
+    """Few enough that the float32 copies are smaller than what the layer gives up, or on a CPU stay in its cache."""
+    return 2**19 if like.is_cpu else weight.numel() // _CHUNKS
+
+
+class Int8Weights(_Rotated):
+    """W8A16, with one scale for each output channel."""
+
+    name, version, bits = "int8-weights", 1, 8
+    tensors, float32_tensors = ("values", "scales", "rotation"), ("scales",)
+    error_limit = 0.05  # well-behaved layers are near 1%, or 2% with 7-bit activations
+
+    @torch.no_grad()
+    def encode(self, weight: Tensor, like: Tensor) -> Encoded:
+        values = like.new_empty(list(map(_padded, weight.shape)), dtype=torch.int8)
+        scales = like.new_empty(len(values), dtype=torch.float32)
+        for rows, rotated in self._rotated_rows(weight, like, _values_at_once(weight, like)):
+            scale = rotated.abs().amax(1).clamp_min(1e-30) / 127
+            if like.dtype != torch.float32:  # Ascend's weight-only kernel takes it in this dtype: round it up to that
+                limits = torch.finfo(like.dtype)
+                scale = (scale * (1 + limits.eps) + limits.tiny * limits.eps).to(like.dtype).float()
+            values[rows].copy_(rotated.div_(scale[:, None]).round_())
+            scales[rows].copy_(scale)
+        return self.restored({"values": values, "scales": scales}, weight.shape[1], like)
+
+    def decode(self, encoded: Encoded) -> Tensor:
+        return _rotated(encoded["values"] * encoded["scales"][:, None], encoded["rotation"].float().T)
+
+    def _product(
+        self, kernels: Kernels, x: Any, encoded: Encoded, bias: Tensor | None, gelu: GeluForm | None, dtype: torch.dtype
+    ) -> Tensor:
+        operands = x, encoded["values"], encoded["scales"], bias, gelu
+        return (
+            kernels.int8_linear(*operands, dtype) if self.rounds_activations else kernels.int8_weight_linear(*operands)
+        )
 
 
 class Int8(Int8Weights):
@@ -173,4 +224,67 @@ class Int8(Int8Weights):
         return encoded | {"values": as_fractal(encoded["values"])}
 
 
-FORMATS: dict[str, WeightFormat] = {x.name: x for x in (Int8(), Int8Weights())}
+def _levels(groups: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    return torch.addcdiv(-offset, groups, scale).round_().clamp_(-8, 7)
+
+
+def _fitted_grid(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each group's scale and offset, exact in `dtype`. Rounding and a least-squares fit of the two take turns."""
+    least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps if dtype == torch.float16 else 1e-30
+    low, high = groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
+    scale, mean = ((high - low) / 15.5).clamp_min(least), groups.mean(-1, keepdim=True)
+    offset, centred = (low + high) / (2 * scale) + 0.5, groups - mean
+    for _ in range(_REFITS):
+        levels = _levels(groups, scale, offset)
+        middle = levels.mean(-1, keepdim=True)
+        spread = levels.sub_(middle).square().sum(-1, keepdim=True)
+        slope = levels.mul_(centred).sum(-1, keepdim=True) / spread.clamp_min(1)
+        scale = torch.where(spread > 0, slope.clamp_min(least), scale)
+        offset = mean / scale - middle
+    return scale.to(dtype).float(), offset.to(dtype).float()
+
+
+class Int4Weights(_Rotated):
+    """W4A16, with a scale and an offset for each group of inputs. `widened_int4` has the layout, which is Ascend's."""
+
+    name, version, bits = "int4-weights", 1, 4
+    tensors = ("values", "scales", "offsets", "rotation")
+    error_limit, step_up = 0.12, "int8-weights"  # well-behaved layers are near 8%
+
+    def fits(self, outputs: int, inputs: int) -> bool:
+        return super().fits(outputs, _padded(inputs, _INT4_GROUP)) and inputs >= _INT4_GROUP // 2
+
+    @torch.no_grad()
+    def encode(self, weight: Tensor, like: Tensor) -> Encoded:
+        outputs, inputs = _padded(len(weight)), _padded(weight.shape[1], _INT4_GROUP)
+        group = min(_INT4_GROUP, inputs // 2)  # Ascend's kernel takes no single group
+        dtype = like.dtype if like.itemsize == 2 else torch.bfloat16
+        values = like.new_empty(inputs, outputs // 8, dtype=torch.int32)
+        scales, offsets = (like.new_empty(inputs // group, outputs, dtype=dtype) for _ in range(2))
+        for rows, rotated in self._rotated_rows(weight, like, _values_at_once(weight, like)):
+            groups = F.pad(rotated, (0, inputs - rotated.shape[1])).unflatten(1, (-1, group))
+            scale, offset = _fitted_grid(groups, dtype)
+            nibbles = _levels(groups, scale, offset).remainder_(16).flatten(1)
+            pairs = nibbles[::2].add(nibbles[1::2], alpha=16).to(torch.uint8)
+            values[:, rows.start // 8 : rows.stop // 8] = pairs.T.contiguous().view(torch.int32)
+            scales[:, rows], offsets[:, rows] = scale[..., 0].T, offset[..., 0].T
+        return self.restored({"values": values, "scales": scales, "offsets": offsets}, weight.shape[1], like)
+
+    def restored(self, saved: Encoded, inputs: int, like: Tensor) -> Encoded:
+        grid = {name: saved[name].to(like.dtype) for name in ("scales", "offsets") if like.itemsize == 2}
+        return super().restored(saved | grid, inputs, like)
+
+    def decode(self, encoded: Encoded) -> Tensor:
+        rotated = widened_int4(encoded["values"], encoded["scales"].float(), encoded["offsets"].float())
+        return _rotated(rotated, encoded["rotation"].float().T)
+
+    def _product(
+        self, kernels: Kernels, x: Any, encoded: Encoded, bias: Tensor | None, gelu: GeluForm | None, dtype: torch.dtype
+    ) -> Tensor:
+        if missing := encoded["values"].shape[0] - x.shape[1]:
+            x = F.pad(x, (0, missing))
+        grid = encoded["scales"].to(dtype), encoded["offsets"].to(dtype)
+        return kernels.int4_weight_linear(x, encoded["values"], *grid, bias, gelu)
+
+
+FORMATS: dict[str, WeightFormat] = {x.name: x for x in (Int8(), Int8Weights(), Int4Weights())}

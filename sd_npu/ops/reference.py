@@ -66,6 +66,17 @@ def turned(x: Tensor, mode: RopeMode) -> Tensor:
     return torch.cat([-second, first], -1)
 
 
+def widened_int4(values: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    """The (outputs, inputs) weight, in the scales' dtype: (value + offset) * scale.
+
+    `values` is int32 (inputs, outputs / 8), the first of eight in the lowest bits. The others are (groups, outputs).
+    """
+    shifts = torch.arange(28, -1, -4, dtype=torch.int32, device=values.device)[:, None]
+    levels = (values.T.contiguous()[:, None] << shifts).bitwise_right_shift_(28).to(scales.dtype)
+    grouped = levels.view(scales.shape[1], scales.shape[0], -1)
+    return grouped.add_(offsets.T[..., None]).mul_(scales.T[..., None]).flatten(1)
+
+
 def attention_and_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """Calls the kernels behind SDPA, which itself drops the log-sum-exp."""
     aten, keys = torch.ops.aten, k.shape[2]
@@ -116,9 +127,8 @@ class Kernels(KernelTable):
         if device in _MULTIPLIES_INT8:
             padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
             sums = torch._int_mm(padded, weight.T)[:tokens]
-        else:
-            with torch.autocast(device, enabled=False):
-                sums = F.linear(x.values.float(), weight.float())
+        else:  # in place, which autocast leaves alone
+            sums = x.scales.new_empty(tokens, weight.shape[0]).addmm_(x.values.float(), weight.float().T, beta=0)
         out = sums * x.scales[:, None] * scales
         out = (out if bias is None else out + bias).to(dtype)
         return out if gelu is None else self.gelu(out, gelu)
@@ -129,6 +139,12 @@ class Kernels(KernelTable):
     ) -> Tensor:
         # With a batch axis, which marks the rows as tokens.
         return self.linear([x[None]], weight.to(x.dtype) * scales.to(x.dtype)[:, None], bias, gelu)[0]
+
+    @operator
+    def int4_weight_linear(
+        self, x: Tensor, values: Tensor, scales: Tensor, offsets: Tensor, bias: Tensor | None, gelu: GeluForm | None
+    ) -> Tensor:
+        return self.linear([x[None]], widened_int4(values, scales, offsets), bias, gelu)[0]
 
     @operator
     def gelu(self, x: Tensor, form: GeluForm) -> Tensor:

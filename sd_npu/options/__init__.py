@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from ..errors import Error, OptionError
 from .cache import PRESETS, Cache, CacheChoice
+from .memory import AUTO, to_bytes
 from .parallel import Parallel
 from .sparse import AttentionChoice, Sparse
 
@@ -13,9 +14,12 @@ CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
-QuantizeChoice = Literal["int8", "int8-weights"]
+QuantizeChoice = Literal["int8", "int8-weights", "int4-weights"]
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-ACCELERATE_ONLY = ("compile", "cache", "quantize", "offload_modulation", "parallel", "attention", "pin")
+ACCELERATE_ONLY = (
+    "compile", "cache", "quantize", "offload_modulation", "parallel", "attention", "pin", "quantize_text_encoder",
+    "memory",
+)  # fmt: skip
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -39,6 +43,8 @@ class Options:
     parallel: Parallel | None = None
     attention: AttentionChoice | Sparse = "dense"
     pin: dict[str, str] | None = None
+    quantize_text_encoder: bool = False
+    memory: str | int | None = None
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (*get_args(CompileChoice), False))
@@ -48,6 +54,9 @@ class Options:
         check_choice("verify", self.verify, (True, False))
         check_choice("quantize", self.quantize, (None, *get_args(QuantizeChoice)))
         check_choice("offload_modulation", self.offload_modulation, (False, True))
+        check_choice("quantize_text_encoder", self.quantize_text_encoder, (False, True))
+        if self.memory is not None and not (isinstance(self.memory, str) and self.memory == AUTO):
+            to_bytes(self.memory)
         if not isinstance(self.cache, Cache):
             check_choice("cache", self.cache, (None, *PRESETS))
         if not isinstance(self.attention, Sparse):
@@ -56,6 +65,8 @@ class Options:
             raise OptionError(f"graph={self.graph!r} cannot hold sparse attention; leave graph on 'auto'")
         if not isinstance(self.parallel, Parallel | None):
             raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
+        if self.moves_weights and self.graph == "aclgraph":
+            raise OptionError("graph='aclgraph' fixes the weights' addresses, so it takes no memory or shard_weights")
         if self.pin is not None:
             if not isinstance(self.pin, dict) or not all(isinstance(x, str) for x in (*self.pin, *self.pin.values())):
                 raise OptionError(f"pin={self.pin!r} must name a kernel for each operator, or be {{}} for the defaults")
@@ -94,6 +105,14 @@ class Options:
         )
 
     @property
+    def shards_weights(self) -> bool:
+        return self.parallel is not None and self.parallel.shard_weights and self.parallel.ranks > 1
+
+    @property
+    def moves_weights(self) -> bool:
+        return self.memory is not None or self.shards_weights
+
+    @property
     def names_a_runner(self) -> bool:
         return self.graph not in ("auto", "none")
 
@@ -117,6 +136,8 @@ class Options:
         shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel | Sparse)}
         if isinstance(self.cache, Cache):
             shown["cache"] = {name: x for name, x in asdict(self.cache).items() if x is not None}
-        shown["offload_modulation"] = self.offload_modulation or None
+        if self.parallel is not None and not self.parallel.shard_weights:
+            del shown["parallel"]["shard_weights"]
+        shown |= {name: shown[name] or None for name in ("offload_modulation", "quantize_text_encoder")}
         shown["attention"] = self.sparse_settings and shown["attention"]
         return {name: value for name, value in shown.items() if value is not None}

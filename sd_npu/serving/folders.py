@@ -8,9 +8,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ..devices.new_folder import is_unfinished
 from ..errors import Error, one_line
 
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+QUANTIZED = "sd_npu_quantized.json"
 VARIANTS = ("bf16", "fp16")  # as in model.fp16.safetensors, for a part that has no other weights
 _VOCABULARIES = (["tokenizer.json"], ["*.model"], ["*.tiktoken"], ["vocab.txt"], ["vocab.json", "merges.txt"])
 
@@ -21,6 +23,10 @@ def read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise Error(f"cannot read model file {path}: {one_line(error)}") from error
     return content if isinstance(content, dict) else {}
+
+
+def is_quantized(folder: Path) -> bool:
+    return (folder / QUANTIZED).is_file()
 
 
 def is_modular(folder: Path) -> bool:
@@ -81,6 +87,8 @@ def models_in(folder: Path, skipped: Collection[str] = ()) -> list[Path]:
 
 
 def lacking_config(folder: Path) -> str | None:
+    if is_unfinished(folder):
+        return "it was never finished. Make it again, under the same name"
     if not (folder / INDEX).is_file() and not is_modular(folder):
         return None if is_model(folder) else f"it has no {INDEX}, so it is not a diffusers folder"
     return next((f"{part.name} is missing" for part in _components(folder) if not any(part.glob("*.json"))), None)
@@ -106,9 +114,13 @@ def variant_of(part: Path) -> str | None:
     return next((variant for variant in (None, *VARIANTS) if _weight_files(part, variant)), None)
 
 
+def weight_files(part: Path) -> list[Path]:
+    return _weight_files(part, variant_of(part))
+
+
 def lacking_weights(parts: list[Path]) -> str | None:
     for part in parts:
-        if not (files := _weight_files(part, variant_of(part))):
+        if not (files := weight_files(part)):
             return f"{part.name} has no safetensors weights"
         for file in files:
             try:

@@ -11,11 +11,13 @@ from typing import Any, Literal
 
 from ..assets import tiny_flux_path
 from ..errors import Error, OptionError, UnsupportedError, one_line
+from . import folders
 from .folders import INDEX, MODULAR_INDEX, VARIANTS, is_model, lacking_config, lacking_weights, models_in, variant_of
 
 HubChoice = Literal["huggingface", "modelscope"]
-_SMALL = ("json", "txt", "model", "jinja", "tiktoken")
-_SMALL_FILES = [INDEX, MODULAR_INDEX, "config.json", "scheduler_config.json", *(f"*/*.{suffix}" for suffix in _SMALL)]
+SMALL_SUFFIXES = ("json", "txt", "model", "jinja", "tiktoken")
+_SMALL_FILES = [INDEX, MODULAR_INDEX, folders.QUANTIZED, "config.json", "scheduler_config.json"]
+_SMALL_FILES += [f"*/*.{suffix}" for suffix in SMALL_SUFFIXES]
 _VARIANTS = ["*/*[.]*.safetensors"]  # such as model.fp16.safetensors. ModelScope would read ".*" as a regex
 _SINGLE_FILES, _PICKLES = (".safetensors", ".sft", ".gguf"), (".ckpt", ".pt", ".pth", ".bin")
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
@@ -170,11 +172,19 @@ def fetch_file(name: str, hub: HubChoice) -> Path:
 
 def fetch_part(name: str, hub: HubChoice, subfolder: str, with_weights: bool) -> Path:
     """The folder of one part, which a modular folder points to."""
-    small, lacking = [f"{subfolder}/*.{suffix}".lstrip("/") for suffix in _SMALL], f"{subfolder or 'it'} is missing"
+    small, lacking = (
+        [f"{subfolder}/*.{suffix}".lstrip("/") for suffix in SMALL_SUFFIXES],
+        f"{subfolder or 'it'} is missing",
+    )
     folder = _fetch(name, hub, small, lambda x: None if any((x / subfolder).glob("*.json")) else lacking)
     if with_weights and is_model(folder / subfolder):
         folder = _fetch_models(name, hub, small, [subfolder])
     return folder / subfolder
+
+
+def folder_of_part(configs: Path, hub: HubChoice, part: str, with_weights: bool = False) -> Path:
+    home = folders.kept_elsewhere(configs).get(part)
+    return folders.folder_of(configs, part) if home is None else fetch_part(home[0], hub, home[1], with_weights)
 
 
 def locate_lora(name: str, hub: HubChoice) -> Path:

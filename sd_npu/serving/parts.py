@@ -3,8 +3,10 @@
 diffusers and transformers only log that, and go on with random weights, or without some blocks.
 """
 
+import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,9 +15,13 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from safetensors import safe_open
 
 from ..errors import Error, FallbackWarning, UnsupportedError
-from .folders import has_vocabulary, variant_of
+from .folders import has_vocabulary, is_quantized, variant_of, weight_files
+from .quantized import manifest
+from .quantized.model import read_model
+from .skeletons import some
 
 
 def class_of(library: str, name: str) -> Any:
@@ -55,10 +61,6 @@ def require_vocabulary(name: str, cls: Any, folder: Path) -> None:
         raise Error(f"{name} has no vocabulary, such as tokenizer.json, in {folder}. Download it again")
 
 
-def some(keys: Collection[str]) -> str:
-    return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
-
-
 def _unnumbered(key: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "", key)
 
@@ -74,7 +76,24 @@ def require_fit(name: str, config: str, model: Any, missing: Collection[str], un
         warnings.warn(f"{config} has no place for {name}'s {some(unused)}", FallbackWarning, stacklevel=2)
 
 
-def load_part(name: str, cls: Any, folder: Path, dtype: torch.dtype) -> Any:
+def stored_dtype(folder: Path) -> torch.dtype:
+    """That of most of a model's values in its files."""
+    dtypes, counts = {"BF16": torch.bfloat16, "F16": torch.float16}, Counter[str]()
+    for file in weight_files(folder):
+        with safe_open(file, "np") as tensors:
+            for x in map(tensors.get_slice, tensors.keys()):
+                counts[x.get_dtype()] += math.prod(x.get_shape())
+    return dtypes.get(max(counts, key=counts.__getitem__, default=""), torch.float32)
+
+
+def dtype_of_part(cls: Any, dtype: Any) -> Any:
+    """Wan's VAE runs in float32, as its authors advise."""
+    return torch.float32 if dtype and getattr(cls, "__name__", None) == "AutoencoderKLWan" else dtype
+
+
+def load_part(name: str, cls: Any, folder: Path, dtype: torch.dtype | None) -> Any:
+    if is_quantized(folder):
+        return read_model(cls, folder, manifest.read(folder), dtype)
     if is_processor_class(cls):
         cls = cls if find_spec("torchvision") else without_video(cls)
         return cls.from_pretrained(folder, trust_remote_code=False)

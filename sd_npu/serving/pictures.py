@@ -2,16 +2,12 @@
 
 import io
 import math
-import shutil
-import tempfile
 import warnings
-import wave
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
@@ -82,44 +78,41 @@ def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIX
 
 
 def read_video(path: Path) -> list[Image.Image]:
-    """The frames of an .mp4 or a .gif."""
-    import imageio_ffmpeg
+    """The frames of an .mp4 or a .gif, upright."""
+    import av
 
-    with tempfile.TemporaryDirectory() as folder:  # a name and a format of ours, so that ffmpeg opens nothing else
-        file = Path(folder, "video")
-        try:
-            shutil.copy(path.expanduser(), file)
-            facts, *frames = imageio_ffmpeg.read_frames(str(file), input_params=["-f", path.suffix[1:].lower()])
-        except (OSError, RuntimeError) as error:
-            why = getattr(error, "strerror", None) or "it is damaged"
-            raise OptionError(f"cannot read the video {path}: {why}") from error
-    return [Image.frombytes("RGB", facts["size"], frame) for frame in frames]
-
-
-def _write_wav(audio: Audio, seconds: float, file: Path) -> None:
-    """With silence up to that length: ffmpeg may end a video where its sound ends."""
-    with wave.open(str(file), "wb") as wav:
-        wav.setparams((audio.channels, 2, audio.rate, 0, "NONE", ""))
-        wav.writeframes(audio.samples.ljust(2 * audio.channels * math.ceil(seconds * audio.rate), b"\0"))
+    try:  # an open file and a format of ours, so that FFmpeg opens nothing else
+        with path.expanduser().open("rb") as file, av.open(file, "r", path.suffix[1:].lower()) as video:
+            frames = [frame.to_image().rotate(frame.rotation, expand=True) for frame in video.decode(video=0)]
+    except (OSError, av.FFmpegError, IndexError) as error:
+        why = error.strerror if type(error).__module__ == "builtins" and isinstance(error, OSError) else "it is damaged"
+        raise OptionError(f"cannot read the video {path}: {why}") from error
+    if not frames:
+        raise OptionError(f"cannot read the video {path}: it has no frames")
+    return frames
 
 
 def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> bytes:
-    import imageio_ffmpeg
+    """In this process: forking one that has threads, to start ffmpeg, can hang."""
+    import av
 
-    with tempfile.TemporaryDirectory() as folder:  # a name of ours: ffmpeg reads protocols and options into names
-        file, settings = Path(folder, "video.mp4"), dict[str, Any]()
-        if audio is not None:
-            _write_wav(audio, len(frames) / fps, sound := Path(folder, "audio.wav"))
-            settings = {"audio_path": str(sound), "audio_codec": "aac", "ffmpeg_log_level": "error"}
+    with av.open(encoded := io.BytesIO(), "w", "mp4") as video:
+        pictures = video.add_stream("libx264", fps, {"crf": "10"})
         # H.264 in 4:2:0, which every player takes, needs even sides.
-        writer = imageio_ffmpeg.write_frames(
-            str(file), frames[0].size, fps=fps, quality=8, macro_block_size=2, **settings
-        )
-        writer.send(None)
-        for frame in frames:
-            writer.send(frame.tobytes())
-        writer.close()
-        return file.read_bytes()
+        pictures.width, pictures.height = (side + side % 2 for side in frames[0].size)
+        pictures.pix_fmt = "yuv420p"
+        if audio is not None:
+            layout, step = "mono" if audio.channels == 1 else "stereo", 2 * audio.channels
+            sound = video.add_stream("aac", audio.rate, layout=layout)
+            # With silence up to the video's length: a player may end where the sound ends.
+            samples = audio.samples.ljust(step * math.ceil(len(frames) / fps * audio.rate), b"\0")
+            whole = av.AudioFrame("s16", layout, len(samples) // step, align=1)
+            whole.planes[0].update(samples)
+            whole.sample_rate, whole.pts = audio.rate, 0
+            video.mux([*sound.encode(whole), *sound.encode()])
+        for frame in (*map(av.VideoFrame.from_image, frames), None):
+            video.mux(pictures.encode(frame))
+    return encoded.getvalue()
 
 
 def encode(frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | None = None) -> bytes:

@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +14,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from ..api import free_originals
 from ..assets import TINY_FLUX_SIZE, tiny_flux_path
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..features.parallel.cost import Workload, best_layout
@@ -24,19 +25,28 @@ from ..sizes import FrameRule, size_at
 from . import folders
 from .declarations import Declaration, declaration_of
 from .folders import read_json
-from .hubs import HubChoice, fetch_configs, fetch_file, fetch_part, fetch_weights
+from .hubs import HubChoice, fetch_configs, fetch_file, fetch_weights, folder_of_part
 from .modular import Workflow, progress_bar_owners
-from .parts import class_of, is_model_class, is_processor_class, load_part, require_libraries, require_vocabulary
+from .parts import (
+    class_of,
+    dtype_of_part,
+    is_model_class,
+    is_processor_class,
+    load_part,
+    require_libraries,
+    require_vocabulary,
+)
 from .pipelines import PICTURES, choose_pipeline, parameters_of
+from .quantized import manifest
 from .single_files import assign_files, load_single_file, require_single_file_support
 
 _FRAMES = ("num_frames", "video_length")  # the names under which pipelines take --frames
 _NEEDS_A_PICTURE = re.compile(r"Edit|Img2Img|ImageToVideo|Control|Inpaint|Fill")
 
 
-def _folder(configs: Path, hub: HubChoice, part: str, with_weights: bool = False) -> Path:
-    home = folders.kept_elsewhere(configs).get(part)
-    return folders.folder_of(configs, part) if home is None else fetch_part(home[0], hub, home[1], with_weights)
+def quieten_loaders() -> None:
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
 
 
 def _denoisers(classes: dict[str, Any]) -> dict[str, DenoiserSpec]:
@@ -69,7 +79,8 @@ class ModelSource:
         single_files: Sequence[str] = (),
     ) -> "ModelSource":
         """`inputs` names the further pictures and videos that requests will have."""
-        configs = fetch_configs(name, hub)
+        if folders.is_quantized(configs := fetch_configs(name, hub)):
+            manifest.read(configs)
         if not (configs / folders.INDEX).is_file() and not folders.is_modular(configs):
             raise OptionError(f"model {name!r} is not a whole pipeline: it has no model_index.json")
         index = folders.read_index(configs)
@@ -83,13 +94,15 @@ class ModelSource:
             raise UnsupportedError(f"model {name!r} is a {class_name} with no transformer or UNet of diffusers")
         denoiser = next((x for x in ("transformer", "unet") if x in denoisers), next(iter(denoisers)))
         vae = next((x for x in ("vae", "vqvae", "movq") if x in classes), None)
-        config, vae_config = (read_json(_folder(configs, hub, x) / "config.json") if x else {} for x in (denoiser, vae))
+        config, vae_config = (
+            read_json(folder_of_part(configs, hub, x) / "config.json") if x else {} for x in (denoiser, vae)
+        )
         for part, part_class in classes.items():
             if part_class is not None:
                 require_libraries(part, part_class)
             elif workflow:
                 raise UnsupportedError(f"this model's {part} is a {'.'.join(used[part])}, and its code is never run")
-            require_vocabulary(part, part_class, _folder(configs, hub, part))
+            require_vocabulary(part, part_class, folder_of_part(configs, hub, part))
         if workflow and (lacking := [x for x in workflow.needed if x not in classes]):
             raise OptionError(f"model {name!r} has no {lacking[0]}, which {class_name} needs for this request")
         files = assign_files(single_files, denoisers, denoiser)
@@ -98,7 +111,7 @@ class ModelSource:
         return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
 
     def folder(self, part: str) -> Path:
-        return _folder(self.configs, self.hub, part)
+        return folder_of_part(self.configs, self.hub, part)
 
     @property
     def declared(self) -> Declaration:
@@ -209,6 +222,16 @@ class ModelSource:
         return "audio_vae" in self.parts
 
     @property
+    def is_quantized(self) -> bool:
+        return folders.is_quantized(self.configs)
+
+    def require_stock(self, work: str) -> None:
+        if self.is_quantized:
+            raise OptionError(
+                f"{work} needs the stock model, and {self.name} is quantised: give the one that it came from"
+            )
+
+    @property
     def is_toy(self) -> bool:
         return self.configs == tiny_flux_path()
 
@@ -240,16 +263,19 @@ class ModelSource:
         length = len(request["video"]) if "video" in request else frames or 1
         return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
 
-    def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True) -> Parallel:
-        """The one that the cost model finds quickest for this request."""
-        if not self.spec.splits_tokens:
-            return Parallel(batch=ranks)
+    def branches(self, request: dict[str, Any]) -> int:
+        """2 with classifier-free guidance."""
         asked = {**self.arguments, **request}
         if "true_cfg_scale" in asked:
-            guides = asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None
-        else:
-            guides = "negative_prompt" in asked and asked["guidance_scale"] > 1
-        return best_layout(Workload.of(self.config, self.tokens(request), 1 + guides), ranks, allows_ring)
+            return 1 + (asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None)
+        return 1 + ("negative_prompt" in asked and asked["guidance_scale"] > 1)
+
+    def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True, shards: bool = False) -> Parallel:
+        """The one that the cost model finds quickest for this request. Ranks that share weights all share tokens."""
+        if not self.spec.splits_tokens:
+            return Parallel(batch=ranks, shard_weights=shards)
+        work = Workload.of(self.config, self.tokens(request), 1 if shards else self.branches(request))
+        return replace(best_layout(work, ranks, allows_ring), shard_weights=shards)
 
     def runnable_dtype(self, dtype: torch.dtype, flag: str) -> torch.dtype:
         """`dtype`, which --dtype `flag` stands for. Early pipelines hand it to NumPy, which has no bfloat16."""
@@ -260,9 +286,9 @@ class ModelSource:
             raise OptionError(f"{self.pipeline.__name__} cannot return a picture in bfloat16: use --dtype fp32 or fp16")
         return torch.float32
 
-    def dtypes(self, dtype: torch.dtype) -> Any:
-        wants_float32 = self.vae_config.get("_class_name") == "AutoencoderKLWan"  # as its authors advise
-        return {"default": dtype, "vae": torch.float32} if wants_float32 else dtype
+    def dtypes(self, dtype: torch.dtype | None) -> Any:
+        own = dtype_of_part(self.parts.get("vae"), dtype)
+        return dtype if own == dtype else {"default": dtype, "vae": own}
 
     @property
     def absent(self) -> dict[str, None]:
@@ -287,12 +313,18 @@ class ModelSource:
         """The files and folders that `load` reads. It fetches them."""
         folder = self.fetch()
         index = folder / (folders.MODULAR_INDEX if folders.is_modular(folder) else folders.INDEX)
-        parts = [_folder(folder, self.hub, name, with_weights=name not in self.files) for name in self.parts]
+        parts = [folder_of_part(folder, self.hub, name, with_weights=name not in self.files) for name in self.parts]
         return [index, *parts, *(fetch_file(file, self.hub) for _, file in sorted(self.files.items()))]
 
     def load(self, dtype: torch.dtype) -> Any:
-        diffusers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.disable_progress_bar()
+        """The pipeline, for a command: with no progress bars of its own."""
+        quieten_loaders()
+        for owner in progress_bar_owners(pipe := self.assemble(dtype)):
+            owner.set_progress_bar_config(disable=True)
+        return pipe
+
+    def assemble(self, dtype: Any) -> Any:
+        """The pipeline. A quantised one needs no dtype."""
         parts, classes, dtypes = self.absent, self.parts, self.dtypes(dtype)
         for name, file in self.files.items():  # first: one that does not fit is refused before more is fetched
             parts[name] = load_single_file(fetch_file(file, self.hub), classes.pop(name), self.folder(name), dtype)
@@ -300,8 +332,8 @@ class ModelSource:
         try:
             for name, cls in classes.items():
                 if is_model_class(cls) or is_processor_class(cls) or (is_modular and cls is not None):
-                    own = dtypes.get(name, dtype) if isinstance(dtypes, dict) else dtype
-                    parts[name] = load_part(name, cls, _folder(folder, self.hub, name, with_weights=True), own)
+                    own = dtype_of_part(cls, dtype)
+                    parts[name] = load_part(name, cls, folder_of_part(folder, self.hub, name, with_weights=True), own)
             if self.workflow:
                 pipe = self.workflow.assemble(parts)
             elif is_modular:
@@ -310,6 +342,4 @@ class ModelSource:
                 pipe = self.pipeline.from_pretrained(folder, torch_dtype=dtypes, use_safetensors=True, **parts)
         except (Error, OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
             raise Error(f"cannot load model {self.name!r}: {one_line(error)}") from error
-        for owner in progress_bar_owners(pipe):
-            owner.set_progress_bar_config(disable=True)
-        return pipe
+        return free_originals(pipe) if self.is_quantized and not self.files else pipe

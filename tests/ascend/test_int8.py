@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import sd_npu
 from sd_npu.executors.session import Session
 from sd_npu.ops.formats import FORMATS
-from tests import models
+from tests import models, other_models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
 from tests.loras import make_lora
@@ -40,6 +40,31 @@ def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
     assert {name: x for name, x in rig.calls.items() if "quant" in name} == (
         expected if mode == "int8" else {OPERATORS[mode]: 17}
     )
+
+
+@pytest.mark.cpu_only
+def test_int4_runs_on_the_chips_that_document_it_and_equals_plain_torch(chip, dtype):
+    model = make_model("flux", **ONE_OF_EACH).to(dtype)
+    if chip in ("950", "310P") or dtype == torch.float32:
+        with pytest.raises(sd_npu.UnsupportedError, match=f"Ascend {chip} .*quantize='int4-weights'"):
+            accelerate(model, kernels="ascend", quantize="int4-weights")
+        return
+    want = run(accelerate(model, kernels="torch", quantize="int4-weights"))
+    run(accelerate(model, kernels="ascend", quantize="int4-weights"))
+    rig.calls.clear()
+    assert error(run(model), want) < 3 * torch.finfo(dtype).eps
+    assert rig.calls["npu_weight_quant_batchmatmul"] == 17
+
+
+@pytest.mark.cpu_only
+def test_a_t5_in_float16_keeps_its_float32_layers(tmp_path):
+    encoder, inputs = other_models.make("T5")
+    encoder.save_pretrained(tmp_path)
+    encoder = type(encoder).from_pretrained(tmp_path, dtype=torch.half)
+    want = other_models.output(encoder, inputs)
+    got = other_models.output(accelerate(encoder, kernels="ascend", quantize_text_encoder=True), inputs)
+    assert 1e-3 < error(got, want) < 0.05
+    assert summary(encoder)["quantize"]["layers"] == 6 <= rig.calls["npu_weight_quant_batchmatmul"]
 
 
 @pytest.mark.cpu_only

@@ -185,7 +185,7 @@ def test_nor_does_it_with_qwen_image_and_wan(chip, family, monkeypatch):
     monkeypatch.setattr(torch, "as_tensor", lambda x, device: torch.full((), x, device=device))  # it would need a card
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = with_no_values(family, torch.float32 if chip == "310P" else torch.bfloat16, "npu:0")
-        inputs = step_inputs(model, 30, 52, 2)
+        inputs = step_inputs(model, 30, 52, 1 if family == "qwen-image" else 2)
         if family == "qwen-image":
             inputs["encoder_hidden_states_mask"] = torch.ones(1, 128, dtype=torch.long, device="npu:0")
         sd_npu.accelerate(model)

@@ -55,7 +55,7 @@ def test_the_roles_of_arguments_are_inferred(name, latents, timestep, prompts):
 def test_a_fused_block_is_found_by_its_class_in_whatever_model():
     model, inputs = other_models.make("Wan VACE")
     output(accelerate(model), inputs)
-    assert {group["kind"] for group in summary(model)["blocks"]} == {"Wan", "WanVACETransformerBlock"}
+    assert {group["kind"] for group in summary(model)["blocks"]} == {"Wan", "Wan VACE"}
 
 
 def test_a_declaration_overrides_what_is_inferred(monkeypatch):

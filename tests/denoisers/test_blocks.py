@@ -48,7 +48,7 @@ def test_one_block_adds_what_stock_adds(family, name, fusions):
         else:
             assert_same(got - start, want - start)
     keys = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention")
-    assert summary(block)["fusions"] == dict(zip(keys, fusions, strict=True))
+    assert summary(block)["fusions"] == dict(zip(keys, fusions, strict=True), swiglu=0)
 
 
 @pytest.mark.parametrize("family", models.MODELS)

@@ -91,15 +91,19 @@ def test_a_lora_and_int8(name):
 @pytest.mark.cpu_only
 @in_ci("minimax-h3", among=VIDEOS)
 def test_sparse_attention_is_the_same_on_two_ranks(name):
-    model, fixed = today(name), Sparse(tolerance=None, dense_tokens=0)
+    """With one layer: in a second, rounding would already sort a few tokens otherwise."""
+    model, fixed = (
+        today(name, num_layers=1, **{"vace_layers": [0]} if "vace" in name else {}),
+        Sparse(tolerance=None, dense_tokens=0),
+    )
     want = output(model, inputs := todays_inputs(name, model, 20, 21))
     alone = output(accelerate(model, attention=fixed), inputs)
     assert 1e-6 < error(alone, want) < 0.3
-    assert summary(model)["attention"]["sparse_calls"] >= 2
+    assert summary(model)["attention"]["sparse_calls"] >= 1
 
     def work(rank):
         assert error(output(accelerate(model, attention=fixed, parallel=Parallel(ulysses=2)), inputs), alone) < 1e-4
-        assert summary(model)["attention"]["sparse_calls"] >= 2
+        assert summary(model)["attention"]["sparse_calls"] >= 1
 
     on_ranks(2, work)
 

@@ -140,8 +140,8 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
 
 def test_the_self_test_has_every_kind_of_block():
     with torch.device("meta"):
-        tested = {type(build()) for build, _ in cases.BLOCKS.values()}
-    assert tested == {block.stock for family in FAMILY_BLOCKS for block in load_family(family).blocks}
+        tested = {type(build()).__name__ for build, _ in cases.BLOCKS.values()}
+    assert tested == {block.stock.__name__ for family in FAMILY_BLOCKS for block in load_family(family).blocks}
 
 
 @torch.no_grad()

@@ -119,7 +119,7 @@ def encoded_linear(
     """A quantised layer. `weight` is its format's name, that format's tensors, and the number of outputs."""
     format, inputs = FORMATS[weight[0]], [_cast(x, site.dtype) for x in inputs]
     encoded = EncodedWeight(format, dict(zip(format.tensors, weight[1], strict=True)), bias, weight[2])
-    prepared = site.once(inputs, (format.name,), lambda: encoded.prepare(site.kernels, inputs))
+    prepared = site.once(inputs, ("prepared", format.rounds_activations), lambda: encoded.prepare(site.kernels, inputs))
     return encoded.multiply(site.kernels, prepared, "fast" if gelu and site.fast_gelu else gelu, inputs[0])
 
 

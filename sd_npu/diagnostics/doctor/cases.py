@@ -10,6 +10,7 @@ from diffusers.models.transformers.transformer_flux import FluxSingleTransformer
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
 from ...models.workloads import random_weights
@@ -66,6 +67,10 @@ BLOCKS: dict[str, tuple[Callable[[], nn.Module], str]] = {
     "Wan block": (
         lambda: WanTransformerBlock(_WIDTH, 4 * _WIDTH, _HEADS, cross_attn_norm=True),
         "video text six planes",
+    ),
+    "Wan VACE block": (
+        lambda: WanVACETransformerBlock(_WIDTH, 4 * _WIDTH, _HEADS, apply_input_projection=True),
+        "video text video six planes",
     ),
 }
 VAES: dict[str, Callable[[], nn.Module]] = {

@@ -75,7 +75,7 @@ class OffloadModulation(Feature):
                 "1.5 or MiniMax-H3 whose layers no other tool has quantised. Wan's blocks have no such projections, "
                 "nor have those of FLUX.2, Qwen-Image 2.1, LTX-2 or Chroma"
             )
-        return plan_conversions(forms | dict.fromkeys(wanted, Form(HostModulation)), found.modules)
+        return plan_conversions(forms | dict.fromkeys(wanted, Form(HostModulation)), found)
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if (model_call := call.forward.call) is None or not (modulation := _modulation_of(model_call.spec, call.patch)):

@@ -86,6 +86,9 @@ class SeveralRanks(Feature):
                     "`_cp_plan`: use Parallel(batch=...)"
                 )
 
+    def weight_group(self) -> Any:
+        return self._mesh.weights
+
     def agree(self, values: list[float]) -> list[float]:
         with naming_lost_ranks():
             return all_reduce_max(values)
@@ -98,6 +101,9 @@ class SeveralRanks(Feature):
             if not self._cfg.waiting:  # or the groups would wait for each other
                 require_same(_compared(call))
             if mesh.batch.size() == split.batch_parts or call.spec.is_controlnet:
+                return self._compute(call, split, inner)
+            if self.options.shards_weights and split.token_parts == 1:
+                self.log.note("Guidance was not split, because ranks that share the weights must make the same calls")
                 return self._compute(call, split, inner)
             # Another caller may use the result on one rank alone, and a cache among the arguments is filled on one.
             if call.loop.scheduler is None or holds_objects(call.arguments):

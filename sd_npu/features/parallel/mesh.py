@@ -103,12 +103,15 @@ class Mesh:
     def __init__(self, settings: Parallel) -> None:
         self.settings, self._busy = settings, threading.Lock()
         degrees = self._degrees = {"batch": settings.batch, "ring": settings.ring, "ulysses": settings.ulysses}
-        if any(low != high for low, high in _extremes(list(degrees.values()))):
+        if any(low != high for low, high in _extremes([*degrees.values(), settings.shard_weights])):
             raise OptionError(f"the ranks were given different layouts; this one has {settings}")
         kind = "cpu" if dist.get_backend() == "gloo" else pick_device("auto").type
         mesh = init_device_mesh(kind, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         self.batch, self.ring, self.ulysses = map(mesh.get_group, degrees)
         self.sequence = mesh["ring", "ulysses"]._flatten().get_group()
+        self.weights = None  # a group of its own, so that no exchange of tokens queues behind a block's weights
+        if settings.shard_weights:
+            self.weights = dist.new_subgroups(settings.weight_shares, timeout=timedelta(seconds=settings.timeout))[0]
         groups = {self.batch, self.ring, self.ulysses, self.sequence} - {dist.group.WORLD} | set(_ours)
         for group in groups if kind != "npu" else ():
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=settings.timeout), group)

@@ -17,8 +17,6 @@ from ...verify.compare import reference_on
 from ...verify.ladder import Agree, Candidate
 from .layer import QuantizedLinear, observer
 
-# Of a layer's output. Well-behaved layers are near 1%, or 2% with 7-bit activations.
-ERROR_LIMIT = 0.05
 _SAMPLED_TOKENS = 48
 
 
@@ -65,24 +63,31 @@ class LayerCheck:
         finally:
             observer.reset(token)
 
+    def _measure(self, layer: QuantizedLinear, x: Tensor) -> None:
+        sample = _Sample(layer, x)
+        self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.setup))
+
+    def measure_again(self, layer: QuantizedLinear) -> None:
+        """On the same sample, now that the layer has another format."""
+        self._measure(layer, self._samples[layer.host][0].x)
+
     def _observe(self, layer: QuantizedLinear, x: Tensor, output: Tensor) -> Tensor:
         if layer.host not in self._samples and x.numel():
-            sample = _Sample(layer, x)
-            self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.setup))
-        is_off = layer.host in self._samples and self._samples[layer.host][1] > ERROR_LIMIT
+            self._measure(layer, x)
+        is_off = layer.host in self._samples and self._samples[layer.host][1] > layer.format.error_limit
         return HostLinear.forward(layer, x).to(output.dtype) if is_off else output
 
-    def _exceeds(self, error: float) -> bool:
-        return (error if self._agree is None else self._agree([error])[0]) > ERROR_LIMIT
+    def _exceeds(self, layer: QuantizedLinear, error: float) -> bool:
+        return (error if self._agree is None else self._agree([error])[0]) > layer.format.error_limit
 
     def is_sensitive(self, layer: QuantizedLinear) -> bool:
         """Whether the format itself loses too much of this layer. A kernel that is at fault steps down instead."""
         if layer.host not in self._samples:
             return False
         sample, error = self._samples[layer.host]
-        if not self._exceeds(error):
+        if not self._exceeds(layer, error):
             return False
-        return self._exceeds(sample.error(self._verified_on(layer, sample)))
+        return self._exceeds(layer, sample.error(self._verified_on(layer, sample)))
 
     def try_kernels(self, layer: QuantizedLinear, like: Tensor) -> None:
         """Before any layer is called: an older CANN may lack an operator that this torch_npu has."""
@@ -92,7 +97,8 @@ class LayerCheck:
     def _verified_on(self, layer: QuantizedLinear, sample: _Sample) -> Kernels:
         """The kernels, without any that are wrong on this sample."""
         session, setup = self._session, sample.setup
-        ladder = session.ladder("Quantised layers", setup, modules=math.inf, subject="the {kernels} int8 kernels")
+        subject = f"the {{kernels}} int{layer.format.bits} kernels"
+        ladder = session.ladder("Quantised layers", setup, layer.format.bits, modules=math.inf, subject=subject)
         plain = ladder.kernels.without(ladder.kernels.suspects)
         references = [lambda: reference_on(lambda x: sample.weight.linear(plain, x), sample.x, torch.bfloat16)]
         ladder.verify(

@@ -1,31 +1,74 @@
-"""Picks the layers to quantise, and gives those that turn out too sensitive their weights back."""
+"""Picks the layers to quantise, and gives those that turn out too sensitive more bits, or their weights back."""
 
 import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...blocks.host_linear import HostLinear
 from ...devices import ascend
 from ...devices.setup import Setup
-from ...errors import UnsupportedError
+from ...errors import OptionError, UnsupportedError
 from ...executors.calls import BlockCall, Change, Feature, first_float
 from ...executors.denoiser import DenoiserPatch
 from ...executors.discovery import Found
 from ...executors.patch import patch_of
 from ...executors.session import Session
+from ...executors.traced import TracedPatch
 from ...interop import hooks
 from ...models.spec import DenoiserSpec
-from ...ops.formats import FORMATS
+from ...ops.formats import FORMATS, WeightFormat
 from ...ops.reference import Kernels
+from ...options import Options
 from ...verify.compare import is_finite
 from ...verify.ladder import Ladder
 from ..layers import Form, convert, linear_layers, plan_conversions
-from .check import ERROR_LIMIT, LayerCheck
+from .check import LayerCheck
 from .layer import QuantizedLinear
+
+TEXT_FORMAT = FORMATS["int8-weights"]  # a text encoder runs once, so only its size matters
+
+
+def _loaded_in(modules: Iterable[nn.Module]) -> list[QuantizedLinear]:
+    return [x for module in modules for x in module.modules() if isinstance(x, QuantizedLinear) and x.is_loaded]
+
+
+def as_loaded(options: Options, found: Found) -> Options:
+    """The options, with the formats of whatever `load_quantized` has made: that has no other weights."""
+    if _loaded_in(found.text_encoders):
+        options = replace(options, quantize_text_encoder=True)
+    if not (formats := {layer.format for layer in _loaded_in(found.blocks)}):
+        return options
+    own: Any = min(formats, key=lambda x: x.bits)
+    if FORMATS[options.quantize or own.name].tensors != own.tensors:
+        raise OptionError(f"quantize={options.quantize!r} cannot apply to a model that was saved as {own.name!r}")
+    return replace(options, quantize=options.quantize or own.name)
+
+
+def _eligible_in(module: nn.Module, format: WeightFormat, keep_dense: str) -> list[Any]:
+    layers = linear_layers(module)
+    return [x for path, x in layers if not re.search(keep_dense, path) and format.fits(*x.weight.shape)]
+
+
+def block_layers(found: Found, format: WeightFormat) -> list[Any]:
+    """Those of the denoisers that are quantised. A model that was loaded so has made its choice."""
+    loaded = {x for model in found.models if _loaded_in([model]) for x in model.modules()}
+    eligible = (_eligible_in(x, format, (spec or DenoiserSpec).keep_dense) for x, spec in found.blocks.items())
+    return [x for layers in eligible for x in layers if x not in loaded or isinstance(x, QuantizedLinear)]
+
+
+def text_layers(found: Found) -> list[Any]:
+    """Those of the text encoders. T5 keeps some in float32 beside float16, which would overflow."""
+    layers = []
+    for encoder in found.text_encoders:
+        stack = (x for x, owner in found.parts.items() if owner is encoder and x._modules)
+        eligible = [x for part in stack for x in _eligible_in(part, TEXT_FORMAT, DenoiserSpec.keep_dense)]
+        layers += _loaded_in([encoder]) or [x for x in eligible if x.weight.dtype == encoder.dtype]
+    return layers
 
 
 class Quantize(Feature):
@@ -34,76 +77,92 @@ class Quantize(Feature):
         self._format: Any = self.options.quantize and FORMATS[self.options.quantize]
         # Unlike a kernel's faults, sensitivity is each block's own. So every block is checked.
         self._checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._tried: set[tuple[WeightFormat, int]] = set()  # the kernels, by format and width
         self._sensitive: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     @property
     def is_on(self) -> bool:
-        return self._format is not None
+        return self._format is not None or self.options.quantize_text_encoder
 
     def plan(self, found: Found) -> list[Change]:
         forms = {x: Form() for x in found.modules if type(x) in (QuantizedLinear, HostLinear)}
-        if self.is_on:
-            layers = self._choose_layers(found)
-            forms |= dict.fromkeys(layers, Form(QuantizedLinear, {"format": self._format, "session": self.session}))
-        return plan_conversions(forms, found.modules)
+        if self._format is not None:
+            needs = "quantize needs blocks of a transformer or a UNet"
+            forms |= self._forms(block_layers(found, self._format), self._format, needs, found)
+        if self.options.quantize_text_encoder:
+            forms |= self._forms(text_layers(found), TEXT_FORMAT, "quantize_text_encoder needs a text encoder", found)
+        return plan_conversions(forms, found)
 
-    def _eligible_layers(self, found: Found) -> list[nn.Linear]:
-        return [
-            layer
-            for block, spec in found.blocks.items()
-            for path, layer in linear_layers(block)
-            if not re.search((spec or DenoiserSpec).keep_dense, path) and self._format.fits(*layer.weight.shape)
-        ]
+    def _form(self, format: WeightFormat) -> Form:
+        return Form(QuantizedLinear, {"format": format, "session": self.session})
 
-    def _choose_layers(self, found: Found) -> list[nn.Linear]:
-        layers = self._eligible_layers(found)
+    def _forms(self, layers: list[Any], format: WeightFormat, needs: str, found: Found) -> dict[Any, Form]:
         if not layers:
             raise UnsupportedError(
-                "quantize needs blocks of a transformer or a UNet, with linear layers that no other tool has "
-                f"quantised. This {found.name} has none"
+                f"{needs}, with linear layers that no other tool has quantised. This {found.name} has none"
             )
         for device, dtype in {(x.weight.device, x.weight.dtype) for x in layers}:
             if self.options.kernels != "torch" and (self.options.asks_for_ascend or device.type == "npu"):
-                self._format.require(Kernels(chip=ascend.current_chip()), dtype)
-        return layers
+                format.require(Kernels(chip=ascend.current_chip()), dtype)
+        has_its_own = any(getattr(x, "format", None) is format for x in layers)  # so those that stepped up stay so
+        stepped_up = {x for x in layers if has_its_own and getattr(x, "format", format).name == format.step_up}
+        return {x: self._form(x.format if x in stepped_up else format) for x in layers}
 
     def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
         return not self.options.verify or all(map(self._checked.__contains__, blocks))
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        if torch.is_grad_enabled() or (x := first_float((call.args, call.kwargs))) is None:
+        if self._format is None or torch.is_grad_enabled() or (x := first_float((call.args, call.kwargs))) is None:
             return inner(call)
         setup = Setup.of(x)
         self._format.require(self.session.kernels(setup), setup.dtype)  # the model may have been moved or cast
-        if self.has_seen([call.module]) or not setup.has_values:
+        return inner(call) if self.has_seen([call.module]) or not setup.has_values else self._checking(call, inner, x)
+
+    def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        layer = next((x for x in call.module.modules() if isinstance(x, QuantizedLinear)), None)
+        if layer is None or torch.is_grad_enabled():
             return inner(call)
+        setup = Setup.of(x := layer.placement)
+        layer.format.require(self.session.kernels(setup), setup.dtype)
+        return inner(call) if self.has_seen([call.module]) or not setup.has_values else self._checking(call, inner, x)
+
+    def _checking(self, call: BlockCall, inner: Callable[[BlockCall], Any], x: Tensor) -> Any:
         agree = shared.agree if (shared := call.shard or call.ranks) else None
         check = LayerCheck(self.session, agree)
         layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
-        if self.session.kernels(setup).chip and not self._checked:
-            for layer in {each.in_features: each for each in layers if each.placement.device == x.device}.values():
-                check.try_kernels(layer, x)
+        if self.session.kernels(Setup.of(x)).chip:
+            untried = {(each.format, each.in_features): each for each in layers if each.placement.device == x.device}
+            for kind in [kind for kind in untried if kind not in self._tried]:
+                check.try_kernels(untried[kind], x)
+                self._tried.add(kind)
         rehearsed = check.observing(lambda: call.patch.rehearse(call))
         # A block that cannot be run unnoticed is measured on its real call, which is then stock's.
         output = check.observing(call.stock) if rehearsed is None and call.shard is None else None
         sensitive = [layer for layer in layers if check.is_sensitive(layer) and layer.host.original is not None]
-        # An offload hook would not know a new parameter.
-        form = Form(HostLinear if hooks.owner_of_weights(call.module.modules(), True) else nn.Linear)
         for layer in sensitive:
-            convert(layer, form)
-            self._sensitive[layer] = f"is too sensitive for int8 (over {ERROR_LIMIT:.0%} off)"
+            self._step_up(layer, check, call.module)
         overflows = float(not is_finite((rehearsed, output)))
         if sensitive or not (agree([overflows])[0] if agree else overflows):
             self._checked.add(call.module)
         return inner(call) if output is None else output
 
+    def _step_up(self, layer: QuantizedLinear, check: LayerCheck, block: nn.Module) -> None:
+        is_hooked = hooks.owner_of_weights(block.modules(), True)  # an offload hook would not know new tensors
+        if layer.format.step_up and not is_hooked:
+            convert(layer, self._form(FORMATS[layer.format.step_up]))
+            check.measure_again(layer)
+            if not check.is_sensitive(layer):
+                return
+        why = f"is too sensitive for int{layer.format.bits} (over {layer.format.error_limit:.0%} off)"
+        convert(layer, Form(HostLinear if is_hooked else nn.Linear))
+        self._sensitive[layer] = why
+
     def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
         ours = [x for x in modules if isinstance(patch := patch_of(x), DenoiserPatch) and patch.session is self.session]
-        layers = (layer for model in ours for layer in self._eligible_layers(Found.within(model)))
+        layers = (x for model in ours if self._format for x in block_layers(Found.within(model), self._format))
         added = [layer for layer in layers if not isinstance(layer, QuantizedLinear)]
-        return dict.fromkeys(added, "is not in int8, as it came after accelerate: call that again") | dict(
-            self._sensitive
-        )
+        why = f"is not in int{self._format and self._format.bits}, as it came after accelerate: call that again"
+        return dict.fromkeys(added, why) | dict(self._sensitive)
 
     def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         layers = [module for module in modules if isinstance(module, QuantizedLinear)]
@@ -118,7 +177,14 @@ class Quantize(Feature):
         return {"quantize": figures if layers else None}
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
-        notes = ["Int8 is an approximation. `sd-npu tune` measures what it costs"]
-        if self._format.rounds_activations and any(x.kernels.activation_levels < 127 for x in ran):
+        format = self._format or TEXT_FORMAT
+        notes = [f"Int{format.bits} is an approximation. `sd-npu tune` measures what it costs"]
+        if format.rounds_activations and any(x.kernels.activation_levels < 127 for x in ran):
             notes.append("Activations keep to 7 bits, since this CPU has no VNNI")
+        blocks = (x for x in modules if isinstance(patch_of(x), TracedPatch))
+        formats = [x.format.name for block in blocks for x in block.modules() if isinstance(x, QuantizedLinear)]
+        if count := formats.count(format.step_up):
+            notes.append(
+                f"{count} layers are in int8, being too sensitive for int4 (over {format.error_limit:.0%} off)"
+            )
         return notes

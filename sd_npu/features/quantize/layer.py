@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...blocks import parts
-from ...blocks.host_linear import HostLinear
+from ...blocks.host_linear import LOADED, HostLinear
 from ...devices.setup import Setup
 from ...executors.session import Session
 from ...ops.formats import Encoded, EncodedWeight, WeightFormat
+from ...options import Options
 
 # While a block is checked: is given each layer with its input and output, and returns the output to go on with.
 observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | None] = ContextVar(
@@ -44,6 +45,19 @@ class QuantizedLinear(HostLinear):
         state = {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers), "format": format, "session": session}
         return HostLinear.state_of(layer) | state
 
+    @classmethod
+    def load(cls, layer: Any, format: WeightFormat, saved: Encoded, dtype: torch.dtype) -> None:
+        """Makes a stock layer on the meta device one of these, from the tensors of a file. It has no original."""
+        layer.__dict__, layer.__class__ = HostLinear.state_of(layer), HostLinear
+        layer.host.original, layer.host.why_gone = None, LOADED
+        layer.placement = torch.empty(0, dtype=dtype)
+        encoded = format.restored(saved, layer.in_features, layer.placement)
+        layer.__dict__, layer.__class__ = cls.state_for(layer, format, Session(Options()), encoded), cls
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.host.why_gone == LOADED
+
     def settings(self) -> dict[str, Any]:
         return {"format": self.format, "session": self.session}
 
@@ -60,6 +74,9 @@ class QuantizedLinear(HostLinear):
                 encoded[name] = self._buffers[name] = nn.Parameter(x, False)
         self.host.encoded_revision = revision
         return encoded
+
+    def catch_up(self) -> None:
+        self.encoded()
 
     def free_original(self) -> None:
         self.encoded()

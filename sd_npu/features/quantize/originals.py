@@ -1,20 +1,20 @@
 """Frees the original weights of quantised layers, after which whatever needs them is refused before it starts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ...blocks.host_linear import FREED
 from ...errors import UnsupportedError
 from .layer import QuantizedLinear
 
 _NEED_ORIGINALS = ("save_pretrained", "fuse_lora", "unfuse_lora")
 
 
-def _refuse(name: str, *_: Any, **__: Any) -> None:
-    raise UnsupportedError(f"{name} cannot work on this int8 model, as {FREED}")
+def _refuse(name: str, why: str, *_: Any, **__: Any) -> None:
+    instead = ". sd_npu.save_quantized saves it as it is" * (name == "save_pretrained")
+    raise UnsupportedError(f"{name} cannot work on this quantised model, as {why}{instead}")
 
 
 def _refuse_freed_weights(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
@@ -25,14 +25,15 @@ def _refuse_freed_weights(model: nn.Module, state_dict: Mapping[str, Any], prefi
             and layer.host.original is None
             and f"{prefix}{name}.weight" in state_dict
         ):
-            _refuse("load_state_dict")
+            _refuse("load_state_dict", layer.host.why_gone)
 
 
-def free(layers: Iterable[QuantizedLinear], owners: Iterable[Any]) -> None:
+def free(layers: Sequence[QuantizedLinear], owners: Iterable[Any]) -> None:
     """Frees the layers' originals. `owners` are the pipeline and the models that hold them."""
     for layer in layers:
         layer.free_original()
     for owner in owners:
-        vars(owner).update({name: partial(_refuse, name) for name in _NEED_ORIGINALS if hasattr(owner, name)})
+        why = layers[0].host.why_gone
+        vars(owner).update({name: partial(_refuse, name, why) for name in _NEED_ORIGINALS if hasattr(owner, name)})
         if isinstance(owner, nn.Module):
             owner.register_load_state_dict_pre_hook(_refuse_freed_weights)

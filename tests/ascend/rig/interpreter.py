@@ -65,6 +65,11 @@ def convolution(x, weight, bias, offset_w, strides, pads, dilations, groups, dat
     return convolve(F.pad(x, last_axis_first), weight, bias, strides[2:], 0, dilations[2:], groups)
 
 
+def largest(x, dimension, keep_dims, **_):
+    values, indices = x.max(dimension, keep_dims)
+    return indices.int(), values
+
+
 def select(condition, first, second):
     need(first.dtype == second.dtype and condition.dtype == torch.bool, "mixed dtypes")
     return torch.where(condition, first, second)
@@ -160,8 +165,8 @@ def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x
 
 
 def weight_quant_matmul(*operands, transpose_x, transpose_weight, antiquant_group_size, **_):
-    need(not (transpose_x or transpose_weight or antiquant_group_size), "extras")
-    return kernels.npu_weight_quant_batchmatmul(*operands)
+    need(not (transpose_x or transpose_weight), "extras")
+    return kernels.npu_weight_quant_batchmatmul(*operands, antiquant_group_size=antiquant_group_size)
 
 
 def all_to_all(x, send_counts, send_starts, receive_counts, receive_starts, group):
@@ -201,6 +206,7 @@ NODES = {
     "PadV3": pad,
     "GatherV2": gather,
     "Gather": lambda x, indices, batch_dims=0, **_: gather(x, indices, 0, batch_dims),
+    "OnesLike": torch.ones_like,
     "Fill": lambda dims, value: value.reshape(()).expand(dims.tolist()),
     "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype),
     "MaskedFill": lambda x, mask, value: torch.where(mask, value.to(x.dtype), x),
@@ -236,6 +242,7 @@ NODES = {
     "SoftmaxV2": arithmetic(lambda x, axes, **_: x.softmax(*axes)),
     "ReduceMean": lambda x, *axes, **attributes: reduction(torch.mean)(x.double(), *axes, **attributes).to(x.dtype),
     "ReduceSum": lambda x, *axes, **attributes: reduction(torch.sum)(x.double(), *axes, **attributes).to(x.dtype),
+    "ArgMaxWithValue": largest,
     "ReduceAny": reduction(torch.any),
     "ReduceAll": reduction(torch.all),
     "MatMul": arithmetic(matmul),

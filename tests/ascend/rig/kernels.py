@@ -298,13 +298,33 @@ def npu_quant_matmul_gelu(x1, x2, x1_scale, x2_scale, *, bias=None, approximate=
     return out.to(torch.bfloat16 if torch.bfloat16 in (x2_scale.dtype, getattr(bias, "dtype", None)) else torch.half)
 
 
+def _int4_in_groups(x, packed, scale, offset, group):
+    """Eight values of a row to each int32, from its lowest bits up, as npu_convert_weight_to_int4pack leaves them."""
+    need(chip() in ("A2", "A3") and packed.is_contiguous(), "A2 or A3, and a contiguous (K, N / 8) weight")
+    nibbles = torch.stack([(packed.long() // 16**place) % 16 for place in range(8)], -1).flatten(1)
+    (rows, columns), values = nibbles.shape, torch.where(nibbles < 8, nibbles, nibbles - 16)
+    need(x.shape[-1] == rows and max(rows, columns) <= 65535, "K and N up to 65535")
+    need(32 <= group < rows and group % 32 == 0, "a group that is a multiple of 32, from 32 to K - 1")
+    need(
+        scale.shape == offset.shape == (-(-rows // group), columns) and offset.dtype == x.dtype, "(K / group, N) scales"
+    )
+    return (wide(values) + wide(offset).repeat(group, 0)[:rows]) * wide(scale).repeat(group, 0)[:rows]
+
+
 @operator("A2", "A3", "310P")
-def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, offset=None, quant=None, quant_offset=None, bias=None):
-    _int8_limits(x, weight, antiquant_scale, bias)
-    need(offset is quant is quant_offset is None, "the rig has no offsets or int8 output")
+def npu_weight_quant_batchmatmul(
+    x, weight, antiquant_scale, offset=None, quant=None, quant_offset=None, bias=None, antiquant_group_size=0
+):
+    need(quant is quant_offset is None, "the rig has no int8 output")
+    if weight.dtype == torch.int32:
+        weight = _int4_in_groups(x, weight, antiquant_scale, offset, antiquant_group_size)
+    else:
+        _int8_limits(x, weight, antiquant_scale, bias)
+        need(offset is None and not antiquant_group_size, "the rig has offsets and groups only for int4")
+        weight = wide(weight) * wide(antiquant_scale)
     need(x.ndim == 2 and x.dtype in HALF and antiquant_scale.dtype == x.dtype, "2-D fp16 or bf16, and such a scale")
     need(bias is None or bias.dtype == (torch.half if x.dtype == torch.half else torch.float32), "this bias dtype")
-    out = wide(x) @ (wide(weight) * wide(antiquant_scale))
+    out = wide(x) @ weight
     return rounded(out if bias is None else out + wide(bias), x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The folder of an export that is being made. It is not made elsewhere and renamed: an .air file names full paths."""
+"""A folder that is being made. It is not made elsewhere and renamed: an .air file names full paths."""
 
 import shutil
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..errors import Error, ExportError, one_line
+from ..errors import Error, one_line
 
 UNFINISHED = ".sd-npu-unfinished"
 
@@ -17,16 +17,17 @@ def is_unfinished(folder: Path) -> bool:
 
 
 @contextmanager
-def new_folder(folder: Path) -> Iterator[None]:
+def new_folder(folder: Path, failure: type[Error], work: str, may_be_empty: bool = False) -> Iterator[None]:
     """Makes the folder, and removes it on a failure. One that a killed process has left is emptied and used."""
+    was_empty = may_be_empty and folder.is_dir() and not any(folder.iterdir())
     try:
-        folder.mkdir(exist_ok=is_unfinished(folder))
+        folder.mkdir(parents=may_be_empty, exist_ok=was_empty or is_unfinished(folder))
         lock = FileLock(folder / UNFINISHED, timeout=0)
         lock.acquire()
     except Timeout as error:
-        raise ExportError(f"another process is exporting to {folder}") from error
+        raise failure(f"another process is {work} to {folder}") from error
     except OSError as error:
-        raise ExportError(f"cannot make the folder {folder}: {error.strerror}") from error
+        raise failure(f"cannot make the folder {folder}: {error.strerror}") from error
     try:
         for left in (x for x in folder.iterdir() if x.name != UNFINISHED):
             shutil.rmtree(left) if left.is_dir() else left.unlink()
@@ -34,8 +35,10 @@ def new_folder(folder: Path) -> Iterator[None]:
         (folder / UNFINISHED).unlink()
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
+        if was_empty:
+            folder.mkdir(exist_ok=True)
         if isinstance(error, Error) or not isinstance(error, Exception):
             raise
-        raise ExportError(f"exporting failed: {one_line(getattr(error, 'inner_exception', error))}") from error
+        raise failure(f"{work} failed: {one_line(getattr(error, 'inner_exception', error))}") from error
     finally:
         lock.release()

@@ -1,0 +1,76 @@
+"""`sd-npu plan`: what fits on a card, before any weights are fetched."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import Error
+from ..options import DTYPE_NAMES, Options
+from ..options.memory import spelt
+from ..serving.hubs import model_or_toy
+from ..sizes import to_size
+from . import flags
+from .terminal import print_table, quieten_libraries
+
+
+def _row(choice: Any) -> list[str]:
+    amounts = (spelt(x) if x else "-" for x in (choice.device_bytes, choice.host_bytes, choice.streamed_bytes))
+    seconds = "-" if choice.step_seconds is None else f"{choice.step_seconds:.3g} s"
+    fits = "no" if not choice.fits else f"with VAE tiles of {choice.vae_tile} px" if choice.vae_tile else "yes"
+    return [choice.flags or "(no flag)", *amounts, seconds, fits]
+
+
+def plan(
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder. Only its configs are read.")] = None,
+    card: Annotated[str, typer.Option(help="910B4 (32 GB), 910B3 (64 GB), A3, cpu, or a size such as 48GB.")] = "910B4",
+    cards: Annotated[int, typer.Option(min=1, max=64, help="How many share each request.")] = 1,
+    size: flags.Size = None,
+    frames: flags.Frames = None,
+    guidance: flags.Guidance = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A budget to try, below the card's own.")] = None,
+    dtype: flags.Dtype = "auto",
+    hub: flags.Hub = "huggingface",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Tell what each choice needs on the card and on the host, and which fits. It needs no weights and no card."""
+    name, pixels = model_or_toy(model), None if size is None else to_size(size)
+    memory = None if Options(memory=memory).memory == "auto" else memory
+    quieten_libraries()
+    import torch
+    from PIL import Image
+
+    from ..devices.choice import dtype_name, pick_dtype
+    from ..diagnostics.plan import Card, Planner, best_of
+    from ..serving.request import build_request
+    from ..serving.source import ModelSource
+
+    target, source = Card.named(card), ModelSource.inspect(name, hub)
+    usual = pick_dtype(torch.device("cpu")) if target.kind == "cpu" else torch.bfloat16
+    precision = usual if dtype == "auto" else getattr(torch, DTYPE_NAMES.get(dtype, dtype))
+    picture = Image.new("RGB", pixels or source.default_size) if source.needs_picture else None
+    settings = {"prompt": "" if "prompt" in source.arguments else None, "guidance_scale": guidance}
+    planner = Planner(source, build_request(source, pixels, picture, None, frames, **settings), precision)
+    choices = list(planner.choices(target, cards, memory))
+    best = best_of([x for x in choices if x.options.memory or memory is None])
+    call = best and f"{best.options.as_call()}" + ('.to("npu")' if target.kind == "npu" else "")
+
+    if as_json:
+        rows = [asdict(x) | {"options": x.options.to_dict(), "flags": x.flags} for x in choices]
+        facts = {"model": name, "card": target.name, "card_bytes": target.free, "cards": cards, "size": planner.size}
+        result = facts | {"tokens": planner.tokens, "dtype": dtype_name(precision), "choices": rows, "call": call}
+        typer.echo(json.dumps({"format_version": 1, **result}, indent=2))
+    else:
+        request = "{}x{}".format(*planner.size) + f", {planner.tokens:,} tokens, {dtype_name(precision)}"
+        typer.echo(f"{model or 'The toy Flux'} at {request}, on {cards} x {target.name} with {spelt(target.free)} free")
+        typer.echo("Weights are counted. Activations and times are modelled: nothing here is measured.")
+        print_table(["", "each card", "host", "streamed", "a step", "fits"], map(_row, choices))
+        if any(x.options.quantize for x in choices) and not source.is_quantized:
+            typer.echo(
+                "--quantize is lossy, and keeps the originals on the host too, unless `sd-npu quantize` has run."
+            )
+    if best is None:
+        raise Error("no choice fits: ask for a smaller size or fewer frames, or use more cards")
+    if not as_json:
+        typer.echo(f"This fits{'' if best.is_exact else ', with some loss'}:\n{call}")

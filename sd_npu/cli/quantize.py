@@ -1,0 +1,43 @@
+"""`sd-npu quantize`: a folder that loads quantised."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..options import DTYPE_NAMES, QuantizeChoice
+from ..options.memory import spelt
+from ..serving.hubs import model_or_toy
+from . import flags
+from .terminal import progress_bars, quieten_libraries
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A hub id, or the folder of a pipeline or of one model.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The new folder.")],
+    quantize: Annotated[QuantizeChoice, typer.Option(help="The format of the blocks' weights.")] = "int8",
+    quantize_text_encoder: flags.QuantizeTextEncoder = False,
+    dtype: Annotated[
+        flags.DtypeChoice,
+        typer.Option(metavar="[auto|bf16|fp16|fp32]", help="Of all else. auto is that of the denoiser's files."),
+    ] = "auto",
+    hub: flags.Hub = "huggingface",
+) -> None:
+    """Convert a model to int8 or int4 a layer at a time, with no card and little memory. --model takes the result."""
+    name, folder = model_or_toy(model), output.expanduser().absolute()
+    quieten_libraries()
+    with progress_bars() as bars:
+        task = bars.add_task("Starting", total=None)
+        import torch
+
+        from ..serving.quantized.saving import convert
+        from ..serving.source import quieten_loaders
+
+        def announce(part: str, done: int, total: int) -> None:
+            bars.update(task, description=part, completed=done, total=total)
+
+        quieten_loaders()
+        precision = None if dtype == "auto" else getattr(torch, DTYPE_NAMES.get(dtype, dtype))
+        layers = convert(name, hub, folder, quantize, quantize_text_encoder, precision, announce)
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    typer.echo(f"Wrote {output}: {spelt(size)}, with {layers} layers quantised")

@@ -1,0 +1,172 @@
+"""Puts a target's blocks under a budget, and passes each call through the pool of its device."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...devices.setup import Setup
+from ...errors import Error, OptionError, one_line
+from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
+from ...executors.discovery import Found
+from ...executors.session import Session
+from ...options.memory import AUTO, spelt, to_bytes
+from . import shares
+from .activations import BlockShape, unet_activations
+from .inventory import Inventory
+from .plan import Plan, Stage, plan_for
+from .pool import Pool, refuse_offloading
+from .tiling import Tiling, budgeting_of, key_of, set_budgeting, set_for_a_call, tiling_within, tilings
+from .unit import Unit, unit_of
+
+
+def _stream_values(call: BlockCall) -> tuple[int, int]:
+    """Those of the block's first two arguments that have tokens, and the bytes of each."""
+    given = (*call.args, *call.kwargs.values())
+    streams = [x for x in given if isinstance(x, Tensor) and x.ndim > 2 and x.is_floating_point()][:2]
+    streams = [x for x in streams if x is streams[0] or x.ndim == 3]  # not a mask
+    return sum(x.numel() for x in streams), streams[0].dtype.itemsize if streams else 0
+
+
+class Memory(Feature):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.inventory: Inventory | None = None
+        self._pools: dict[torch.device, Pool] = {}
+        self._shapes: dict[Stage, set[BlockShape]] = {}
+        self._tilings: dict[Any, Tiling | None] = {}
+        self._owners: list[Any] = []  # the pipeline and its models
+
+    @property
+    def is_on(self) -> bool:
+        return self.options.moves_weights
+
+    @property
+    def shares(self) -> int:
+        return self.options.parallel.weight_shares if self.options.parallel else 1
+
+    def plan(self, found: Found) -> list[Change]:
+        members: dict[nn.Module, Stage] = {}
+        if self.is_on:
+            refuse_offloading(found.modules)
+            self.inventory = Inventory.of(found)
+            members, self._owners = self.inventory.members, [found.target, *self.inventory.stages]
+        changes = []
+        for module in found.modules:
+            earlier = unit_of(module)
+            if earlier is not None and (module not in members or earlier.share is not None):
+                changes.append(Change(earlier.remove, earlier.install))
+            if module in members:
+                unit = earlier or Unit(module)
+                changes.append(Change(unit.install, unit.install if earlier else unit.remove))
+        for owner in (found.target, *found.components, *found.models):
+            changes.append(Change(partial(shares.allow_whole_weights, owner), lambda: None))
+        for vae in found.vaes:
+            wanted = None if self.options.memory is None else self._around_vae
+            changes.append(Change(partial(set_budgeting, vae, wanted), partial(set_budgeting, vae, budgeting_of(vae))))
+        return changes
+
+    def refuse(self, found: Found) -> None:
+        if self.inventory is None or self.options.memory in (None, AUTO):
+            return
+        fixed = self.inventory.measure(self.shares, found.planned_bytes)
+        least = fixed + max((stage.least for stage in self.inventory.distinct_stages()), default=0)
+        if to_bytes(self.options.memory) < least:
+            raise OptionError(
+                f"memory={self.options.memory!r} is too little for this {found.name}: its weights need at least "
+                f"{spelt(least)}, with all blocks streamed. A request's activations come on top, and `sd-npu plan` "
+                "models them"
+            )
+
+    def _pool(self, device: torch.device) -> Pool:
+        if device not in self._pools:
+            group = next(filter(None, (feature.weight_group() for feature in self.session.features_on)), None)
+            on_sharding = partial(shares.refuse_whole_weights, self._owners)
+            self._pools[device] = Pool(self.inventory, device, self.options.memory, group, on_sharding)  # type: ignore[arg-type]
+        return self._pools[device]
+
+    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
+        if self.inventory is None or (stage := self.inventory.stages.get(call.module)) is None or not call.has_values:
+            return inner(call)
+        pool = self._pool(call.latent.device)
+        try:
+            if call.spec.is_convolutional or stage not in self.inventory.members.values():
+                config, x = call.module.config, call.latent
+                pool.make_room(stage, unet_activations(config, x.numel() // config.get("in_channels", 1), x.itemsize))
+            return inner(call)
+        finally:
+            pool.end_pass()
+
+    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        unit, members = unit_of(call.module), self.inventory.members if self.inventory else {}
+        if unit is None or call.module not in members or unit.device.type == "meta":
+            return inner(call)
+        if (stage := members[call.module]) not in self._shapes:
+            self._shapes[stage] = {BlockShape.of(module) for module, own in members.items() if own is stage}
+        values = _stream_values(call)  # for every kind of block at once, so that the first can tell all that is needed
+        needed = max(shape.activations(*values, self.options, stage.is_denoiser) for shape in self._shapes[stage])
+        with self._pool(unit.device).running(unit, needed):
+            return inner(call)
+
+    around_part = around_block
+
+    def _around_vae(self, vae: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stock = partial(getattr(type(vae), method), vae, *args, **kwargs)
+        if self.inventory is None or not args or not isinstance(x := args[0], Tensor) or not Setup.of(x).has_values:
+            return stock()
+        pool, stage = self._pool(x.device), self.inventory.stages[vae]
+        room = pool.room_for(stage)
+        if (key := (*key_of(vae, method, x), room)) not in self._tilings:
+            self._tilings[key] = self._choose_tiling(vae, method, args, kwargs, room)
+        tiling = self._tilings[key] or Tiling({}, int(max(room, 0)))
+        if tiling.pixels is not None:
+            self.log.note(
+                f"The VAE has {method}d {'x'.join(map(str, x.shape))} in tiles of {tiling.pixels} pixels, to fit the "
+                "budget. That changes the result slightly"
+            )
+        pool.make_room(stage, tiling.activations)
+        with set_for_a_call(vae, tiling.settings):
+            return stock()
+
+    def _choose_tiling(self, vae: Any, method: str, args: Any, kwargs: Any, room: float) -> Tiling | None:
+        """It never refuses, since that would throw away all the steps that have led here."""
+        try:
+            tiling = tiling_within(room, tilings(vae, method, args, kwargs, self.options.verify))
+        except (Error, RuntimeError, TypeError, ValueError) as error:  # it needs values, or stock itself will raise
+            self.log.note(f"All blocks make way for the VAE, whose needs cannot be counted: {one_line(error)}")
+            return None
+        if tiling is not None and tiling.activations > room:
+            over = spelt(tiling.activations - room)
+            self.log.fall_back("memory", f"The VAE's {method} may exceed the budget by {over}, whatever its tiles")
+        return tiling
+
+    def _step(self) -> tuple[Stage, Plan, float] | None:
+        """The plan of the last step, or before any, that of one with no activations."""
+        for pool in self._pools.values():
+            if pool.step is not None:
+                return *pool.step, pool.budget
+        if self.inventory is None or not (stages := self.inventory.distinct_stages()):
+            return None
+        budget = math.inf if self.options.memory in (None, AUTO) else to_bytes(self.options.memory)
+        there = dict.fromkeys(self.inventory.members, True)
+        return stages[0], plan_for(stages[0], stages, there, self.inventory.measure(self.shares, {}), budget), budget
+
+    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+        if (step := self._step()) is None or self.inventory is None:
+            return {}
+        (stage, plan, budget), stages = step, self.inventory.distinct_stages()
+        away = {x: [size for unit, size in x.sizes.items() if unit not in plan.resident] for x in stages}
+        figures = {
+            "resident_bytes": plan.resident_bytes,
+            "streamed_bytes": sum(size.held for size in away[stage]),
+            "gathered_bytes": sum(size.whole - size.held for size in stage.sizes.values()),
+            "idle_bytes": sum(size.held for x in stages if x is not stage for size in away[x]),
+            "blocks": len(stage.sizes),
+            "streamed_blocks": len(away[stage]),
+            "peak_bytes": plan.peak,
+            "budget_bytes": None if budget == math.inf else budget,
+        }
+        return {"memory": figures}
