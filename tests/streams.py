@@ -1,4 +1,4 @@
-"""A card's streams and events, on the CPU. Work runs at once, and any two uses of a buffer that could race are caught."""
+"""A card's streams and events, on the CPU. Work runs at once, and two uses of a buffer that could race raise."""
 
 import contextlib
 from collections import Counter, defaultdict

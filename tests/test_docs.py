@@ -54,6 +54,7 @@ def _short_requests(monkeypatch, tmp_path, no_inductor):
 def test_python_examples(page):
     pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()).to(models.DEVICE)
     del pipe.transformer.transformer_blocks[1:], pipe.transformer.single_transformer_blocks[1:]  # less to trace
+    pipe.transformer.register_to_config(num_layers=1, num_single_layers=1)
     inputs, scheduler = models.make_inputs(pipe.transformer), pipe.scheduler
 
     def model(x, sigma):

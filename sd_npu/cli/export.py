@@ -75,6 +75,7 @@ def export(
             options = Options(graph="ge" if format == "air" else "inductor", kernels=kernels)
             where, precision = loading.placement(device, dtype, options)
             source = ModelSource.inspect(name, hub)
+            source.require_stock("an export")
             precision = source.runnable_dtype(precision, dtype)
             for pixels in sizes:
                 require_multiple(pixels, source.size_multiple)

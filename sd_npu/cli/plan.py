@@ -65,7 +65,7 @@ def plan(
         request = "{}x{}".format(*planner.size) + f", {planner.tokens:,} tokens, {dtype_name(precision)}"
         typer.echo(f"{model or 'The toy Flux'} at {request}, on {cards} x {target.name} with {spelt(target.free)} free")
         typer.echo("Weights are counted. Activations and times are modelled: nothing here is measured.")
-        print_table(["", "each card", "host", "streamed", "a step", "fits"], map(_row, choices))
+        print_table(["", "each card", "pinned on the host", "streamed", "a step", "fits"], map(_row, choices))
         if any(x.options.quantize for x in choices) and not source.is_quantized:
             typer.echo(
                 "--quantize is lossy, and keeps the originals on the host too, unless `sd-npu quantize` has run."
@@ -73,4 +73,4 @@ def plan(
     if best is None:
         raise Error("no choice fits: ask for a smaller size or fewer frames, or use more cards")
     if not as_json:
-        typer.echo(f"This fits{'' if best.is_exact else ', with some loss'}:\n{call}")
+        typer.echo(f"This fits{', with some loss' * any(best.losses)}:\n{call}")

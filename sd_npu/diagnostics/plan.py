@@ -4,12 +4,12 @@ import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import tee
 from types import SimpleNamespace
 from typing import Any
 
 import psutil
 import torch
-from torch import nn
 
 from ..api import planned
 from ..errors import Error, OptionError
@@ -79,8 +79,9 @@ class Choice:
     fits: bool
 
     @property
-    def is_exact(self) -> bool:
-        return self.options.quantize is None and self.vae_tile is None
+    def losses(self) -> tuple[bool, ...]:
+        """The gravest first."""
+        return self.options.quantize == "int4-weights", self.options.quantize is not None, self.vae_tile is not None
 
     @property
     def flags(self) -> str:
@@ -96,9 +97,11 @@ class Choice:
 
 
 def best_of(choices: list[Choice]) -> Choice | None:
-    """Of those that fit: unquantised if it can be, then untiled, then the fastest, then the first."""
-    fitting = (x for x in choices if x.fits)
-    return min(fitting, key=lambda x: (bool(x.options.quantize), not x.is_exact, x.step_seconds or 0), default=None)
+    """Of those that fit and lose the least, and are about as fast as any, the one that asks the least of the host."""
+    fitting = [x for x in choices if x.fits]
+    closest = [x for x in fitting if x.losses == min(y.losses for y in fitting)]
+    fast = (x for x in closest if (x.step_seconds or 0) <= 1.03 * min(y.step_seconds or 0 for y in closest))
+    return min(fast, key=lambda x: x.host_bytes, default=None)
 
 
 class Planner:
@@ -113,7 +116,7 @@ class Planner:
         self._pipe = SimpleNamespace(components=parts)
         self.size = (request["width"], request["height"]) if "width" in request else source.default_size
         self.tokens = source.tokens(request)
-        self._tilings: dict[tuple[nn.Module, bool], list[Tiling]] = {}
+        self._tilings: Iterator[Tiling] | None = None
 
     @property
     def _samples(self) -> int:
@@ -127,7 +130,7 @@ class Planner:
         source, itemsize = self._source, self._dtype.itemsize
         text = {**source.arguments, **self._request}.get("max_sequence_length") or _TEXT_TOKENS
         if model is self._pipe.components.get("vae"):
-            return tiling_within(room, iter(self._ways_to_decode(model, options))) or Tiling({}, 0)
+            return tiling_within(room, self._ways_to_decode(model)) or Tiling({}, 0)
         if stage.is_denoiser and source.spec.is_convolutional:
             pixels = self._samples * math.prod(self.size) // pixels_per_latent(source.vae_config) ** 2
             return Tiling({}, unet_activations(model.config, pixels, itemsize))
@@ -136,12 +139,14 @@ class Planner:
         needs = (x.activations(tokens * x.width, itemsize, options, stage.is_denoiser) for x in shapes)
         return Tiling({}, max(needs, default=0))
 
-    def _ways_to_decode(self, vae: Any, options: Options) -> list[Tiling]:
-        if (key := (vae, options.verify)) not in self._tilings:
+    def _ways_to_decode(self, vae: Any) -> Iterator[Tiling]:
+        """Each is counted once, and only when it is asked for."""
+        if self._tilings is None:
             frames = self.tokens * self._source.pixels_per_token**2 // math.prod(self.size)
             latent = decode_inputs(vae, self.size[1], self.size[0], max(1, frames))["z"]
-            self._tilings[key] = list(tilings(vae, "decode", (latent,), {}, options.verify))
-        return self._tilings[key]
+            self._tilings = tilings(vae, "decode", (latent,), {}, is_checked=True)
+        self._tilings, ways = tee(self._tilings)
+        return ways
 
     def _step_seconds(self, options: Options, stage: Stage, streamed: int) -> float | None:
         if not self._source.spec.splits_tokens:
@@ -170,11 +175,10 @@ class Planner:
         stage, step = next(x for x in reversed(plans) if x[0].is_denoiser)
         streamed = sum(size.held for unit, size in stage.sizes.items() if unit not in step.resident)
         peak = max(plan.peak for _, plan in plans)
+        blocks = (each for x in stages if x.is_denoiser for each in x.sizes.items())
+        pinned = (size.held for unit, size in blocks if any(unit not in plan.resident for _, plan in plans))
         # torch rounds each pinned buffer up to a power of two, and keeps it.
-        away = (
-            x.held for each in stages for unit, x in each.sizes.items() if any(unit not in y.resident for _, y in plans)
-        )
-        host = 0 if card.kind == "cpu" else layout.ranks * sum(1 << (size - 1).bit_length() for size in away)
+        host = 0 if card.kind == "cpu" else layout.ranks * sum(1 << (size - 1).bit_length() for size in pinned)
         seconds = self._step_seconds(options, stage, streamed) if card.kind == "npu" else None
         return Choice(options, peak, host, streamed, tile, seconds, peak <= min(budget, USABLE * card.free))
 

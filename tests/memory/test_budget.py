@@ -160,6 +160,7 @@ def test_with_the_other_options(mover):
     want = denoise(accelerate(pipe, **options), num_inference_steps=10)
     tight(pipe, lambda: denoise(pipe, num_inference_steps=10), **options)
     assert torch.equal(denoise(pipe, num_inference_steps=10), want)
+    tight(pipe, lambda: denoise(pipe))
     with temporarily_stock(pipe):
         stock = denoise(pipe)
     assert torch.equal(stock, denoise(sd_npu.restore(pipe)))

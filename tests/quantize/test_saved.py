@@ -123,7 +123,7 @@ def _flip_a_bit(file):
     [
         (f"transformer/{WEIGHTS}", lambda x: x.write_bytes(x.read_bytes()[:-9]), "is cut short"),
         (f"transformer/{WEIGHTS}", _flip_a_bit, "was altered"),
-        (f"vae/{WEIGHTS}", Path.unlink, "vae has no safetensors weights"),
+        (f"vae/{WEIGHTS}", Path.unlink, "safetensors is missing"),
         (f"transformer/{MANIFEST}", Path.unlink, "is missing"),
         ("transformer/config.json", lambda x: _edit_json(x, num_layers=1), "config.json was altered"),
         ("scheduler/scheduler_config.json", lambda x: _edit_json(x, shift=9), "was altered"),

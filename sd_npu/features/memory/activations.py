@@ -56,12 +56,26 @@ class _LiveBytes(TorchDispatchMode):
         super().__init__()
         self.live = self.peak = self.largest = 0
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._results: dict[Any, Any] = {}
 
     def _free(self, nbytes: int) -> None:
         self.live -= nbytes
 
+    def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Meta kernels are slow Python, and a video's decode repeats the same calls for each frame."""
+        leaves = tree_leaves((args, kwargs))
+        key = func, *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves)
+        if key in self._results:
+            shape, strides, dtype = self._results[key]
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        out, given = func(*args, **kwargs), [x for x in leaves if isinstance(x, Tensor)]
+        is_new = isinstance(out, Tensor) and all(x.untyped_storage() is not out.untyped_storage() for x in given)
+        if is_new and out.is_meta and all(x.is_meta for x in given):
+            self._results[key] = out.shape, out.stride(), out.dtype
+        return out
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **kwargs or {})
+        out = self._result(func, args, kwargs or {})
         self._known.update(x.untyped_storage() for x in tree_leaves(args) if isinstance(x, Tensor))
         for storage in (x.untyped_storage() for x in tree_leaves(out) if isinstance(x, Tensor)):
             if storage not in self._known:

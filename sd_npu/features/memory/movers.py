@@ -24,7 +24,7 @@ class Mover(ABC):
     fetches_early = True
 
     @abstractmethod
-    def place(self, unit: Unit, is_resident: bool) -> None:
+    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
         """Puts its weights on the device for good, or takes them off it."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Paging(Mover):
             raise UnsupportedError("on a CPU, memory= needs Linux's /proc/self/pagemap, which this system lacks")
         self._reading: Future[None] | None = None
 
-    def place(self, unit: Unit, is_resident: bool) -> None:
+    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
         if not is_resident:
             to_disk(unit.tensors)
 
@@ -116,28 +116,28 @@ class Slots(Mover):
     def _main(self) -> Any:
         return self._runtime.current_stream(self._device)
 
-    def place(self, unit: Unit, is_resident: bool) -> None:
+    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
         if unit.share is not None:
             shared = set(unit.share.tensors)
             self._bring([x for x in unit.tensors if x not in shared] + [unit.share.values] * is_resident)
             if not is_resident and self._device.type == "cpu":
                 to_disk([unit.share.values])
             elif not is_resident:
-                self._stow([unit.share.values])
+                self._stow([unit.share.values], runs_often)
         elif is_resident:
             self._bring(unit.tensors)
             unit.packed = None
         else:
-            unit.packed = self._stow(unit.tensors)
+            unit.packed = self._stow(unit.tensors, runs_often)
 
     def _bring(self, tensors: list[Tensor]) -> None:
         for x in tensors:
             x.data = x.data.to(self._device)
 
-    def _stow(self, tensors: list[Tensor]) -> Tensor | None:
-        """Packs them into pinned memory. Where the host is short of it, they stay as they are: mapped, as a rule."""
+    def _stow(self, tensors: list[Tensor], runs_often: bool) -> Tensor | None:
+        """Packs them into pinned memory, if that pays and the host has it. Otherwise they may stay mapped."""
         packing = Packing(tensors)
-        if not _can_pin(packing.nbytes):
+        if not runs_often or not _can_pin(packing.nbytes):
             point(tensors, [x.data.cpu() for x in tensors])
             return None
         buffer = pinned_buffer(packing.nbytes, self._device)

@@ -107,7 +107,7 @@ class Pool:
             if self._group is not None and unit.share is None:
                 self._on_sharding()
                 unit.share = Share(unit, self._group)
-            self._mover.place(unit, unit.module in plan.resident)
+            self._mover.place(unit, unit.module in plan.resident, self._inventory.members[unit.module].is_denoiser)
             unit.placed(unit.module in plan.resident)
         self._measure()
         self._mover.reserve(stage.slot([module for module in stage.sizes if module in plan.resident]))
