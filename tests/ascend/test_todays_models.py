@@ -30,7 +30,8 @@ SIZES = {
     "flux2": (64, 64, 1, 1),
     "flux2-klein": (64, 64, 1, 1),
     "chroma": (64, 64, 1, 1),
-    "z-image": (64, 64, 1, 2),
+    "z-image": (64, 64, 1, 1),
+    "z-image, guided": (64, 64, 1, 2),
     "hunyuan-video-1.5": (30, 53, 31, 1),
     "ltx-2": (16, 24, 16, 2),
     "minimax-h3": (24, 42, 37, 1),
@@ -38,12 +39,12 @@ SIZES = {
     "wan-animate": (30, 52, 21, 1),
 }
 
-MOST_TRAFFIC = {"z-image": 0.61}  # of stock's. With a mask, a sample that has no key must be zeroed
+MOST_TRAFFIC = {"z-image, guided": 0.61}  # of stock's. With a mask, a sample that has no key must be zeroed
 
 
 def calls_of_blocks(name):
     """A real-width model with no values, and the last call of each kind of block in a step."""
-    model, calls = with_no_values(name, torch.bfloat16, "meta"), {}
+    model, calls = with_no_values(name.partition(",")[0], torch.bfloat16, "meta"), {}
     for block in blocks_of(model, spec_of(type(model)).blocks):
         block.register_forward_pre_hook(lambda x, *given: calls.update({type(x): (x, *given)}), with_kwargs=True)
     with tracer.tracing(tracer.Trace(frozenset())):  # it follows the values of masks and positions

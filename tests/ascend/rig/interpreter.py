@@ -70,6 +70,11 @@ def largest(x, dimension, keep_dims, **_):
     return indices.int(), values
 
 
+def index_by_tensor(x, *indices, indices_mask, **_):
+    given = iter(indices)
+    return x[tuple(next(given) if is_indexed else slice(None) for is_indexed in indices_mask)]
+
+
 def select(condition, first, second):
     need(first.dtype == second.dtype and condition.dtype == torch.bool, "mixed dtypes")
     return torch.where(condition, first, second)
@@ -207,6 +212,7 @@ NODES = {
     "GatherV2": gather,
     "Gather": lambda x, indices, batch_dims=0, **_: gather(x, indices, 0, batch_dims),
     "OnesLike": torch.ones_like,
+    "IndexByTensor": index_by_tensor,
     "Fill": lambda dims, value: value.reshape(()).expand(dims.tolist()),
     "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype),
     "MaskedFill": lambda x, mask, value: torch.where(mask, value.to(x.dtype), x),
