@@ -50,7 +50,7 @@ def plan(
     usual = pick_dtype(torch.device("cpu")) if target.kind == "cpu" else torch.bfloat16
     precision = usual if dtype == "auto" else getattr(torch, DTYPE_NAMES.get(dtype, dtype))
     picture = Image.new("RGB", pixels or source.default_size) if source.needs_picture else None
-    settings = {"prompt": "" if "prompt" in source.arguments else None, "guidance_scale": guidance}
+    settings: dict[str, Any] = {"prompt": "" if "prompt" in source.arguments else None, "guidance_scale": guidance}
     planner = Planner(source, build_request(source, pixels, picture, None, frames, **settings), precision)
     choices = list(planner.choices(target, cards, memory))
     best = best_of([x for x in choices if x.options.memory or memory is None])

@@ -132,7 +132,7 @@ class Options:
 
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON values. Features that are off are left out."""
-        shown = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
+        shown: dict[str, Any] = vars(self) | {"graph_config": self.graph_config and type(self.graph_config).__name__}
         shown |= {name: asdict(x) for name, x in vars(self).items() if isinstance(x, Cache | Parallel | Sparse)}
         if isinstance(self.cache, Cache):
             shown["cache"] = {name: x for name, x in asdict(self.cache).items() if x is not None}

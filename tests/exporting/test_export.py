@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from diffusers import FluxPipeline
 from filelock import FileLock
 from PIL import Image
+from sd_npu.exporting.folders import new_folder
 from torch import nn
 
 import sd_npu
 from sd_npu.cli import main
 from sd_npu.devices import cpu
 from sd_npu.exporting import aoti, manifest
-from sd_npu.exporting.folders import new_folder
 from sd_npu.ops import native
 from sd_npu.ops.native import build
 from sd_npu.ops.reference import Kernels

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +94,7 @@ class Memory(Feature):
         pool = self._pool(call.latent.device)
         try:
             if call.spec.is_convolutional or stage not in self.inventory.members.values():
-                config, x = call.module.config, call.latent
+                config, x = cast(Any, call.module.config), call.latent
                 pool.make_room(stage, unet_activations(config, x.numel() // config.get("in_channels", 1), x.itemsize))
             return inner(call)
         finally:

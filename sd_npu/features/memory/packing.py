@@ -36,7 +36,7 @@ class Packing:
         """Of a buffer on the host, each with a storage of its own: saving takes tensors that share one for tied."""
         storage, places = buffer.untyped_storage(), zip(self.starts, self._kinds, strict=True)
         return [
-            torch.empty(0, dtype=dtype).set_(storage[start : start + size], 0, shape)
+            torch.empty(0, dtype=dtype).set_(storage[start : start + size], 0, shape)  # type: ignore[call-overload]
             for start, (dtype, shape, size) in places
         ]
 

@@ -1,7 +1,7 @@
 """Decides which units stay on the device. It works on sizes alone, so `sd-npu plan` can ask it with no weights."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,9 +62,7 @@ class Plan(NamedTuple):
     peak: int  # with the slots and the activations
 
 
-def plan_for(
-    active: Stage, stages: Sequence[Stage], is_there: Mapping[Hashable, bool], fixed: int, budget: float
-) -> Plan:
+def plan_for(active: Stage, stages: Sequence[Stage], is_there: Mapping[Any, bool], fixed: int, budget: float) -> Plan:
     """`fixed` bytes never leave, and `is_there` tells the units that are resident now. The peak may exceed the budget.
 
     A denoiser takes all the room that it can use. Any other model runs once, so streaming it costs no more than loading

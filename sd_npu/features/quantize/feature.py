@@ -183,7 +183,7 @@ class Quantize(Feature):
             notes.append("Activations keep to 7 bits, since this CPU has no VNNI")
         blocks = (x for x in modules if isinstance(patch_of(x), TracedPatch))
         formats = [x.format.name for block in blocks for x in block.modules() if isinstance(x, QuantizedLinear)]
-        if count := formats.count(format.step_up):
+        if count := sum(name == format.step_up for name in formats):
             notes.append(
                 f"{count} layers are in int8, being too sensitive for int4 (over {format.error_limit:.0%} off)"
             )

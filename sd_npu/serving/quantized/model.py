@@ -27,7 +27,7 @@ _ALIGNMENT = 64  # that of torch's own tensors. A CPU's products round different
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Its own, as the stock module has them."""
     own = module._parameters | ({} if isinstance(module, HostLinear) else module._buffers)
-    own = own | ({"weight": module.weight} if isinstance(module, HostLinear) else {})  # type: ignore[dict-item]
+    own = own | ({"weight": module.weight} if isinstance(module, HostLinear) else {})
     return {name: x for name, x in own.items() if x is not None}
 
 
@@ -159,7 +159,7 @@ def read_model(cls: Any, folder: Path, content: dict[str, Any], dtype: torch.dty
                 x = x.clone() if x.data_ptr() % _ALIGNMENT else x
                 x = x if dtype is None else _cast(model, path, module, name, x, dtype)
                 made[key] = nn.Parameter(x, empty.requires_grad) if name in module._parameters else x
-            (module._parameters if name in module._parameters else module._buffers)[name] = made[key]  # type: ignore[assignment]
+            (module._parameters if name in module._parameters else module._buffers)[name] = made[key]
     if layers := [x for x in model.modules() if isinstance(x, QuantizedLinear)]:
         originals.free(layers, [model])
     return model
