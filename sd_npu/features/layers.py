@@ -63,8 +63,8 @@ def _encoded_bytes(format: WeightFormat, outputs: int, inputs: int, dtype: torch
 
 
 def _swap(layer: Any, cls: type[nn.Linear], state: dict[str, Any]) -> None:
-    # One statement with no call in it, so that no interrupt falls between the two.
-    layer.__dict__, layer.__class__ = state, cls
+    # Both in one call of C, so that no interrupt falls between them. A module's own `__setattr__` is Python.
+    list(map(object.__setattr__, (layer, layer), ("__dict__", "__class__"), (state, cls)))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -156,9 +157,9 @@ def test_the_largest_models_have_an_exact_plan_for_one_small_card(cardless, tmp_
 def test_on_several_cards_the_weights_are_shared(cardless, tmp_path):
     status, out, _ = cardless("plan", flux2_dev(tmp_path / "model"), "--card", "ascend910b3", "--cards", 4)
     assert (status, "nothing here is measured" in out) == (0, True)
-    assert out.splitlines()[-1].endswith(
-        'parallel=sd_npu.Parallel(ulysses=4, ring=1, batch=1, shard_weights=True)).to("npu")'
-    )
+    whole, shared = (re.search(rf"--cards 4{flag} +([\d.]+)GB.* (yes|no)", out) for flag in ("", " --shard-weights"))
+    assert (whole[2], shared[2], float(shared[1]) < float(whole[1]) / 3) == ("no", "yes", True)
+    assert "parallel=sd_npu.Parallel(ulysses=4" in out.splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", ["sd", "pixart", "unconditional", "minimax-h3", "ltx-2"])

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from diffusers import FluxPipeline
 from filelock import FileLock
 from PIL import Image
-from sd_npu.exporting.folders import new_folder
 from torch import nn
 
 import sd_npu
 from sd_npu.cli import main
 from sd_npu.devices import cpu
+from sd_npu.devices.new_folder import new_folder
 from sd_npu.exporting import aoti, manifest
 from sd_npu.ops import native
 from sd_npu.ops.native import build
@@ -255,8 +255,9 @@ def test_an_export_that_was_stopped_is_not_in_the_way(tmp_path, how):
     ).start()
     process.join()
     assert (abs(process.exitcode) % 128, (tmp_path / "new").exists()) == (how, how == signal.SIGKILL)
-    with new_folder(tmp_path / "new"), pytest.raises(sd_npu.ExportError, match="another process"):
-        new_folder(tmp_path / "new").__enter__()
+    making = tmp_path / "new", sd_npu.ExportError, "exporting"
+    with new_folder(*making), pytest.raises(sd_npu.ExportError, match="another process"):
+        new_folder(*making).__enter__()
     assert list((tmp_path / "new").iterdir()) == []
 
 

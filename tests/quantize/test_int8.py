@@ -308,7 +308,7 @@ def test_what_has_no_such_layers_is_refused(tmp_path):
         accelerate(make_model("flux"), quantize="fp8")
     with pytest.raises(sd_npu.UnsupportedError, match="quantize needs blocks of a transformer"):
         accelerate(models.make_vae("kl"), quantize="int8")
-    with pytest.raises(sd_npu.UnsupportedError, match="no int8 layers"):
+    with pytest.raises(sd_npu.UnsupportedError, match="no quantised layers"):
         sd_npu.free_originals(accelerate(make_model("flux")))
     model = accelerate(make_model("flux"), quantize="int8")
     with pytest.raises(sd_npu.ExportError, match="int8"):
@@ -338,8 +338,9 @@ def test_a_formats_tensors_are_all_that_a_layer_needs(mode, tmp_path):
     tensors = load_file(tmp_path / "layer", str(models.DEVICE))
     assert sorted(tensors) == sorted(format.tensors)
     with torch.no_grad():
-        assert_int8_of(EncodedWeight(format, tensors, layer.bias, 24).linear(Kernels(), x), layer(x))
-        assert_int8_of(format.decode(tensors)[:24, :40], layer.weight)
+        limit = NEAR if format.bits == 8 else 0.1  # sixteen levels cannot hold a normal weight to much under 8%
+        assert 1e-4 < error(EncodedWeight(format, tensors, layer.bias, 24).linear(Kernels(), x), layer(x)) < limit
+        assert 1e-4 < error(format.decode(tensors)[:24, :40], layer.weight) < limit
 
 
 @pytest.mark.parametrize("undoing", [False, True], ids=["accelerate", "restore"])
