@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..interop.lazy import compact_form
 from ..ops.reference import Kernels
+from .adapters import BlockAdapters
 from .attention import DENSE, NOWHERE, Attention, Position
 from .binding import Binder
 from .context import BlockContext, ForwardContext
@@ -124,7 +125,7 @@ class FusedBlock(ABC):
     def bind(
         cls, module: nn.Module, arguments: Arguments, modulation: Callable[..., Tensor] | None = None
     ) -> tuple["FusedBlock", Binder]:
-        binder = Binder(*cls.binding_key(arguments), modulation)
+        binder = Binder(BlockAdapters(module), *cls.binding_key(arguments), modulation)
         binder.stands_in_for(type(module).forward)
         return cls(module, binder), binder
 

@@ -5,7 +5,7 @@ So a LoRA, a hook or a processor takes effect at once.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from diffusers.models import activations, attention, normalization
@@ -15,8 +15,8 @@ from ..interop.attention import attention_backend
 from ..interop.copies import PLAIN_TENSORS, descendants
 from ..interop.digests import Trust, diffusers_name, trust_in
 from ..interop.hooks import is_hooked
-from ..interop.lora import adapters_of
 from . import parts
+from .adapters import BlockAdapters
 from .attention import Role
 from .host_linear import HostLinear
 
@@ -52,10 +52,12 @@ class Binder:
 
     def __init__(
         self,
+        adapters: BlockAdapters,
         attention_kwargs: Collection[str] = (),
         rotates: bool = True,
         modulation: Callable[..., Tensor] | None = None,
     ) -> None:
+        self._adapters = adapters
         self._lookup = modulation  # of this step's projections of the timestep, where their weights are on the host
         self.attention_kwargs = attention_kwargs
         self.rotates = rotates
@@ -64,7 +66,7 @@ class Binder:
         self.traceable = True
         self.can_be_kept = modulation is None  # False once a part holds a module, or something of this call's
         # The class of every projection, and any format, in order. Blocks that differ here cannot share a graph.
-        self.layers: list[type] = []
+        self.layers: list[Hashable] = [adapters.form]
         self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
 
     def stands_in_for(self, *functions: Any) -> None:
@@ -108,12 +110,14 @@ class Binder:
         self.traceable = self.can_be_kept = False
 
     def linear(self, layer: Any) -> parts.AnyLinear:
-        self.layers.append(type(layer))
-        if part := self._host_linear(layer):
-            return part
+        base = self._adapters.base_of(layer)
+        self.can_be_kept &= base is layer
+        if part := self._fused_linear(base):
+            self.layers += [type(base), type(vars(base).get("format"))]
+            low_rank = self._adapters.of(layer)
+            return part if low_rank is None else parts.LoraLinear(part, *low_rank)
+        self.layers += [type(layer), type(layer._modules.get("base_layer"))]
         why = self.obstacle(layer, nn.Linear)
-        if why is None and type(weight := layer.weight) in PLAIN_TENSORS:
-            return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
         if isinstance(layer, HostLinear):
             why = HOOKED if is_hooked(layer) else None
         else:
@@ -122,18 +126,12 @@ class Binder:
         self.traceable, self.can_be_kept = self.traceable and is_traceable(layer), False
         return parts.CalledLinear(layer)
 
-    def _host_linear(self, layer: nn.Module) -> parts.AnyLinear | None:
-        base = layer._modules.get("base_layer", layer)
-        if base is not layer:
-            self.layers.append(type(base))
-        if not isinstance(base, HostLinear) or is_hooked(base):
+    def _fused_linear(self, layer: Any) -> parts.AnyLinear | None:
+        if isinstance(layer, HostLinear):
+            return None if is_hooked(layer) else layer.part(self._lookup)
+        if self.obstacle(layer, nn.Linear) or type(weight := layer.weight) not in PLAIN_TENSORS:
             return None
-        self.layers.append(type(vars(base).get("format")))
-        if base is layer:
-            return base.part(self._lookup)
-        adapters, self.can_be_kept = adapters_of(layer), False
-        part = None if adapters is None else base.part(self._lookup)
-        return None if adapters is None or part is None else parts.LoraLinear(part, adapters)
+        return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
 
     def dropout_obstacle(self, dropout: Any) -> str | None:
         return _inside(self.obstacle(dropout, nn.Dropout) or ("is dropping values" if _is_dropping(dropout) else None))

@@ -59,13 +59,14 @@ class PrecomputedModulation:
 
 @dataclass
 class LoraLinear:
-    """A LoRA layer around one of ours. Our layer runs first, and PEFT's own code adds the adapters to its result."""
-
     base: "AnyLinear"
-    adapters: nn.Module
+    down: Tensor
+    up: Tensor
+    bias: Tensor | None
 
     def __call__(self, ctx: BlockContext, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
-        out = self.adapters(concat(inputs, -1).contiguous(), self.base(ctx, *inputs))
+        low = ctx.kernels.linear(inputs, self.down, None, None)
+        out = self.base(ctx, *inputs) + ctx.kernels.linear((low,), self.up, self.bias, None)
         return out if gelu is None else ctx.kernels.gelu(out, gelu)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_map_only
 
+from ..blocks.adapters import BlockAdapters
 from ..blocks.context import ForwardContext, current_forward
 from ..compiler.graph import private_copy
 from ..compiler.layers import running_layers
@@ -23,7 +24,7 @@ from ..errors import OptionError, UnsupportedError, one_line
 from ..interop.copies import descendants, hookless_twin, is_repeatable
 from ..interop.hooks import runs_users_code, weights_loaded
 from ..interop.lazy import materialize
-from ..interop.lora import call_with_scale_outside
+from ..interop.lora import applies_scale, call_with_scale_outside
 from ..interop.modes import without_modes
 from ..interop.tables import stop_catching_tables
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
@@ -59,10 +60,10 @@ class Traced:
         return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
 
     def run(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], modulation: Any = None
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *for_twin: Any
     ) -> tuple[Any, Outcome]:
         session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
-        twin = TracedTwin.of(args[0], modulation) if is_method else TracedTwin()
+        twin = TracedTwin.of(args[0], *for_twin) if is_method else TracedTwin()
         if (why := self._obstacle(twin)) and self._on_ranks:
             raise NeedsAllTokens(f"runs as no single graph: {why}")
         if why:
@@ -136,14 +137,14 @@ class TracedPatch(Patch):
         args, kwargs = tree_map_only(Tensor, Tensor.clone, materialize((call.args, call.kwargs)))
         return hookless_twin(call.module)(*args, **kwargs)
 
-    def _traced(self, call: BlockCall, inputs: TracedInputs) -> Traced:
+    def _traced(self, call: BlockCall, inputs: TracedInputs, adapters: BlockAdapters | None) -> Traced:
         """Calls that cannot share a graph have a compile budget each. Once a size has varied, all of them may."""
         kind, on_ranks = (type(call.module), self._widths), call.ranks is not None
         variants = self.session.traced.setdefault(kind, _Variants(inputs.sizes))
         if variants.sizes != inputs.sizes:
             variants.sizes = None
             inputs.mark_sizes()
-        if (key := (inputs.structure, on_ranks)) not in variants.traced:
+        if (key := (inputs.structure, on_ranks, adapters and adapters.form)) not in variants.traced:
             variants.traced[key] = Traced(self.session, kind[0].__name__, on_ranks)
         return variants.traced[key]
 
@@ -157,9 +158,13 @@ class TracedPatch(Patch):
             raise NeedsAllTokens("is not diffusers' own")
         shares = is_diffusers and call.forward.call is not None
         ran = PatchedCall(id(call.module), call.forward if shares else None, inputs.originals, call.ranks)
-        traced, token = self._traced(call, inputs), patched_call.set(ran)
+        # Other code may read what PEFT's layers hold.
+        as_inputs = is_diffusers and not torch.is_grad_enabled() and not applies_scale(cls.forward)
+        adapters = BlockAdapters(call.module) if as_inputs else None
+        traced, token = self._traced(call, inputs, adapters), patched_call.set(ran)
         try:
-            output, outcome = traced.run(cls.forward, (call.module, *inputs.args), inputs.kwargs, call.modulation)
+            args = call.module, *inputs.args
+            output, outcome = traced.run(cls.forward, args, inputs.kwargs, call.modulation, adapters)
         finally:
             patched_call.reset(token)
         if call.ranks is not None and not ran.graphs:

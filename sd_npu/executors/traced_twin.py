@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..blocks.adapters import BlockAdapters, LowRank
 from ..blocks.binding import HOOKED
 from ..blocks.host_linear import HostLinear
 from ..blocks.parts import EncodedLinear, PrecomputedModulation
@@ -37,6 +39,26 @@ class _Node(nn.Module):
         format = self.encoded.format
         operands = format.name, [self.encoded.tensors[name] for name in format.tensors], self.encoded.bias
         return torch.ops.sd_npu.encoded_linear.default(x, self.slot, self.out_features, *operands)
+
+
+class _Adapted(nn.Module):
+    """A linear layer with its LoRAs, whatever their names. It keeps the layer's attributes too."""
+
+    base: nn.Module
+    down: Tensor
+    up: Tensor
+    up_bias: Tensor | None
+
+    @classmethod
+    def of(cls, base: nn.Module, low_rank: LowRank) -> "_Adapted":
+        weights = [x if x is None else nn.Parameter(x, requires_grad=False) for x in low_rank]
+        parameters = base._parameters | dict(zip(("down", "up", "up_bias"), weights, strict=True))
+        adapted = object.__new__(cls)
+        vars(adapted).update(vars(without_hooks(base)), _parameters=parameters, _modules={"base": base})
+        return adapted
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + F.linear(F.linear(x, self.down), self.up, self.up_bias)
 
 
 def _why_called(layer: Any) -> str | None:
@@ -77,15 +99,18 @@ class TracedTwin:
     to_load: list[nn.Module] = field(default_factory=list)
     has_user_hooks: bool = False  # a graph would run their Python once, and never notice one that is added later
     modulation: Callable[..., Tensor] | None = None  # looks up this step's projections of the timestep
+    adapters: BlockAdapters | None = None  # without, PEFT's own code is traced
 
     @classmethod
-    def of(cls, module: nn.Module, modulation: Callable[..., Tensor] | None = None) -> "TracedTwin":
-        twin = cls(has_user_hooks=has_global_hooks(), modulation=modulation)
+    def of(
+        cls, module: nn.Module, modulation: Callable[..., Tensor] | None = None, adapters: BlockAdapters | None = None
+    ) -> "TracedTwin":
+        twin = cls(has_user_hooks=has_global_hooks(), modulation=modulation, adapters=adapters)
         twin.module = twin._with_children_swapped(module)
         return twin
 
     def _with_children_swapped(self, module: nn.Module) -> nn.Module:
-        children = {name: self._swapped(child) for name, child in module._modules.items() if child is not None}
+        children = {name: self._with_adapters(child) for name, child in module._modules.items() if child is not None}
         processor = _shared(own := vars(module).get("processor"))
         if processor is own and all(child is module._modules[name] for name, child in children.items()):
             return module
@@ -93,6 +118,14 @@ class TracedTwin:
         vars(twin).update({} if processor is own else {"processor": processor})
         twin._modules.update(children)
         return twin
+
+    def _with_adapters(self, module: nn.Module) -> nn.Module:
+        base: Any = self.adapters and self.adapters.base_of(module)
+        is_plain = isinstance(base, HostLinear) or (type(base) is nn.Linear and not _why_called(base))
+        if self.adapters is None or not is_plain or is_hooked_by_others(base):
+            return self._swapped(module)
+        low_rank = self.adapters.of(module)
+        return self._swapped(base) if low_rank is None else _Adapted.of(self._swapped(base), low_rank)
 
     def _swapped(self, module: Any) -> nn.Module:
         is_hooked = is_hooked_by_others(module)

@@ -1,6 +1,5 @@
 """What only a family's model has: its blocks inlined in one graph, and a cheaper form of their inputs."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -143,7 +142,12 @@ class WholeModelPatch(DenoiserPatch):
         def run(kernels: Kernels, graph: Any) -> Any:
             if graph is None:
                 return block_by_block(x)
-            compiled = functools.partial(graph, _with_inline_blocks(call, bound, kernels, fast_gelu), call.args)
+
+            def compiled(kwargs: Arguments) -> Any:
+                is_scaled = "scale" in (call.arguments.get(call.spec.attention_kwargs or "") or ())
+                blocks = (is_scaled and self._bind_all(call)) or bound  # a binding holds the adapters as scaled
+                return graph(_with_inline_blocks(call, blocks, kernels, fast_gelu), call.args, kwargs)
+
             return call_with_scale_outside(type(model).forward, (model,), call.kwargs, compiled)
 
         def uncompiled() -> Reference:

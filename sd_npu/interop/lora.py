@@ -2,15 +2,20 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
-from .copies import descendants, shallow_copy
+from .copies import PLAIN_TENSORS
 from .hooks import is_hooked
 
 _SCALING_WRAPPER = apply_lora_scale()(lambda: None).__code__
+
+
+def applies_scale(forward: Any) -> bool:
+    """Whether it takes a LoRA scale among its arguments."""
+    return getattr(forward, "__code__", None) is _SCALING_WRAPPER
 
 
 def call_with_scale_outside(
@@ -20,20 +25,22 @@ def call_with_scale_outside(
 
     diffusers applies it by editing every LoRA layer around the forward. Traced, that edit gives a wrong graph.
     """
-    if getattr(forward, "__code__", None) is not _SCALING_WRAPPER:
+    if not applies_scale(forward):
         return run(kwargs)
     name = inspect.getclosurevars(forward).nonlocals["kwargs_name"]
     return apply_lora_scale(name)(lambda model, **rest: run(rest))(args[0], **kwargs)
 
 
-class _GivenResult(nn.Module):
-    """In place of a LoRA's base layer: PEFT passes its extra arguments on, and the result is one of them."""
+class Adapter(NamedTuple):
+    down: Tensor
+    up: Tensor
+    bias: Tensor | None
+    scale: float
 
-    def forward(self, x: Tensor, result: Tensor) -> Tensor:
-        return result
 
-
-_GIVEN_RESULT = _GivenResult()
+def base_of(layer: nn.Module) -> nn.Module:
+    """The layer inside PEFT's wrapper, or else the layer itself."""
+    return layer._modules.get("base_layer") or layer
 
 
 def reads_base_weight(layer: Any) -> bool:
@@ -42,16 +49,27 @@ def reads_base_weight(layer: Any) -> bool:
     return not is_lora or bool(getattr(layer, "lora_variant", True)) or (layer.merged and layer.disable_adapters)
 
 
-def adapters_of(layer: Any) -> nn.Module | None:
-    """A twin of a plain LoRA layer that is called with the input and the base layer's result. None for any other."""
-    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear") or reads_base_weight(
-        layer
-    ):
+def _is_plain(module: Any) -> bool:
+    if type(module) is nn.Linear:
+        return type(module.weight) in PLAIN_TENSORS and not is_hooked(module)
+    is_idle = type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.training and module.p > 0))
+    return is_idle and not is_hooked(module)
+
+
+def active_adapters(layer: Any) -> list[Adapter] | None:
+    """What a plain LoRA layer adds to its base layer's result. None for a wrapper that must itself be called."""
+    cls = type(layer)
+    if (cls.__module__, cls.__name__) != ("peft.tuners.lora.layer", "Linear") or is_hooked(layer):
         return None
-    adapters = shallow_copy(layer)
-    adapters._modules["base_layer"] = _GIVEN_RESULT
-    is_dropping = any(isinstance(x, nn.Dropout) and x.training and x.p > 0 for x in descendants(adapters))
-    return None if is_dropping or any(map(is_hooked, descendants(adapters))) else adapters
+    if layer.disable_adapters or layer.merged:
+        return None if layer.disable_adapters and layer.merged else []  # its next call would unmerge
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    parts = (each[name] for name in names for each in (layer.lora_A, layer.lora_B, layer.lora_dropout))
+    if any(name in layer.lora_variant for name in names) or not all(map(_is_plain, parts)):
+        return None
+    return [
+        Adapter(layer.lora_A[x].weight, layer.lora_B[x].weight, layer.lora_B[x].bias, layer.scaling[x]) for x in names
+    ]
 
 
 def adapter_state(layer: Any) -> str:

@@ -1,15 +1,20 @@
 import pytest
+import torch
+from peft import LoraConfig
 
+from sd_npu.models.step_inputs import step_inputs
 from tests.loras import make_lora
 from tests.models import (
     accelerate,
     assert_differs,
+    assert_same,
     assert_same_at_every_step,
     denoise,
     make_model,
     make_pipeline,
     summary,
 )
+from tests.other_models import output, today
 
 MODES = [False, *(pytest.param(mode, marks=pytest.mark.inductor) for mode in ("blocks", "model"))]
 
@@ -34,6 +39,10 @@ def follow(family, stages, compile, accelerate_after=0):
         assert_same_at_every_step(denoise(pipe, **request), want)
         previous = want
         yield pipe
+
+
+def single_block(name):
+    return (make_model if name == "flux" else today)(name, num_layers=0, num_single_layers=1)
 
 
 def scale_argument(family):
@@ -106,3 +115,38 @@ def test_sweeping_the_scale_does_not_compile_for_each_value():
     sweep = [(lambda pipe: None, {"joint_attention_kwargs": {"scale": n / 7}}, True) for n in range(8, 20)]
     *_, pipe = follow("flux", [(load(1, "a"), {}, True), *sweep], "blocks", accelerate_after=1)
     assert summary(pipe)["compiles"] <= 2
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("name", ["flux", "chroma"], ids=["a fused block", "graph patterns"])
+def test_loras_of_any_name_rank_and_layers_cost_four_compiles(name, no_inductor):
+    model, stock = (single_block(name) for _ in range(2))
+    inputs, ranks = step_inputs(model, 2, 6, text=7), (4, 128, 33, 16, 8, 64, 32, 100, 5, 48, 12)
+    plain = output(accelerate(model, compile="blocks"), inputs)
+    before, layers = summary(model)["compiles"], ("to_[qv]", "(to_k|proj_mlp|proj_out)", "to_k")
+    for index, rank in enumerate(ranks):
+        config = LoraConfig(r=rank, target_modules=rf".*blocks\..*{layers[index % 3]}", init_lora_weights=False)
+        active = [f"style{index}", *["style0"] * (index % 4 == 2)]
+        for each in (model, stock):
+            torch.manual_seed(index)
+            each.add_adapter(config, f"style{index}")
+            each.set_adapters(active, [8 / (1 + index), 0.5][: len(active)])
+        assert_differs(want := output(stock, inputs), plain)
+        assert_same(output(model, inputs), want)
+    model.disable_lora()
+    assert torch.equal(output(model, inputs), plain)
+    result = summary(model)
+    assert (result["compiles"] - before, result["left_stock"]) == (4, [])  # one because PEFT freezes the weights
+    assert [x["graph"] for x in result["blocks"]] == ["inductor"]
+
+
+@pytest.mark.parametrize("settings", [{"lora_bias": True}, {"use_dora": True}, {"use_rslora": True}], ids=str)
+@pytest.mark.parametrize("name", ["flux", "chroma"], ids=["a fused block", "graph patterns"])
+def test_other_kinds_of_adapter(name, settings):
+    model, stock = (single_block(name) for _ in range(2))
+    plain = output(stock, inputs := step_inputs(model, 2, 6, text=7))
+    for each in (accelerate(model), stock):
+        torch.manual_seed(0)
+        each.add_adapter(LoraConfig(r=4, target_modules=["to_v", "proj_mlp"], init_lora_weights=False, **settings))
+    assert_differs(want := output(stock, inputs), plain)
+    assert_same(output(model, inputs), want)
