@@ -11,13 +11,16 @@ OLDEST := torch==2.9.1 diffusers==0.40.0
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n 2 --dist worksteal $(TESTFLAGS)
 
-.PHONY: run demo test test-main test-ascend test-full test-oldest lint bench upstream dist
+.PHONY: run demo serve test test-main test-ascend test-full test-oldest lint bench upstream dist
 
 run: $(VENV)/ready
 	$(BIN)/sd-npu generate "$$PROMPT" --compare -o out.png
 
 demo: $(VENV)/ready
 	$(BIN)/sd-npu demo
+
+serve: $(VENV)/ready
+	$(BIN)/sd-npu serve $(FLAGS)
 
 test: test-main test-ascend
 

@@ -66,14 +66,16 @@ class FrameRule:
         """The longest that is no longer, or else the shortest."""
         return self._clamped(frames - (frames - self.offset) % self.step)
 
+    def nearest(self, frames: int) -> int:
+        return self._clamped(round((frames - self.offset) / self.step) * self.step + self.offset)
+
     def require(self, frames: int) -> None:
         """Pipelines would quietly round, or fail after loading."""
         if frames not in self.lengths:
-            nearest = self._clamped(round((frames - self.offset) / self.step) * self.step + self.offset)
             span = f", from {self.lengths[0]} to {self.lengths[-1]}" if self.limits else ""
             raise OptionError(
                 f"cannot draw {frames} frames: this model needs a multiple of {self.step}, plus {self.offset}{span}; "
-                f"try {nearest}"
+                f"try {self.nearest(frames)}"
             )
 
     def _clamped(self, frames: int) -> int:

@@ -21,6 +21,7 @@ from tests.ranks import on_ranks
 
 COMMANDS = typer.main.get_command(app).commands
 RUN_ELSEWHERE = {"docs/ascend.md": "tests/ascend/test_ge.py", "docs/demo.md": "tests/demo/test_api.py"}
+RUN_ELSEWHERE |= {"docs/serve.md": "tests/serving/test_images.py"}
 RUN_BELOW = {"docs/parallel.md", "docs/adding-a-family.md", "docs/export.md"}
 PLAIN = [page for page in PAGES if examples(page) and page not in {*RUN_ELSEWHERE, *RUN_BELOW}]
 
@@ -95,7 +96,7 @@ def test_every_command_parses():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = PAGES["docs/cli.md"] + PAGES["docs/demo.md"]
+    manual = PAGES["docs/cli.md"] + PAGES["docs/demo.md"] + PAGES["docs/serve.md"]
     options = [
         x.opts + x.secondary_opts for command in COMMANDS.values() for x in command.params if x.opts[0].startswith("-")
     ]

@@ -21,12 +21,13 @@ from .export import export
 from .generate import generate
 from .plan import plan
 from .quantize import quantize
+from .serve import serve
 from .strict import StrictCommand
 from .terminal import warn
 from .tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, demo, plan, quantize, bench, tune, export, doctor, audit):
+for command in (generate, serve, demo, plan, quantize, bench, tune, export, doctor, audit):
     app.command(cls=StrictCommand)(command)
 
 

@@ -1,9 +1,7 @@
 """`sd-npu demo`: stock and accelerated, side by side in a browser."""
 
-import ipaddress
 import os
 import signal
-import socket
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -17,17 +15,8 @@ from ..options import Options
 from ..serving.hubs import fetch_lora, model_or_toy
 from ..sizes import MAX_SIDE
 from . import flags
+from .listening import is_loopback, listen
 from .terminal import progress_bars, quieten_libraries, warn
-
-
-def _listens_on_loopback(host: str, port: int | None) -> bool:
-    """Whether only this machine can connect. Trying also finds a port that is taken, before a model is loaded."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host.strip("[]"), port or 0), family=family) as probe:
-            return ipaddress.ip_address(probe.getsockname()[0]).is_loopback
-    except (OSError, TypeError, ValueError) as error:
-        raise OptionError(f"cannot listen on {host}, port {port or 'any'}: {error}") from error
 
 
 def demo(
@@ -58,8 +47,9 @@ def demo(
     name, base = model_or_toy(model), Options(memory=memory)
     flags.refuse_two_offloads(offload, memory is not None)
     loras = flags.to_loras(lora, lora_scale, lora_expert)
-    if not _listens_on_loopback(host, port) and auth is None:
-        warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
+    with listen(host, port or 0) as probe:
+        if not is_loopback(probe) and auth is None:
+            warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
 
     quieten_libraries()
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
@@ -85,7 +75,7 @@ def demo(
         )
         bars.advance(task)
     studio, loaded = (
-        Studio(pipe, where, max_queue),
+        Studio(pipe, source, where, max_queue),
         Loaded(where, precision, loras, offload, tile_vae, scheduler),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)

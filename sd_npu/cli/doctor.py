@@ -15,8 +15,8 @@ from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import OptionError
 from ..options import DTYPE_NAMES
+from ..serving.files import check_writable, save_file
 from . import flags
-from .files import check_writable, save_file
 from .terminal import print_table, progress_bars
 
 _SELF_TEST = "Self-test"

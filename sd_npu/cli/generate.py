@@ -10,12 +10,12 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
 from ..options import Options
+from ..serving.files import check_writable, read_lines
 from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..serving.pictures import FPS, STILLS, VIDEOS, read_picture
 from ..sizes import to_size
 from . import flags
 from .batch import Destination
-from .files import check_writable, read_lines
 from .ranks import as_ranks, is_first
 from .terminal import progress_bars, quieten_libraries, remarks
 

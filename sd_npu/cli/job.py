@@ -14,10 +14,12 @@ from ..api import accelerate
 from ..exporting.loading import load_export
 from ..options import Options
 from ..serving.drawing import Drawing
+from ..serving.engine import Engine, Order
 from ..serving.hubs import locate_lora
-from ..serving.loading import ready_pipeline
+from ..serving.loading import accelerated_pipeline, ready_pipeline
 from ..serving.lora import Lora
 from ..serving.pictures import STILLS, VIDEOS, encode
+from ..serving.prompts import PROMPT_CACHE_BYTES
 from ..serving.schedulers import SchedulerChoice
 from ..serving.source import ModelSource
 from ..switching import streaming_only
@@ -75,17 +77,25 @@ class Job:
         }
         return hashlib.sha256(json.dumps(facts, default=_described, sort_keys=True).encode()).hexdigest()
 
-    def load(self, bars: Progress, stock: bool = False) -> Any:
+    def load(self, bars: Progress, stock: bool = False) -> Engine:
         """The pipeline on its device, accelerated. If `stock`, only as far as it needs to fit."""
-        task, options = bars.add_task("Loading", total=1), self.options
-        shrinks = options.quantize or options.offload_modulation or options.quantize_text_encoder
-        first = streaming_only(options) if stock else options if shrinks or options.moves_weights else None
-        place = self.device, self.dtype, self.loras, self.offload
-        pipe = ready_pipeline(self.source, *place, first, self.scheduler, self.tile_vae)
-        if first is None and not stock:
+        task, place = (
+            bars.add_task("Loading", total=1),
+            (self.source, self.device, self.dtype, self.loras, self.offload),
+        )
+        if stock or self.exported is not None:
+            pipe = ready_pipeline(*place, streaming_only(self.options), self.scheduler, self.tile_vae)
+        else:
+            pipe = accelerated_pipeline(*place, self.options, self.scheduler, self.tile_vae)
+        if self.exported is not None and not stock:
             self.accelerate(pipe)
         bars.advance(task)
-        return pipe
+        # In a comparison each has to encode the prompt.
+        return Engine(pipe, self.source, self.device, prompt_cache_bytes=0 if stock else PROMPT_CACHE_BYTES)
+
+    @property
+    def order(self) -> Order:
+        return Order(self.request, self.seed, self.options.cache)
 
     def accelerate(self, pipe: Any) -> None:
         if self.exported is None:
@@ -106,5 +116,5 @@ class Job:
             warn(f"a {suffix} has no sound: write an .mp4 to keep this model's")
 
     def warn_of_size(self, drawing: Drawing) -> None:
-        if self.size not in (None, drawn := (drawing.pixels.shape[-1], drawing.pixels.shape[-2])):
-            warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawn))
+        if self.size not in (None, drawing.size):
+            warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawing.size))

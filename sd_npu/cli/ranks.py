@@ -2,8 +2,11 @@
 
 import logging
 import os
+import signal
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import typer
 
@@ -38,7 +41,24 @@ def _launch(cards: int) -> None:
         raise typer.Exit(failure.exitcode) from None
 
 
-def as_ranks(cards: int | None, device: str) -> int:
+def _launch_patiently(cards: int) -> None:
+    """Passes signals on, and waits. On the main thread, the launcher would kill the ranks half a minute after one."""
+    import psutil
+
+    def pass_on(number: int, _: object) -> None:
+        if not (ranks := psutil.Process().children()):
+            os._exit(128 + number)
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_launch, cards).result()
+
+
+def as_ranks(cards: int | None, device: str, end_themselves: bool = False) -> int:
     """The number of ranks, in each of them. A process that has to launch them ends with them."""
     started = int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else None
     if started is not None and cards not in (None, started):
@@ -46,6 +66,6 @@ def as_ranks(cards: int | None, device: str) -> int:
     if (started or cards or 1) > 1 and ":" in device:
         raise OptionError(f"each rank takes a card of its own: give --device {device.partition(':')[0]}")
     if started is None and (cards or 1) > 1:
-        _launch(cards or 1)
+        (_launch_patiently if end_themselves else _launch)(cards or 1)
         raise typer.Exit
     return started or 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from rich.progress import Progress
@@ -12,11 +13,11 @@ from ..diagnostics.metrics import psnr
 from ..diagnostics.plan import advice_on_memory
 from ..errors import Error, OptionError, is_out_of_memory, one_line
 from ..features.parallel.mesh import all_reduce_max, join_process_group, world_size
-from ..serving.drawing import draw, side_by_side
+from ..serving.drawing import side_by_side
+from ..serving.files import check_writable, save_file
 from ..serving.pictures import encode
 from ..switching import temporarily_stock
 from .batch import Batch, Destination
-from .files import check_writable, save_file
 from .job import Job
 from .ranks import is_first
 from .terminal import remarks, step_bars, warn
@@ -38,18 +39,18 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     sheet = output.with_stem(f"{output.stem}.compare")
     for path in ((output, sheet) if compare else (output,)) if is_first() else ():
         check_writable(path, job.suffixes)
-    pipe, stock = job.load(bars, stock=compare), None
+    engine, stock = job.load(bars, stock=compare), None
     job.warn_of_ignored(output.suffix)
     if compare:
-        with temporarily_stock(pipe):
-            stock = draw(pipe, job.request, job.seed, "stock", step_bars(bars, "stock", "first step"))
-        job.accelerate(pipe)
-    ours = draw(pipe, job.request, job.seed, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
+        with temporarily_stock(engine.pipe):
+            stock = engine.draw(job.order, "stock", step_bars(bars, "stock", "first step"))
+        job.accelerate(engine.pipe)
+    ours = engine.draw(job.order, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
     if not is_first():
         return []
     job.warn_of_size(ours)
     save_file(job.encode(ours, output.suffix), output)
-    heading = f"{report(pipe)}\n\nMeasured on {device_name(job.device)}:"
+    heading = f"{report(engine.pipe)}\n\nMeasured on {device_name(job.device)}:"
     if stock is None:
         return [heading, f"  sd_npu  {ours.timing()}", f"Wrote {output}"]
     save_file(encode(side_by_side(stock, ours), sheet.suffix, job.fps, ours.audio), sheet)
@@ -86,13 +87,14 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
     if not (left := [item for item, is_wanted in zip(batch.items, wanted, strict=True) if is_wanted]):
         _set_aside(batch)
         return [f"Nothing is left to draw: {destination.folder} has all {len(prompts)}"]
-    pipe, seconds = job.load(bars), 0.0
+    engine, seconds = job.load(bars), 0.0
     job.warn_of_ignored(suffix)
     _set_aside(batch)  # only now: a model that cannot load leaves the folder as it was
     done, on_step = len(prompts) - len(left), step_bars(bars, "sd_npu", job.first_step)
     task = bars.add_task("Prompts", total=len(prompts), completed=done)
     for item in left:
-        drawing = draw(pipe, job.request | {"prompt": item.prompt}, item.seed, f"prompt {item.number}", on_step)
+        request = job.request | {"prompt": job.source.spelling_of(item.prompt)}
+        drawing = engine.draw(replace(job.order, request=request, seed=item.seed), f"prompt {item.number}", on_step)
         if item is left[0]:
             job.warn_of_size(drawing)
         if is_first():
@@ -101,7 +103,7 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
         remarks.print(f"{item.number} of {len(prompts)}: {destination.folder / item.file}")
         bars.advance(task)
     return [
-        f"{report(pipe)}\n\nMeasured on {device_name(job.device)}:",
+        f"{report(engine.pipe)}\n\nMeasured on {device_name(job.device)}:",
         f"  sd_npu  {seconds / len(left):.2f} s a prompt; {seconds:.2f} s in all",
         f"Wrote {len(left)} to {destination.folder}" + (f", which had the other {done}" if done else ""),
     ]

@@ -12,11 +12,11 @@ from ..errors import Error, OptionError
 from ..options import QuantizeChoice
 from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
+from ..serving.files import check_writable, read_lines, save_file
 from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..serving.pictures import read_picture
 from ..sizes import to_size
 from . import flags
-from .files import check_writable, read_lines, save_file
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
 _UNCONDITIONAL_PICTURES = 4

@@ -16,7 +16,7 @@ from ..models.family import load_family
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
 from ..options.sparse import AttentionChoice
-from ..serving.pictures import read_picture
+from ..serving.pictures import MAX_UPLOAD_PIXELS, read_picture
 from ..serving.request import build_request
 from ..serving.source import ModelSource
 from ..sizes import FrameRule
@@ -33,11 +33,13 @@ CHOICES: dict[str, tuple[str, ...]] = {
 }
 MAX_STEPS, MAX_FRAMES, MAX_PROMPT, MAX_GUIDANCE, MAX_SEED = 100, 121, 2000, 30, 2**32 - 1
 _USUAL_STEPS = 30  # for a pipeline that has no default
-MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS = 20, 50_000_000
+MAX_UPLOAD_MB = 20
 
 
 @dataclass(frozen=True)
-class Order:
+class Wish:
+    """What a visitor has asked for."""
+
     request: dict[str, Any]
     seed: int
     options: Options
@@ -134,7 +136,7 @@ class Form:
         chosen.update({x: False if x == "compile" else None for x in CHOICES if chosen[x] == OFF})
         return Options(**chosen, memory=self.memory)
 
-    def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Order:
+    def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Wish:
         """Checks a visitor's fields, which may be of any type, as they came over the network."""
         prompt = given.get("prompt", "")
         if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT:
@@ -160,4 +162,4 @@ class Form:
             num_frames=numbers.get("frames"),
             strength=numbers.get("strength"),
         )
-        return Order(request, numbers["seed"], self._options(given), size)
+        return Wish(request, numbers["seed"], self._options(given), size)

@@ -1,12 +1,16 @@
 """The page's layout."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from ..assets import TINY_FLUX_PROMPTS
+from ..assets import TINY_FLUX_PROMPTS, TINY_FLUX_SUBJECTS
+from ..serving.lora import Lora
 from . import views
 from .form import CHOICES, MAX_PROMPT, MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS, Form
 
@@ -14,6 +18,7 @@ _EXAMPLES = ("a lighthouse at dusk, oil painting", "a red panda drinking tea in 
 _VIDEO_EXAMPLES = ("a cat jumps onto a sunlit windowsill", "waves roll onto a black sand beach, seen from above")
 _EDIT_EXAMPLES = ("make it snow", "turn it into a watercolour")
 _SMALL = 64  # pixels a side, up to which a picture is enlarged without blur
+_HEIGHT = 380  # of the pictures, whatever their shape
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
     "quantize": "Int8 products, or int8 or int4 weights alone. Lossy.",
@@ -32,6 +37,8 @@ class Page:
     fields: dict[str, Any]
     go: gr.Button
     stop: gr.Button
+    status: gr.HTML
+    caption: gr.HTML
     pictures: Any
     difference: gr.Image
     tiles: gr.HTML
@@ -61,10 +68,15 @@ def _option(form: Form, name: str) -> Any:
 def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
     fields: dict[str, Any] = {}
     if "prompt" in form.defaults:
-        fields["prompt"] = gr.Textbox(form.defaults["prompt"], label="Prompt", max_lines=6, max_length=MAX_PROMPT)
+        known = f"The toy draws {TINY_FLUX_SUBJECTS}." if form.is_toy else None
+        fields["prompt"] = gr.Textbox(
+            form.defaults["prompt"], label="Prompt", info=known, max_lines=6, max_length=MAX_PROMPT
+        )
         own = _VIDEO_EXAMPLES if form.is_video else _EDIT_EXAMPLES if form.source.edits else _EXAMPLES
-        examples = [[x] for x in (TINY_FLUX_PROMPTS if form.is_toy else own)]
-        gr.Examples(examples, fields["prompt"], api_visibility="private")
+        with gr.Row(elem_id="examples"):
+            for text in TINY_FLUX_PROMPTS if form.is_toy else own:  # in the browser, so that Compare cannot overtake it
+                example = gr.Button(text, size="sm", scale=0, min_width=0)
+                example.click(None, outputs=fields["prompt"], js=f"() => {json.dumps(text)}")
     if "picture" in form.defaults:
         fields["picture"] = gr.Image(label="Input picture", type="filepath", sources=["upload"], height=220)
     with gr.Row():
@@ -76,7 +88,7 @@ def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
 def _settings(form: Form, max_queue: int) -> dict[str, Any]:
     def slider(name: str) -> gr.Slider:
         least, most, step = form.ranges[name]
-        return gr.Slider(least, most, form.defaults[name], step=step, label=name.title(), buttons=[], min_width=185)
+        return gr.Slider(least, most, form.defaults[name], step=step, label=name.title(), buttons=[], min_width=165)
 
     with gr.Group():
         fields = {name: _option(form, name) for name in ("cache", "quantize", "attention")}
@@ -95,25 +107,31 @@ def _settings(form: Form, max_queue: int) -> dict[str, Any]:
     return fields
 
 
-def lay_out(form: Form, device_name: str, max_queue: int) -> Page:
+def lay_out(form: Form, device_name: str, loras: Sequence[Lora], max_queue: int) -> Page:
     """Builds the page, inside a `gr.Blocks`."""
     model = "Bundled toy Flux: it draws coloured shapes, at 64 px" if form.is_toy else form.source.name
+    facts = [model, *(f"LoRA {Path(x.name).stem} at {x.scale:g}" for x in loras), device_name]
     gr.HTML(
         "<header><h1>sd_npu</h1><p>The same weights and the same seed, stock and accelerated.</p>"
-        f"<ul><li>{escape(model)}</li><li>{escape(device_name)}</li></ul></header>",
+        f"<ul>{''.join(f'<li>{escape(fact)}</li>' for fact in facts)}</ul></header>",
     )
     with gr.Row(elem_id="body"):
         with gr.Column(min_width=0):
             fields, go, stop = _request(form)
+            status = gr.HTML(views.status(), elem_id="status")
+            with gr.Accordion("Settings", elem_id="settings"):
+                fields |= _settings(form, max_queue)
         with gr.Column(min_width=0, elem_id="results"):
-            tiles = gr.HTML(views.tiles())
+            tiles, caption = gr.HTML(views.tiles()), gr.HTML(elem_id="caption")
             with gr.Row(elem_classes="pictures toy" if max(form.source.default_size) <= _SMALL else "pictures"):
-                shown: Any = {"label": "Stock | sd_npu", "interactive": False, "min_width": 280}
+                shown: Any = {"label": "Stock | sd_npu", "interactive": False, "min_width": 240, "height": _HEIGHT}
                 if form.is_video:
                     pictures: Any = gr.Video(autoplay=True, loop=True, scale=2, buttons=["download"], **shown)
                 else:
                     pictures = gr.ImageSlider(format="png", buttons=["download", "fullscreen"], **shown)
-                difference = gr.Image(label="Difference", format="png", interactive=False, buttons=[], min_width=280)
+                difference = gr.Image(
+                    label="Difference", format="png", interactive=False, buttons=[], min_width=240, height=_HEIGHT
+                )
             plot = gr.HTML(views.step_plot(), elem_id="steps")
             with gr.Tabs():
                 with gr.Tab("Python"):
@@ -124,7 +142,7 @@ def lay_out(form: Form, device_name: str, max_queue: int) -> Page:
                     figures = gr.JSON(show_label=False)
                 with gr.Tab("Doctor") as doctor_tab:
                     doctor = gr.HTML("<p class='caption'>Examining the installation\u2026</p>")
-        with gr.Column(min_width=0):
-            fields |= _settings(form, max_queue)
     fields = {name: fields[name] for name in form.defaults}
-    return Page(fields, go, stop, pictures, difference, tiles, plot, code, report, figures, doctor_tab, doctor)
+    return Page(
+        fields, go, stop, status, caption, pictures, difference, tiles, plot, code, report, figures, doctor_tab, doctor
+    )

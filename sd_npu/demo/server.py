@@ -1,7 +1,6 @@
 """Joins the page to the studio, and serves it."""
 
 import asyncio
-import functools
 import inspect
 import json
 import tempfile
@@ -20,12 +19,13 @@ from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
 from ..serving.drawing import side_by_side
 from ..serving.pictures import encode
+from ..serving.queue import StoppedError, Ticket
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
 from .guards import NO_RELAY, as_messages, default_missing_fields, refuse_all_but_uploads, uploaded
 from .page import lay_out
 from .snippet import Loaded, snippet
-from .studio import Comparison, Job, StoppedError, Studio
+from .studio import Comparison, Studio
 
 _FILES_KEPT_S = 3600
 _FONTS: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # none is fetched
@@ -33,6 +33,11 @@ _FONTS: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace"
 _DISABLE = """<script>new MutationObserver(() => %s.forEach((selector) =>
   document.querySelector(selector)?.toggleAttribute("disabled", true)
 )).observe(document, {childList: true, subtree: true})</script>"""
+# The form's values are compared in the browser with those that the result was drawn from.
+_MARK_STALE = """(drawn, ...now) => { document.body.toggleAttribute("data-stale",
+  !!drawn && JSON.stringify(JSON.parse(drawn).map((x) => x?.path ?? x)) != JSON.stringify(now.map((x) => x?.path ?? x))
+) }"""
+_FOLD_ON_A_PHONE = """() => { if (innerWidth <= 1000) document.querySelector("#settings > button").click() }"""
 
 
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,17 +57,17 @@ def _video_file(comparison: Comparison, player: gr.Video, fps: int) -> str:
         return str(player.move_resource_to_block_cache(file.name))
 
 
-async def _outcome(studio: Studio, job: Job) -> Any:
-    """Shows the job's progress, and returns its result. None if it was stopped."""
-    progress = gr.Progress()
+async def _outcome(studio: Studio, ticket: Ticket) -> Any:
+    """Shows the request's progress, and returns its result. None if it was stopped."""
+    progress, result = gr.Progress(), ticket.result
     try:
-        while not job.result.done():
-            stage = job.stage or f"Waiting: {studio.ahead_of(job)} ahead of you"
-            progress(job.done, "Stopping after this step" if job.is_stopped else stage)
+        while not result.done():
+            stage = ticket.stage or f"Waiting: {studio.queue.ahead_of(ticket)} ahead of you"
+            progress(ticket.done, "Stopping after this step" if ticket.is_stopped else stage)
             await asyncio.sleep(0.2)
     finally:  # the visitor may have gone
-        studio.stop(lambda other: other is job)
-    return None if job.result.cancelled() or isinstance(job.result.exception(), StoppedError) else job.result.result()
+        ticket.stop()
+    return None if result.cancelled() or isinstance(result.exception(), StoppedError) else result.result()
 
 
 def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
@@ -76,16 +81,38 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         else:
             pictures = tuple(run.drawing.frames()[0] for run in (comparison.stock, comparison.ours))
         shown = views.tiles(figures), views.step_plot(figures), str(comparison.report)
-        return pictures, figures, gr.update(value=difference, label=label), *shown
+        return (
+            pictures,
+            figures,
+            gr.update(value=difference, label=label),
+            *shown,
+            views.caption(comparison.wish, form.is_toy),
+        )
+
+    async def draw(request: gr.Request, values: tuple[Any, ...]) -> Any:
+        given = dict(zip(names, values, strict=True))
+        wish = await asyncio.to_thread(form.read, given, uploaded(given.get("picture")))
+        return await _outcome(studio, studio.submit(wish, request.session_hash, present))
 
     async def compare(request: gr.Request, *values: Any) -> Any:
-        given = dict(zip(names, values, strict=True))
+        """For programs."""
         with as_messages():
-            order = await asyncio.to_thread(form.read, given, uploaded(given.get("picture")))
-            shown = await _outcome(studio, studio.submit(order, request.session_hash, present))
+            shown = await draw(request, values)
         if shown is None:
             raise gr.Error("The request was stopped.", title="Stopped", duration=4, print_exception=False)
-        return shown
+        return shown[:-1]
+
+    async def compare_on_the_page(request: gr.Request, *values: Any) -> Any:
+        """It takes the place of the visitor's earlier request. Whatever fails, the last result stays."""
+        stop(request)
+        try:
+            shown = await draw(request, values)
+        except Error as error:
+            return {page.status: views.status(str(error), is_refusal=True)}
+        if shown is None:
+            is_replaced = any(x.owner == request.session_hash for x in studio.queue.tickets)
+            return {page.status: views.status("" if is_replaced else "The request was stopped.")}
+        return *shown, views.status(), json.dumps(values)
 
     def python(*values: Any) -> str:
         given = dict(zip(names, values, strict=True))
@@ -95,23 +122,34 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
             return f"# {one_line(error)}"
 
     def stop(request: gr.Request) -> None:
-        studio.stop(lambda job: job.visitor == request.session_hash)
+        studio.stop(lambda ticket: ticket.owner == request.session_hash)
 
-    @functools.cache
-    def findings() -> Any:
-        return studio.in_turn(lambda: [scrubbed(asdict(x), "detail", "fix") for x in examine_all(probe())])
+    findings: list[dict[str, Any]] = []
 
     async def doctor() -> str:
-        return views.findings_table(await asyncio.shield(asyncio.wrap_future(findings())))
+        def examine(_: Ticket) -> None:  # in its turn, or it would disturb a timing
+            findings[:] = findings or [scrubbed(asdict(x), "detail", "fix") for x in examine_all(probe())]
+
+        if not findings:
+            with as_messages():
+                await asyncio.wrap_future(studio.queue.submit(examine).result)
+        return views.findings_table(findings)
 
     with gr.Blocks(title="sd_npu", analytics_enabled=False, delete_cache=(_FILES_KEPT_S // 4, _FILES_KEPT_S)) as app:
-        page = lay_out(form, measured_on, studio.max_queue)
+        page = lay_out(form, measured_on, loaded.loras, studio.queue.limit)
         # The studio has the queue, so that a place in it is kept until the pipeline is really free.
         unchecked: Any = {"inputs": list(page.fields.values()), "preprocess": False, "concurrency_limit": None}
         outputs = [page.pictures, page.figures, page.difference, page.tiles, page.plot, page.report]
         asked = [page.go.click, *([page.fields["prompt"].submit] if "prompt" in page.fields else [])]
-        gr.on(asked, _taking(names, compare), outputs=outputs, show_progress_on=page.pictures, **unchecked)
+        gr.Button(visible=False).click(_taking(names, compare), outputs=outputs, **unchecked)
+        drawn = gr.Textbox(visible=False)
+        on_the_page: Any = {"api_visibility": "private", "trigger_mode": "multiple", "show_progress_on": page.status}
+        outputs = [*outputs, page.caption, page.status, drawn]
+        compared = gr.on(asked, _taking(names, compare_on_the_page), outputs=outputs, **on_the_page, **unchecked)
         changed = [app.load, *(field.change for field in page.fields.values())]
+        gr.on(changed[1:], None, [drawn, *page.fields.values()], js=_MARK_STALE)
+        compared.then(None, [drawn, *page.fields.values()], js=_MARK_STALE)
+        app.load(None, js=_FOLD_ON_A_PHONE)
         quietly: Any = {"show_progress": "hidden", "trigger_mode": "always_last", "queue": False}
         gr.on(changed, _taking(names, python), outputs=page.code, **unchecked, **quietly)
         page.stop.click(stop, **quietly)
@@ -119,7 +157,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
     refuse_all_but_uploads(app)
     default_missing_fields(app)
-    return app.queue(max_size=4 * studio.max_queue + 16)
+    return app.queue(max_size=4 * studio.queue.limit + 16)
 
 
 def _theme() -> Any:
@@ -146,7 +184,7 @@ def serving(
             run_history=False,
             app_kwargs={"middleware": [NO_RELAY]},
             max_file_size=MAX_UPLOAD_MB * 10**6,
-            max_threads=studio.max_queue + 24,
+            max_threads=studio.queue.limit + 24,
             prevent_thread_lock=True,
             quiet=True,
             footer_links=["api"],

@@ -11,7 +11,7 @@ from ..serving.lora import Lora, adapter_name, experts_for
 from ..serving.parts import is_model_class
 from ..serving.schedulers import SchedulerChoice, choose_scheduler
 from ..serving.source import ModelSource
-from .form import Form, Order
+from .form import Form, Wish
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ def _placing(source: ModelSource, loaded: Loaded) -> list[str]:
     return ["manager = ComponentsManager()", *adding, f"manager.enable_auto_cpu_offload({device})"]
 
 
-def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str:
-    """The code for one order. Whatever a visitor has typed goes through `repr`."""
-    source, request = form.source, {name: repr(value) for name, value in order.request.items()}
+def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
+    """The code for one wish. Whatever a visitor has typed goes through `repr`."""
+    source, request = form.source, {name: repr(value) for name, value in wish.request.items()}
     name = source.name if source.hub == "huggingface" else str(source.configs)
     model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)
     solver = loaded.scheduler and choose_scheduler(source, loaded.scheduler)
@@ -82,7 +82,7 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     if with_picture or source.needs_picture:
         imports.append("from PIL import Image, ImageOps")
         picture = "ImageOps.exif_transpose(Image.open('input.png')).convert('RGB')"
-        request[str(source.picture_argument)] = picture if source.edits else f"ImageOps.fit({picture}, {order.size})"
+        request[str(source.picture_argument)] = picture if source.edits else f"ImageOps.fit({picture}, {wish.size})"
     lines = [*imports, "", "import sd_npu", ""]
     lines += _loading(source, model, loaded.dtype)
     if solver:
@@ -90,12 +90,12 @@ def snippet(form: Form, loaded: Loaded, order: Order, with_picture: bool) -> str
     lines += _adapting(source, loaded.loras)
     if source.guider_config and "guidance_scale" in request:
         lines.append(f"pipe.guider = pipe.guider.new(guidance_scale={request.pop('guidance_scale')}, enabled=True)")
-    placing, call = _placing(source, loaded), [order.options.as_call().replace('"', "'")]
-    lines += [*call, *placing] if order.options.memory else [*placing, *call]  # it may fit only so
+    placing, call = _placing(source, loaded), [wish.options.as_call().replace('"', "'")]
+    lines += [*call, *placing] if wish.options.memory else [*placing, *call]  # it may fit only so
     lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
     lines += ["result = pipe("]
     lines += [f"    {name}={value}," for name, value in request.items()]
-    lines += [f"    generator=torch.Generator().manual_seed({order.seed}),", ")"]
+    lines += [f"    generator=torch.Generator().manual_seed({wish.seed}),", ")"]
     return "\n".join([*lines, _saving(source)])
 
 

@@ -3,13 +3,20 @@
 import math
 from collections.abc import Iterable
 from html import escape
+from textwrap import shorten
 from typing import Any
 
 from matplotlib import colormaps
 from PIL import Image
 
+from ..assets import TINY_FLUX_SUBJECTS, tiny_flux_prompt
 from ..diagnostics.metrics import psnr
+from ..features.cache.budget import FEWEST_STEPS
+from .form import Wish
 from .studio import Comparison, Run
+
+_CAPTIONED = {"num_inference_steps": "{} steps", "num_frames": "{} frames", "strength": "strength {}"}
+_CAPTIONED |= dict.fromkeys(("guidance_scale", "true_cfg_scale"), "guidance {}")
 
 
 def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
@@ -40,16 +47,48 @@ def _size(value: int | None) -> str:
     return "unknown" if value is None else f"{value / 1e9:.1f} GB" if value >= 1e9 else f"{value / 1e6:.1f} MB"
 
 
+def _why_skipped(figures: dict[str, Any]) -> str:
+    skipped, steps = sum(figures["sd_npu"]["skipped"]), len(figures["sd_npu"]["skipped"])
+    if "cache" not in figures["report"]["options"]:
+        return "the cache is off"
+    if skipped:
+        return f"{skipped} of {steps} skipped"
+    if any("No step is skipped" in line for line in figures["report"]["fallbacks"]):
+        return f"0 of {steps} skipped: see below"
+    why = f"the cache needs {FEWEST_STEPS} steps" if steps < FEWEST_STEPS else "they differ too much to forecast"
+    return f"0 of {steps} skipped: {why}"
+
+
+def caption(wish: Wish, is_toy: bool) -> str:
+    """The request that a result belongs to."""
+    request, prompt = wish.request, wish.request.get("prompt")
+    facts = [f"\u201c{shorten(prompt, 200, placeholder=' ...')}\u201d"] if prompt else []
+    facts += ["{}\u00d7{}".format(*wish.size)] if wish.size else []
+    facts += [form.format(request[name]) for name, form in _CAPTIONED.items() if name in request]
+    facts += [f"seed {wish.seed}", wish.options.as_call().removeprefix("sd_npu.")]
+    is_lost = is_toy and tiny_flux_prompt(prompt or "") is None
+    hint = f"<p class='fallback'>The toy does not understand this. It draws {TINY_FLUX_SUBJECTS}.</p>" * is_lost
+    stale = "<b class='stale'>Out of date: the form has changed.</b> "
+    return f"<p class='caption'>{stale}{escape(', '.join(facts))}</p>{hint}"
+
+
+def status(text: str = "", is_refusal: bool = False) -> str:
+    return f"<p class='{'fallback' if is_refusal else 'caption'}' role='status'>{escape(text)}</p>"
+
+
 def tiles(figures: dict[str, Any] | None = None) -> str:
-    cells = dict.fromkeys(("Speed-up", "Time", "Compile", "PSNR", "Peak memory", "Weights"), ("\u2013", ""))
+    cells = dict.fromkeys(("Speed-up", "Time", "First call", "PSNR", "Peak memory", "Weights"), ("\u2013", ""))
     warnings = []
     if figures is not None:
         stock, ours, quality = figures["stock"], figures["sd_npu"], figures["psnr_db"]
-        warm_up, skipped = ours["warm_up_s"], sum(ours["skipped"])
+        warm_up, is_compiled = ours["warm_up_s"], figures["report"]["compiles"] > 0
+        first_call = (
+            "Compile" if is_compiled else "First check" if figures["report"]["options"]["verify"] else "Warm-up"
+        )
         cells = {
-            "Speed-up": (f"{figures['speedup']:.2f}\u00d7", f"{skipped} of {len(ours['skipped'])} skipped"),
+            "Speed-up": (f"{figures['speedup']:.2f}\u00d7", _why_skipped(figures)),
             "Time": (_seconds(ours["total_s"]), f"stock: {_seconds(stock['total_s'])}"),
-            "Compile": (_seconds(warm_up), "counted apart") if warm_up else ("none", "paid earlier"),
+            first_call: (_seconds(warm_up), "counted apart") if warm_up else ("none", "paid earlier"),
             "PSNR": ("equal" if quality is None else f"{quality:.1f} dB", "against stock"),
             "Peak memory": (_size(ours["peak_bytes"]), f"stock: {_size(stock['peak_bytes'])}"),
             "Weights": (_size(ours["weight_bytes"]), f"stock: {_size(stock['weight_bytes'])}"),

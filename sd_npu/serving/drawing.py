@@ -31,6 +31,10 @@ class Drawing:
     audio: Audio | None = None
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[-1], self.pixels.shape[-2]
+
+    @property
     def later_step_s(self) -> float | None:
         average = statistics.fmean if any(self.skipped) else statistics.median
         return average(self.steps_s[1:]) if len(self.steps_s) > 1 else None

@@ -73,3 +73,18 @@ def ready_pipeline(
     else:
         pipe.to(device)
     return pipe
+
+
+def accelerated_pipeline(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    loras: Sequence[Lora],
+    offload: bool,
+    options: Options,
+    scheduler: SchedulerChoice | None,
+    tile_vae: bool,
+) -> Any:
+    shrinks = options.quantize or options.offload_modulation or options.quantize_text_encoder or options.moves_weights
+    pipe = ready_pipeline(source, device, dtype, loras, offload, options if shrinks else None, scheduler, tile_vae)
+    return pipe if shrinks else accelerate(pipe, **vars(options))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
@@ -19,6 +20,7 @@ VIDEOS = (".mp4", ".gif")
 # Not all that Pillow knows: some of its readers start other programs.
 _READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_PIXELS = 120_000_000  # above any camera's
+MAX_UPLOAD_PIXELS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -54,19 +56,30 @@ def _in_srgb(picture: Image.Image) -> Image.Image:
     return picture if alpha is None else _on_white(picture, alpha)
 
 
+def _redrawn_part(mask: Image.Image) -> Image.Image:
+    """White where the mask is transparent. One that is nowhere so is taken as it is."""
+    alpha = mask.convert("RGBA").getchannel("A") if mask.has_transparency_data else None
+    return mask if alpha is None or alpha.getextrema()[0] == 255 else ImageOps.invert(alpha)
+
+
 def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
-    """Upright and in 8-bit sRGB, on white where it is transparent."""
     path, name = path.expanduser(), name or str(path)
     if not path.is_file():
         raise OptionError(f"cannot read the picture {name}: there is no such file")
+    return decode_picture(path, name, max_pixels)
+
+
+def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int, is_mask: bool = False) -> Image.Image:
+    """Upright and in 8-bit sRGB, on white where it is transparent."""
     too_large = OptionError(f"the picture {name} is too large: the limit is {max_pixels // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with Image.open(path, formats=_READABLE) as picture:
+            with Image.open(file, formats=_READABLE) as picture:
                 if picture.width * picture.height > max_pixels:
                     raise too_large
-                return _in_srgb(_in_8_bits(ImageOps.exif_transpose(picture)))
+                upright = _in_8_bits(ImageOps.exif_transpose(picture))
+                return _in_srgb(_redrawn_part(upright) if is_mask else upright)
     except OptionError:
         raise
     except Image.DecompressionBombError as error:
@@ -115,7 +128,9 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> byt
     return encoded.getvalue()
 
 
-def encode(frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | None = None) -> bytes:
+def encode(
+    frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | None = None, quality: int = 95
+) -> bytes:
     """Only an .mp4 has the sound, and only a .png or a .webp stays transparent."""
     if frames[0].mode == "RGBA" and suffix.lower() not in (".png", ".webp"):
         frames = [_on_white(frame, frame.getchannel("A")) for frame in frames]
@@ -128,5 +143,5 @@ def encode(frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | 
         lengths = [end - start for start, end in pairwise(ends)]
         frames[0].save(encoded, "GIF", save_all=True, append_images=frames[1:], duration=lengths, loop=0)
     else:
-        frames[0].save(encoded, STILLS[suffix.lower()], quality=95)
+        frames[0].save(encoded, STILLS[suffix.lower()], quality=quality)
     return encoded.getvalue()

@@ -144,6 +144,8 @@ def build_request(
     if "prompt" in source.arguments and given.get("prompt", "") is None:
         raise OptionError(f"this {name} needs a prompt: say what to draw")
     request = {argument: value for argument, value in given.items() if value is not None}
+    if "prompt" in request:
+        request["prompt"] = source.spelling_of(request["prompt"])
     if source.declared.redraws_video:
         inputs, size, num_frames = _following_the_video(source, inputs, size, num_frames)
     request |= _sized(source, size, pictures) | _timed(source, num_frames, fps)

@@ -16,11 +16,15 @@ _FOR_NOISE = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "euler": "EulerD
 _FOR_NOISE |= {"euler-a": "EulerAncestralDiscreteScheduler", "dpm++": _DPM, "unipc": _UNIPC}
 
 
+def _is_flow(config: dict[str, Any]) -> bool:
+    return str(config.get("_class_name")).startswith("FlowMatch") or config.get("prediction_type") == "flow_prediction"
+
+
 def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[str, dict[str, Any]]:
     """The name of diffusers' class, and what to change in the config of the model's own scheduler."""
     config, name = read_json(source.folder("scheduler") / "scheduler_config.json"), source.pipeline.__name__
     own = str(config.get("_class_name"))
-    if own.startswith("FlowMatch") or config.get("prediction_type") == "flow_prediction":
+    if _is_flow(config):
         if choice not in _FOR_FLOWS:
             raise OptionError(f"{name} is a flow model, which {choice} cannot solve: choose {', '.join(_FOR_FLOWS)}")
         shift = config.get("flow_shift" if "flow_shift" in config else "shift", 1.0)
@@ -32,3 +36,14 @@ def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[st
     if choice.startswith("euler") and "scale_model_input" not in inspect.getsource(source.pipeline):
         raise OptionError(f"{name} cannot use {choice}: choose ddim, dpm++ or unipc")
     return _FOR_NOISE[choice], {}
+
+
+def require_shift(source: "ModelSource") -> None:
+    config = read_json(source.folder("scheduler") / "scheduler_config.json")
+    if config.get("use_dynamic_shifting") or not _is_flow(config):
+        raise OptionError("this model takes no flow_shift: it is no flow model, or sets its shift by the size")
+
+
+def shifted(scheduler: Any, shift: float) -> Any:
+    """A copy with that shift. Each class reads the one of these names that it knows."""
+    return scheduler.from_config(scheduler.config, shift=shift, flow_shift=shift)

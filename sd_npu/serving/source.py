@@ -15,7 +15,7 @@ import transformers
 from safetensors import SafetensorError
 
 from ..api import free_originals
-from ..assets import TINY_FLUX_SIZE, tiny_flux_path
+from ..assets import TINY_FLUX_SIZE, tiny_flux_path, tiny_flux_prompt
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..features.parallel.cost import Workload, best_layout
 from ..models.spatial import frames_per_latent, pixels_per_latent
@@ -109,6 +109,24 @@ class ModelSource:
         for part in files:
             require_single_file_support(classes[part])
         return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
+
+    def taking(self, inputs: Collection[str]) -> "ModelSource":
+        """The same parts, in the pipeline that takes these pictures."""
+        if not inputs:
+            return self
+        pipeline, workflow = choose_pipeline(self.pipeline, folders.read_index(self.configs), inputs)
+        sibling = replace(self, pipeline=pipeline, workflow=workflow)
+        if lacking := sorted(sibling.parts.keys() - self.parts.keys()):
+            raise OptionError(
+                f"a picture needs the {lacking[0]}, which is loaded only if the server starts with --image"
+            )
+        return sibling
+
+    def sharing_parts_of(self, pipe: Any) -> Any:
+        """Its pipeline, on the models of a sibling. diffusers' `from_pipe` would cast them."""
+        if type(pipe) is self.pipeline:
+            return pipe
+        return self.pipeline(**self.absent | self.settings | {name: getattr(pipe, name) for name in self.parts})
 
     def folder(self, part: str) -> Path:
         return folder_of_part(self.configs, self.hub, part)
@@ -234,6 +252,15 @@ class ModelSource:
     @property
     def is_toy(self) -> bool:
         return self.configs == tiny_flux_path()
+
+    @property
+    def label(self) -> str:
+        """Its name, for clients: a hub id, or the last part of a path."""
+        return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
+
+    def spelling_of(self, prompt: str) -> str:
+        """The prompt itself, for any model but the toy."""
+        return (self.is_toy and tiny_flux_prompt(prompt)) or prompt
 
     @property
     def default_size(self) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import sd_npu
 from sd_npu.cli import runs
 from sd_npu.cli.batch import Destination
-from sd_npu.cli.files import read_lines
+from sd_npu.serving.files import read_lines
 from sd_npu.serving.source import ModelSource
 from tests import commands, models
 from tests.cli.test_loading import WEIGHTS

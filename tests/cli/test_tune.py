@@ -3,9 +3,9 @@ import re
 import pytest
 from PIL import Image
 
-from sd_npu.cli.files import read_lines
 from sd_npu.diagnostics import tune
 from sd_npu.options.cache import PRESETS, Cache
+from sd_npu.serving.files import read_lines
 from tests import saved_pipelines
 from tests.commands import assert_refused
 

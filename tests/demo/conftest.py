@@ -17,12 +17,12 @@ from tests.ranks import free_port
 
 
 @contextmanager
-def _served(model=None, with_picture=False, max_queue=8):
+def _served(model=None, with_picture=False, max_queue=8, loras=()):
     source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
     place = models.DEVICE, torch.float32
-    studio = Studio(loading.ready_pipeline(source, *place, (), False), models.DEVICE, max_queue)
+    studio = Studio(loading.ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
     form = Form(source, *place, None)
-    with serving(form, Loaded(*place), studio, "127.0.0.1", free_port()) as address:
+    with serving(form, Loaded(*place, loras), studio, "127.0.0.1", free_port()) as address:
         yield SimpleNamespace(address=address, studio=studio, form=form, pipe=studio.pipe)
 
 

@@ -1,9 +1,7 @@
 """The demo through gradio_client."""
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import imageio_ffmpeg
@@ -17,6 +15,7 @@ from PIL import Image
 from sd_npu.errors import Error
 from tests import saved_pipelines
 from tests.docs import examples
+from tests.servers import held
 
 QUICK = {"compile": "off", "steps": 2, "width": 32, "height": 32}
 HOSTILE = "');import os#\"\\\n<img src=x onerror=alert(1)> 红色 {0}"
@@ -39,23 +38,6 @@ def compare(client, **fields):
 def run_snippet(client, folder, monkeypatch, **fields):
     monkeypatch.chdir(folder)
     exec(client.predict(api_name="/python", **QUICK | fields), {})
-
-
-@contextmanager
-def held(server):
-    """The next request waits inside its first step until this ends."""
-    entered, released = threading.Event(), threading.Event()
-
-    def wait(*_):
-        entered.set()
-        released.wait(120)
-
-    hook = server.pipe.transformer.register_forward_pre_hook(wait)
-    try:
-        yield entered
-    finally:
-        released.set()
-        hook.remove()
 
 
 def test_attention_is_offered_and_a_list_of_fields_from_before_it_still_works(toy, connect):

@@ -8,9 +8,15 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from safetensors.torch import save_file
 
+from sd_npu.serving.lora import Lora
+from tests import models, saved_pipelines
 from tests.commands import forked_command
+from tests.docs import ROOT
+from tests.loras import make_lora
 from tests.ranks import free_port
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
@@ -20,7 +26,7 @@ CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.whic
 def page():
     if CHROMIUM is None and not os.environ.get("CI"):
         pytest.skip("needs Chromium on PATH, or CHROMIUM")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         yield browser.new_page(viewport={"width": 1400, "height": 1000}, reduced_motion="reduce")
@@ -29,7 +35,7 @@ def page():
 
 @pytest.fixture
 def server(tmp_path):
-    line = [sys.executable, "-m", "sd_npu", "demo", "--device", "cpu", "--port", str(free_port()), "--auth", "me:a:b"]
+    line = [sys.executable, ROOT / "demo/app.py", "--device", "cpu", "--port", str(free_port()), "--auth", "me:a:b"]
     process = subprocess.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
     yield process
     process.kill()
@@ -46,41 +52,91 @@ def test_a_visit(server, page):
     page.goto(address)
     page.add_style_tag(content="* { animation: none !important }")  # drawn without a GPU, they take a core
 
-    page.get_by_role("button", name="a red circle").click()
-    expect(page.locator("#code")).to_contain_text("prompt='a red circle'")
+    def press(name):
+        page.get_by_role("button", name=name, exact=True).click()
+
+    steps, status, caption = (
+        page.get_by_label("number input for Steps"),
+        page.locator("#status"),
+        page.locator("#caption"),
+    )
     page.get_by_label("Prompt").fill(prompt := "a red circle <img src=x onerror=alert(1)>")
     page.get_by_text("More options").click()
     expect(page.locator("#graph").get_by_label("ge")).to_be_disabled()
     expect(page.locator("#graph")).to_contain_text("this is no Ascend NPU")
     page.locator("#compile").get_by_label("off").check()
     page.get_by_label("balanced").check()
-    page.get_by_label("number input for Steps").fill("100")
-    page.get_by_role("button", name="Compare").click()
-    expect(page.locator(".pictures")).to_contain_text("Stock")
-    expect(page.locator(".pictures")).to_contain_text("of 100")
-    page.get_by_role("button", name="Stop", exact=True).click()
-    expect(page.get_by_text("The request was stopped.").first).to_be_visible()
-
-    page.get_by_label("number input for Steps").fill("12")
-    page.get_by_role("button", name="Compare").click()
+    steps.fill("100")
+    press("Compare")
+    expect(status).to_contain_text("of 100")
+    steps.fill("12")
+    press("Compare")  # in place of the one that runs
     expect(page.locator(".plot .step")).to_have_count(12)
     skipped = page.locator(".plot .skipped").count()
     assert skipped > 0
     expect(page.locator(".tiles")).to_contain_text(f"{skipped} of 12 skipped")
+    expect(page.locator(".tiles")).not_to_contain_text("Compile")
     expect(page.locator(".pictures img")).to_have_count(3)
     expect(page.locator("#code")).to_contain_text(prompt)
+    expect(caption).to_contain_text(prompt)
+    expect(caption).to_contain_text("The toy does not understand this")
+    expect(page.locator(".stale")).to_be_hidden()
     page.get_by_role("tab", name="Report").click()
     expect(page.locator("#report")).to_contain_text(f"{skipped} skipped")
-    page.get_by_role("tab", name="Doctor").click()
-    expect(page.locator(".findings")).to_contain_text("diffusers")
+
+    steps.fill("100")
+    expect(page.locator(".stale")).to_be_visible()
+    press("Compare")
+    expect(status).to_contain_text("of 100")
+    press("Stop")
+    expect(status).to_contain_text("The request was stopped.")
+    expect(page.locator("#results")).not_to_contain_text("Error")
+    expect(page.locator(".pictures img")).to_have_count(3)
+
+    steps.fill("8")
+    page.get_by_label("number input for Width").fill("16")
+    height = page.locator(".pictures").bounding_box()["height"]
+    press("a green circle above a purple square")
+    press("Compare")
+    expect(caption).to_contain_text("a green circle above a purple square\u201d, 16\u00d764, 8 steps")
+    expect(page.locator(".tiles")).to_contain_text("0 of 8 skipped: the cache needs 10 steps")
+    expect(page.locator(".stale")).to_be_hidden()
+    assert page.locator(".pictures").bounding_box()["height"] == height
 
     page.set_viewport_size({"width": 380, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 380")
-    assert page.locator(".pictures").bounding_box()["y"] < page.locator("#cache").bounding_box()["y"]
+    page.reload()
+    expect(page.locator("#cache")).to_be_hidden()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    button = page.get_by_role("button", name="Compare").bounding_box()["y"]
+    assert button < status.bounding_box()["y"] < page.locator("#settings").bounding_box()["y"] < button + 150
+    page.get_by_role("tab", name="Doctor").click()
+    expect(page.locator(".findings")).to_contain_text("diffusers")
+    assert page.locator(".findings td:last-child").first.bounding_box()["width"] > 250
     assert not dialogs
     assert [url for url in fetched if url.startswith("http") and not url.startswith(address)] == []
     server.send_signal(signal.SIGTERM)
     assert server.wait(60) == 0
+
+
+def test_a_video_from_an_upload_with_a_lora(served, page, tmp_path):
+    Image.effect_noise((50, 40), 60).convert("RGB").save(upload := tmp_path / "input.png")
+    save_file(make_lora(models.make_model("wan", in_channels=12), 1), lora := tmp_path / "<i>style.safetensors")
+    with served(saved_pipelines.save("wan image to video", tmp_path / "wan"), loras=[Lora(str(lora), 0.5)]) as server:
+        page.goto(server.address)
+        expect(page.locator("header").first).to_contain_text("LoRA <i>style at 0.5")
+        page.get_by_text("More options").click()
+        page.locator("#compile").get_by_label("off").check()
+        for name, value in {"Width": 32, "Height": 48, "Steps": 2, "Frames": 5}.items():
+            page.get_by_label(f"number input for {name}").fill(str(value))
+        page.get_by_role("button", name="Compare").click()
+        expect(page.locator("#status")).to_contain_text("upload one")
+        page.locator("input[type=file]").first.set_input_files(upload)
+        expect(page.locator("img[src*='input.png']")).to_be_visible()
+        page.get_by_role("button", name="Compare").click()
+        expect(page.locator("#caption")).to_contain_text("5 frames")
+        page.wait_for_function("document.querySelector('.pictures video')?.videoWidth == 66")
+        expect(page.locator(".stale")).to_be_hidden()
+        expect(page.locator("#code")).to_contain_text("load_lora_weights")
 
 
 def test_mistakes_end_in_one_line():

@@ -1,0 +1,167 @@
+"""`sd-npu serve`: an OpenAI-compatible service."""
+
+import logging
+import signal
+from contextlib import ExitStack, closing
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..assets import TINY_FLUX_NOTICE
+from ..devices.folders import cache_folder
+from ..errors import OptionError, UnsupportedError
+from ..options.memory import to_bytes
+from ..serving.hubs import local_or_hub_file, model_or_toy
+from ..sizes import MAX_SIDE, to_size
+from . import flags
+from .listening import address_of, is_loopback, listen
+from .ranks import as_ranks, is_first
+from .terminal import quieten_libraries, remarks, warn
+
+if TYPE_CHECKING:
+    from ..serving.queue import Queue
+
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def _limit(help: str, most: int, least: int = 1) -> Any:
+    return typer.Option(min=least, max=most, help=help, rich_help_panel="Limits")
+
+
+def _require(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise UnsupportedError(f"this needs the extra of that name: pip install 'sd-npu[{extra}]'")
+
+
+def _end_on_signals(queue: "Queue") -> None:
+    """The first lets what is running finish. The second stops that too."""
+
+    def end(*_: Any) -> None:
+        for ticket in queue.tickets if queue.is_closed else ():
+            ticket.stop()
+        queue.close()
+
+    for number in _ENDING:
+        signal.signal(number, end)
+
+
+def _log_to_stderr() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("sd_npu.serve")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def serve(
+    model: flags.Model = None,
+    transformer: flags.Transformers = None,
+    hub: flags.Hub = "huggingface",
+    image: Annotated[bool, typer.Option("--image", help="Load and warm up the pipeline that takes a picture.")] = False,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="SD_NPU_API_KEY", help="The key that clients give.")] = None,
+    warm_up: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE", help="Repeat it for several. Default: the model's own size.")
+    ] = None,
+    lora_dir: Annotated[Path | None, typer.Option(help="The .safetensors files that a request may name.")] = None,
+    video_dir: Annotated[Path | None, typer.Option(help="Where videos are kept. Default: in the cache folder.")] = None,
+    keep_videos: Annotated[float, typer.Option(min=0.01, max=87_600, help="Hours until a video expires.")] = 24,
+    replicas: Annotated[int | None, typer.Option(min=1, max=1000, help="Copies of the model, on Ray Serve.")] = None,
+    ray_address: Annotated[str | None, typer.Option(help="Your cluster's, or auto. Default: start Ray here.")] = None,
+    max_size: Annotated[int, _limit("The longest side, in pixels.", MAX_SIDE, 32)] = 2048,
+    max_steps: Annotated[int, _limit("Of one request.", 1000)] = 200,
+    max_frames: Annotated[int, _limit("Of one video.", 10_001)] = 361,
+    max_upload: Annotated[int, _limit("The megabytes of one request.", 1000)] = 50,
+    max_queue: Annotated[int, _limit("Requests that may run or wait.", 10_000)] = 32,
+    max_loras: Annotated[int, _limit("Those of --lora-dir that stay loaded.", 1000, 4)] = 8,
+    prompt_cache: Annotated[
+        str, typer.Option(metavar="SIZE", help="Host memory for prompts' embeddings, or 0.", rich_help_panel="Limits")
+    ] = "1GiB",
+    scheduler: flags.Scheduler = None,
+    offload: flags.Offload = False,
+    tile_vae: flags.TileVae = False,
+    lora: flags.Loras = None,
+    lora_scale: flags.LoraScale = None,
+    lora_expert: flags.LoraExpert = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    cards: flags.Cards = None,
+    compile: flags.Compile = "blocks",
+    graph: flags.Graph = "auto",
+    kernels: flags.KernelsFlag = "auto",
+    gelu: flags.Gelu = "auto",
+    verify: flags.Verify = True,
+    cache: flags.CacheFlag = None,
+    quantize: flags.Quantize = None,
+    attention: flags.Attention = "dense",
+    pin: flags.Pin = None,
+    offload_modulation: flags.OffloadModulation = False,
+    memory: flags.Memory = None,
+    quantize_text_encoder: flags.QuantizeTextEncoder = False,
+    shard_weights: flags.ShardWeights = False,
+) -> None:
+    """Serve a model to OpenAI's clients: pictures, edits and videos, with a LoRA for each request."""
+    features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
+    features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder, "attention": attention}
+    options = flags.to_options(compile, graph, kernels, gelu, verify, pin=flags.to_pins(pin), **features)
+    name, single_files = model_or_toy(model), [local_or_hub_file(file) for file in transformer or ()]
+    loras, sizes = flags.to_loras(lora, lora_scale, lora_expert), [to_size(x) for x in warm_up or ()] or [None]
+    prompt_bytes = 0 if prompt_cache == "0" else to_bytes(prompt_cache, "--prompt-cache")
+    flags.refuse_two_offloads(offload, memory is not None or shard_weights)
+    if api_key is not None and not api_key.strip():
+        raise OptionError("--api-key is empty")
+    if (lora_dir := lora_dir and lora_dir.expanduser().resolve()) and not lora_dir.is_dir():
+        raise OptionError(f"--lora-dir {lora_dir} is not a folder")
+    if ray_address is not None and replicas is None:
+        raise OptionError("--ray-address is where --replicas run")
+    if replicas is not None and ((cards or 1) > 1 or device not in ("auto", "npu", "cuda", "cpu")):
+        raise OptionError("Ray gives each of --replicas one card: it takes no --cards, and only a kind of --device")
+    _require("serve", "fastapi", "uvicorn", "prometheus_client", "python_multipart")
+    _require("ray", *["ray"] * (replicas is not None))
+    if as_ranks(cards, device, end_themselves=True) == 1 and shard_weights:
+        raise OptionError("--shard-weights shares the weights among --cards 2 or more")
+    listener = listen(host, port) if is_first() else None
+    if listener is not None and api_key is None and not is_loopback(listener):
+        warn(f"anyone who can reach {host} can use this server; --api-key asks for a key")
+
+    quieten_libraries()
+    from ..serving.http.app import build_app, serving
+    from ..serving.http.orders import Limits, Orders
+    from ..serving.http.video_store import VideoStore
+    from ..serving.replicas import Replicas
+    from ..serving.service import Service
+    from ..serving.source import ModelSource
+    from ..serving.worker import Recipe, Worker
+
+    inspect = partial(ModelSource.inspect, name, hub, image, (), single_files)
+    loading = device, dtype, loras, scheduler, offload, tile_vae, shard_weights
+    recipe = Recipe(inspect, options, *loading, warm_up=sizes, max_loras=max_loras, prompt_cache=prompt_bytes)
+    if listener is None:
+        worker = Worker(recipe)
+        for number in _ENDING:  # the first rank ends them all
+            signal.signal(number, signal.SIG_IGN)
+        return worker.follow()
+    source, service = inspect(), Service(max_queue)
+    if lora_dir is not None and not hasattr(source.pipeline, "load_lora_weights"):
+        raise OptionError(f"{source.pipeline.__name__} takes no LoRAs, so no --lora-dir")
+    orders = Orders(source, Limits(max_size, max_steps, max_frames, max_upload * 10**6), lora_dir, cache)
+    address, folder = address_of(listener), video_dir or cache_folder() / "videos" / str(listener.getsockname()[1])
+
+    def on_ready() -> None:
+        _end_on_signals(service.queue)
+        if model is None:
+            remarks.print(TINY_FLUX_NOTICE, style="dim")
+        typer.echo(f"Serving at {address}/v1 (Ctrl-C ends it)")
+
+    with ExitStack() as stack:
+        is_video = source.frame_rule is not None
+        store = stack.enter_context(closing(VideoStore(folder.expanduser(), 3600 * keep_videos))) if is_video else None
+        _log_to_stderr()
+        stack.enter_context(serving(build_app(service, orders, store, api_key), listener))
+        remarks.print(f"Loading {source.label} and warming up. Until then {address}/health answers 503")
+        service.run(Worker(recipe) if replicas is None else Replicas(recipe, replicas, ray_address), on_ready)
+    return None

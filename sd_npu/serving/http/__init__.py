@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API, on FastAPI. It needs the `serve` extra."""

@@ -1,0 +1,61 @@
+"""What every request passes before a route sees it: the key and the limit on its size. It also writes the log line."""
+
+import logging
+import secrets
+import time
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .errors import ApiError
+from .metrics import Metrics
+
+log = logging.getLogger("sd_npu.serve")
+_PROBES = ("/health", "/metrics")  # they come every few seconds, and are not logged
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, api_key: str | None, most_bytes: int, metrics: Metrics) -> None:
+        self._app, self._key, self._most, self._metrics = app, api_key, most_bytes, metrics
+
+    def _too_large(self) -> ApiError:
+        return ApiError(f"the request is larger than the limit of {self._most / 1e6:g} MB", None, 413, "over_limit")
+
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        headers = Headers(scope=scope)
+        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        is_open = self._key is None or scope["path"] == "/health"
+        if not (is_open or (scheme.lower() == b"bearer" and secrets.compare_digest(given, str(self._key).encode()))):
+            return ApiError("give the server's key as `Authorization: Bearer KEY`", None, 401, "invalid_api_key")
+        return self._too_large() if int(headers.get("content-length", 0)) > self._most else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, received, status = time.perf_counter(), 0, 500
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            if (received := received + len(message.get("body", b""))) > self._most:
+                raise self._too_large()
+            return message
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            refusal = self._refusal(scope)
+            await (self._app if refusal is None else refusal.response())(scope, counting, noting)
+        except ClientDisconnect:
+            status = 499
+        finally:
+            seconds, remark = time.perf_counter() - start, scope.get("state", {}).get("remark", "")
+            self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+            if scope["path"] not in _PROBES:
+                log.info("%s %s %d %.2f s %s", scope["method"], quote(scope["path"][:200]), status, seconds, remark)
+        return None
