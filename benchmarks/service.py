@@ -67,7 +67,7 @@ def _loras(count: int) -> Iterator[Path]:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         for index in range(count):
-            rank, weights = round(4 * 32 ** (index / (count - 1))), {}
+            rank, weights = round(4 * 32 ** (index / (count - 1))), dict[str, torch.Tensor]()
             for name, layer in layers.items():
                 shapes = (
                     {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}

@@ -5,7 +5,7 @@ So a LoRA, a hook or a processor takes effect at once.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from diffusers.models import activations, attention, normalization
@@ -66,7 +66,7 @@ class Binder:
         self.traceable = True
         self.can_be_kept = modulation is None  # False once a part holds a module, or something of this call's
         # The class of every projection, and any format, in order. Blocks that differ here cannot share a graph.
-        self.layers: list[Hashable] = [adapters.form]
+        self.layers: list[Any] = [adapters.form]
         self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
 
     def stands_in_for(self, *functions: Any) -> None:

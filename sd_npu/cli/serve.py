@@ -109,7 +109,7 @@ def serve(
     features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder, "attention": attention}
     options = flags.to_options(compile, graph, kernels, gelu, verify, pin=flags.to_pins(pin), **features)
     name, single_files = model_or_toy(model), [local_or_hub_file(file) for file in transformer or ()]
-    loras, sizes = flags.to_loras(lora, lora_scale, lora_expert), [to_size(x) for x in warm_up or ()] or [None]
+    loras, sizes = flags.to_loras(lora, lora_scale, lora_expert), [to_size(x) for x in warm_up or ()]
     prompt_bytes = 0 if prompt_cache == "0" else to_bytes(prompt_cache, "--prompt-cache")
     flags.refuse_two_offloads(offload, memory is not None or shard_weights)
     if api_key is not None and not api_key.strip():
@@ -139,7 +139,7 @@ def serve(
 
     inspect = partial(ModelSource.inspect, name, hub, image, (), single_files)
     loading = device, dtype, loras, scheduler, offload, tile_vae, shard_weights
-    recipe = Recipe(inspect, options, *loading, warm_up=sizes, max_loras=max_loras, prompt_cache=prompt_bytes)
+    recipe = Recipe(inspect, options, *loading, warm_up=sizes or [None], max_loras=max_loras, prompt_cache=prompt_bytes)
     if listener is None:
         worker = Worker(recipe)
         for number in _ENDING:  # the first rank ends them all

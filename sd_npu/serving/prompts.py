@@ -38,7 +38,7 @@ class _Kept(NamedTuple):
 class PromptCache:
     def __init__(self, most_bytes: int) -> None:
         self.hits = 0
-        self._kept: LRUCache[Hashable, _Kept] = LRUCache(most_bytes, _Kept.nbytes)
+        self._kept: LRUCache[Any, _Kept] = LRUCache(most_bytes, _Kept.nbytes)
         self._adapters: Hashable = None
 
     @contextmanager

@@ -52,7 +52,7 @@ def needs(device: str, count: int, resources: dict[str, float]) -> tuple[str, di
         raise UnsupportedError(
             f"{count} replicas need {count} of Ray's {_RESOURCES[kind]} resource, and it has {there}"
         )
-    asks = {"npu": {"resources": {"NPU": 1}}, "cuda": {"num_gpus": 1}, "cpu": {}}[kind]
+    asks: Any = {"npu": {"resources": {"NPU": 1}}, "cuda": {"num_gpus": 1}, "cpu": {}}[kind]
     return kind, asks
 
 

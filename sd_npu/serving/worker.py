@@ -57,7 +57,7 @@ class Result:
 
 def warm_up_request(source: ModelSource, size: tuple[int, int] | None) -> dict[str, Any]:
     picture = Image.new("RGB", size or source.default_size) if source.needs_picture else None
-    short = {"prompt": "a", "num_inference_steps": source.own_steps or WARM_UP_STEPS, "strength": 1.0}
+    short: dict[str, Any] = {"prompt": "a", "num_inference_steps": source.own_steps or WARM_UP_STEPS, "strength": 1.0}
     return build_request(source, size, picture, **{name: x for name, x in short.items() if name in source.arguments})
 
 
