@@ -80,6 +80,7 @@ def qwen_image_21():
 def z_image(cls="ZImagePipeline"):
     sizes = {"in_channels": 8, "dim": 3 * HEAD_SIZE, "n_heads": 3, "n_kv_heads": 3}  # its MLP is 8/3 as wide
     sizes |= {"cap_feat_dim": 32, "axes_dims": [8, 12, 12], "axes_lens": [1024, 64, 64]}
+    sizes |= {"t_scale": 4.0}  # at 1,000, random weights would make each step's embedding unrelated to the last
     transformer = diffusers.ZImageTransformer2DModel(n_layers=2, n_refiner_layers=1, **sizes)
     encoder = randomise(transformers.Qwen3Model(transformers.Qwen3Config(**_language(2))))
     text = {"text_encoder": encoder, "tokenizer": _chat_tokenizer()}
@@ -233,7 +234,10 @@ _CASES = {
     "minimax-h3": (minimax_h3, _H3),
     "minimax-h3 with keyframes": (minimax_h3, _H3 | {"image": picture(1), "last_image": picture(2)}),
     "z-image": (z_image, _SIZED),
-    "z-image img2img": (partial(z_image, "ZImageImg2ImgPipeline"), _SIZED | {"image": picture(1, (64, 32))}),
+    "z-image img2img": (
+        partial(z_image, "ZImageImg2ImgPipeline"),
+        _SIZED | {"image": picture(1, (64, 32)), "strength": 0.8},
+    ),
     "flux2 dev": (flux2_dev, _SHORT),
     "flux2 dev with images": (flux2_dev, _SHORT | _REFERENCES),
     "flux2 klein": (flux2_klein, _SHORT),

@@ -92,10 +92,8 @@ def test_a_lora_and_int8(name):
 @in_ci("minimax-h3", among=VIDEOS)
 def test_sparse_attention_is_the_same_on_two_ranks(name):
     """With one layer: in a second, rounding would already sort a few tokens otherwise."""
-    model, fixed = (
-        today(name, num_layers=1, **{"vace_layers": [0]} if "vace" in name else {}),
-        Sparse(tolerance=None, dense_tokens=0),
-    )
+    in_one = {"wan-vace": {"vace_layers": [0]}, "wan-animate": {"inject_face_latents_blocks": 1}}.get(name, {})
+    model, fixed = today(name, num_layers=1, **in_one), Sparse(tolerance=None, dense_tokens=0)
     want = output(model, inputs := todays_inputs(name, model, 20, 21))
     alone = output(accelerate(model, attention=fixed), inputs)
     assert 1e-6 < error(alone, want) < 0.3
