@@ -51,7 +51,7 @@ class Metrics:
         now, error = time.perf_counter(), ticket.result.exception()
         self._outcomes.labels("completed" if error is None else ApiError.of(error).code).inc()
         self._waits.observe(ticket.started_at - ticket.queued_at)
-        self._busy.inc(now - ticket.started_at)
+        self._busy.inc(now - ticket.started_at if error else ticket.result.result().busy_s)
         if error is None:
             result = ticket.result.result()
             self._latencies.observe(now - ticket.queued_at)
