@@ -44,7 +44,7 @@ def test_seed_size_and_lora_change_the_picture(command, tmp_path):
     save_file(make_lora(FluxTransformer2DModel.from_pretrained(sd_npu.tiny_flux_path() / "transformer"), 0), lora)
 
     def picture(*arguments):
-        assert command("generate", "a [red] circle", *QUICK, "--dtype", "fp32", *arguments)[0] == 0
+        assert command("generate", "a [pink] circle", *QUICK, "--dtype", "fp32", *arguments)[0] == 0
         return np.asarray(Image.open("out.png"))
 
     plain = picture()

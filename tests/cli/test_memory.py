@@ -13,7 +13,8 @@ import torch
 import transformers
 
 import sd_npu
-from sd_npu.cli import main, runs
+from sd_npu.cli import main
+from sd_npu.serving import engine
 from sd_npu.serving.quantized import model as model_files
 from tests import commands, models
 from tests.commands import QUICK, assert_matches_stock, assert_refused
@@ -177,7 +178,7 @@ def test_a_plan_that_cannot_be_made(cardless):
 def test_running_out_of_memory_ends_with_flags_that_work(command, monkeypatch):
     ask = "generate", "a red circle", *QUICK
     with monkeypatch.context() as patch:
-        patch.setattr(runs, "draw", lambda *_: torch.empty(2**50))
+        patch.setattr(engine, "draw", lambda *_: torch.empty(2**50))
         assert_refused(result := command(*ask), "out of memory")
     flags = result[2].partition("modelled to fit: ")[2].partition(". `sd-npu plan")[0].split()
     assert (flags[0], command(*ask, *flags)[0]) == ("--memory", 0)

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.cli import runs
 from sd_npu.cli.batch import Destination
+from sd_npu.serving import engine
 from sd_npu.serving.files import read_lines
 from sd_npu.serving.source import ModelSource
 from tests import commands, models
@@ -40,7 +40,7 @@ def work(monkeypatch):
     class Work(list):
         stop = None
 
-    done, draw, load = Work(), runs.draw, ModelSource.load
+    done, draw, load = Work(), engine.draw, ModelSource.load
 
     def watched(pipe, request, *rest):
         if request["prompt"] == done.stop:
@@ -48,7 +48,7 @@ def work(monkeypatch):
         done.append(request["prompt"])
         return draw(pipe, request, *rest)
 
-    monkeypatch.setattr(runs, "draw", watched)
+    monkeypatch.setattr(engine, "draw", watched)
     monkeypatch.setattr(ModelSource, "load", lambda *arguments: done.append("load") or load(*arguments))
     return done
 

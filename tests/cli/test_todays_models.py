@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import sd_npu
 from sd_npu.cli import runs
 from sd_npu.cli.job import Job
-from sd_npu.serving import loading, modular
+from sd_npu.serving import engine, loading, modular
 from sd_npu.serving.pictures import encode, read_video
 from sd_npu.serving.request import build_request
 from sd_npu.serving.source import ModelSource
@@ -38,8 +38,8 @@ DEFAULTS = ("max_sequence_length", "spatio_temporal_guidance_blocks", "image_crf
 @pytest.fixture
 def drawings(monkeypatch):
     """What the command has drawn, before a codec has touched it."""
-    made, draw = [], runs.draw
-    monkeypatch.setattr(runs, "draw", lambda *arguments: made.append(draw(*arguments)) or made[-1])
+    made, draw = [], engine.draw
+    monkeypatch.setattr(engine, "draw", lambda *arguments: made.append(draw(*arguments)) or made[-1])
     return made
 
 

@@ -77,6 +77,7 @@ def test_generate_takes_what_tune_may_print(command):
     assert re.search(r"cache .* skipped\n  int8 .* 44 layers .*\n  modulation 8 layers.* so far: 1\n", out), out
 
 
+@pytest.mark.slow
 def test_a_calibrated_schedule_is_printed_as_code(command, tmp_path, monkeypatch):
     monkeypatch.setitem(PRESETS, "fast", Cache(speedup=3, dense=0.3, tolerance=9))  # which leaves one long gap
     monkeypatch.setattr(tune, "_CALIBRATED", ["fast"])

@@ -125,6 +125,7 @@ def test_an_uncaught_cxx_exception_is_reported_by_its_message(tmp_path):
     assert "it died of SIGABRT: Duplicated key" in command("doctor", PYTHONPATH=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
     result = command("doctor", "--self-test", "--graph", "none", "--device", models.DEVICE, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

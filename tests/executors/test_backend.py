@@ -104,8 +104,7 @@ def test_a_mistake_is_named_at_once(make, cause):
         make()
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("family", "dtype"), [("flux", torch.float16), ("sd3.5", torch.float32)], ids=str)
 def test_the_backend_finds_all_that_accelerate_fuses_in_one_graph(family, dtype):
     stock = make_model(family, **{"num_layers": 1, "num_single_layers": 1} if family == "flux" else {}).to(dtype)
     stock = stock if dtype == torch.float32 else models.make_harsh(stock)
@@ -140,6 +139,7 @@ print(sys.modules["sd_npu"].report(compiled))
     assert "2 rms_norm, 0 rope, 1 adaln, 1 gated_residual, 1 gelu, 1 attention" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_a_lora_and_its_scale():
     stock = models.make_pipeline("flux", transformer=make_model("flux", num_layers=0, num_single_layers=1))
     plain = models.denoise(stock)

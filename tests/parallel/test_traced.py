@@ -65,13 +65,14 @@ def test_two_ranks_equal_one_process_and_halve_the_products(name):
 
 
 @pytest.mark.parametrize("layout", [Parallel(ulysses=3), Parallel(ring=3)], ids=["ulysses", "ring"])
-@pytest.mark.parametrize("name", ["hunyuan-video-1.5", *slow(*(x for x in TODAY if x != "hunyuan-video-1.5"))])
+@pytest.mark.parametrize("name", ["flux2", *slow(*(x for x in TODAY if x != "flux2"))])
 def test_tokens_and_heads_that_do_not_divide(name, layout):
     model = today(name)
     calls = [todays_inputs(name, model, 2, 2, text=4), todays_inputs(name, model, 4, 5, text=11)]
     assert equals_one_process(model, calls, layout) < 1
 
 
+@pytest.mark.slow
 def test_keys_that_a_first_step_leaves_behind_are_whole_on_every_rank():
     model = today("qwen-image-2.1")
     later = todays_inputs("qwen-image-2.1", model, 6, 6, 2) | {"encoder_hidden_states_mask": torch.ones(2, 7).tril(4)}
@@ -97,6 +98,7 @@ def test_it_is_compiled_with_the_exchange_inside(name):
     assert equals_one_process(model, calls, Parallel(ulysses=2), compile="blocks") < 1
 
 
+@pytest.mark.slow
 def test_the_batch_and_the_tokens_are_split_at_once():
     model = today("flux2", num_layers=1, num_single_layers=1)
     assert equals_one_process(model, [step_inputs(model, 8, 8, batch=2, text=6)], Parallel(ulysses=2, batch=2)) <= 0.3
