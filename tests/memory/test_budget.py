@@ -94,7 +94,7 @@ def test_streamed_blocks_share_the_resident_ones_graph(mover, level):
 )
 def test_todays_models(monkeypatch, name):
     streams.as_on_a_card(monkeypatch)
-    model = today(name, **{"n_layers" if name == "z-image" else "num_layers": 5})
+    model = today(name, **{"n_layers" if name == "z-image" else "num_layers": 6 if "animate" in name else 5})
     want = output(model, inputs := todays_inputs(name, model))
     least_for(model, lambda: output(model, inputs))
     assert_same(output(model, inputs), want)

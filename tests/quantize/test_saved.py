@@ -71,6 +71,7 @@ def test_todays_pipelines(tmp_path, name):
     pipe = accelerate(todays_pipelines.PIPELINES[name](), quantize="int8", quantize_text_encoder=True)
     todays_pipelines.call(pipe, name)
     loaded = load(sd_npu.save_quantized(pipe, tmp_path))
+    todays_pipelines.call(loaded, name)  # a block that fills a cache is checked on stock's code, which rounds otherwise
     assert torch.equal(todays_pipelines.call(loaded, name), todays_pipelines.call(pipe, name))
 
 
