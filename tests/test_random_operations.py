@@ -118,7 +118,7 @@ class Twins:
         return error(got, want) < (0.06 if self.options.get("quantize") else 1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 120))])
+@pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 120))])
 def test_it_equals_a_stock_twin_after_each(seed):
     twins, done = Twins(FAMILIES[seed % len(FAMILIES)], seed), []
     names = [name for name in dir(Twins) if name.startswith("do_")]

@@ -68,6 +68,7 @@ def test_the_judge_knows_right_from_wrong():
         assert not any(shows(picture, caption.replace(*swap)) for picture, caption in scenes if swap[0] in caption)
 
 
+@pytest.mark.slow
 def test_it_follows_prompts(pipe):
     captions = [shapes.scene(random.Random(10**6 + seed))[1] for seed in range(32)]
     pictures = draw(pipe, captions, max_sequence_length=32)

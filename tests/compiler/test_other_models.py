@@ -8,6 +8,7 @@ import torch
 
 import sd_npu
 from tests import models, other_models
+from tests.marks import slow
 from tests.models import summary
 from tests.other_models import output
 
@@ -18,7 +19,7 @@ def documented_fusions(name):
     return {key.strip(" `"): int(count) for key, count in zip(header[3:10], row[3:10], strict=True)}
 
 
-@pytest.mark.parametrize("name", ["Flux2", "Z-Image", "HunyuanVideo", "Sana", "PixArt", "CogVideoX"])
+@pytest.mark.parametrize("name", ["Sana", "PixArt", *slow("Flux2", "Z-Image", "HunyuanVideo", "CogVideoX")])
 def test_accelerate_takes_the_pattern_route_and_says_so(name):
     model, inputs = other_models.make(name)
     want = output(model, inputs)

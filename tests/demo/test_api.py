@@ -47,6 +47,7 @@ def test_attention_is_offered_and_a_list_of_fields_from_before_it_still_works(to
     assert (last[0], "sd_npu.accelerate(pipe)" in answer.json()["data"][0]) == ("attention", True)
 
 
+@pytest.mark.slow
 def test_eight_visitors_get_their_own_options_and_pictures(toy, connect):
     choices = [{}, {"quantize": "int8"}, {"gelu": "fast"}, {"offload_modulation": True}]
     orders = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]

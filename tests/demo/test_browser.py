@@ -118,6 +118,7 @@ def test_a_visit(server, page):
     assert server.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_video_from_an_upload_with_a_lora(served, page, tmp_path):
     Image.effect_noise((50, 40), 60).convert("RGB").save(upload := tmp_path / "input.png")
     save_file(make_lora(models.make_model("wan", in_channels=12), 1), lora := tmp_path / "<i>style.safetensors")

@@ -42,6 +42,7 @@ def test_each_problem_comes_with_its_line_and_what_was_not_checked_is_said():
     assert "need weights" in result["not_checked"][-1]
 
 
+@pytest.mark.slow
 def test_a_pipeline_at_real_size_from_its_configs_alone(tmp_path):
     folder = shutil.copytree(sd_npu.tiny_flux_path(), tmp_path / "模型", ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((folder / "transformer" / "config.json").read_text())

@@ -13,6 +13,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, Fl
 
 import sd_npu
 from tests import models, pipelines
+from tests.marks import slow
 from tests.models import accelerate, assert_differs, assert_same, denoise, make_model, make_pair, run, summary
 from tests.operators import noise
 
@@ -21,7 +22,7 @@ def halve(output):
     return output / 2 if isinstance(output, torch.Tensor) else tuple(x if x is None else x / 2 for x in output)
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
+@pytest.mark.parametrize("family", ["flux", "wan", *slow("sd3.5", "qwen-image")])
 def test_a_hook_on_any_module_takes_effect_and_fires_once_even_during_the_check(family):
     model, stock = make_model(family), make_model(family)
     for name, _ in stock.named_modules():

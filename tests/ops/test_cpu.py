@@ -131,6 +131,7 @@ def test_gelu_holds_from_tiny_to_huge_values(form):
 
 
 @needs_x86
+@pytest.mark.slow
 def test_the_library_is_reused_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
     def load():
         return native.library.__wrapped__(torch.bfloat16)

@@ -81,6 +81,7 @@ def test_any_tokens_text_length_heads_and_batch(layout):
 
 
 @pytest.mark.parametrize("layout", [Parallel(2), *slow(Parallel(ring=2, batch=2))], ids=str)
+@pytest.mark.slow
 def test_every_pipeline_and_controlnet(layout):
     cases = {case: pipelines.make_case(case) for case in pipelines.CASES}
     cases |= {x: (pipelines.with_controlnet(x), {"control_image": pipelines.PICTURE}) for x in pipelines.CONTROLNETS}
