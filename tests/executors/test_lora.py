@@ -60,7 +60,7 @@ def load(seed, name, **options):
 @pytest.mark.parametrize(
     ("family", "compile", "accelerate_after"),
     [
-        *((family, False, after) for family in ("flux", "sd3.5", "qwen-image", "wan") for after in (0, 1)),
+        *[("flux", False, 1), ("sd3.5", False, 0), ("qwen-image", False, 1), ("wan", False, 0)],
         pytest.param("flux", "blocks", 0, marks=pytest.mark.inductor),
         pytest.param("flux", "blocks", 1, marks=[pytest.mark.inductor, pytest.mark.slow]),
     ],

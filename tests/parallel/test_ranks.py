@@ -80,7 +80,7 @@ def test_any_tokens_text_length_heads_and_batch(layout):
     on_ranks(layout.ranks, work)
 
 
-@pytest.mark.parametrize("layout", [Parallel(2), *slow(Parallel(ring=2, batch=2))], ids=str)
+@pytest.mark.parametrize("layout", [Parallel(2), Parallel(ring=2, batch=2)], ids=str)
 @pytest.mark.slow
 def test_every_pipeline_and_controlnet(layout):
     cases = {case: pipelines.make_case(case) for case in pipelines.CASES}
