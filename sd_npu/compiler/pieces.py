@@ -54,10 +54,15 @@ def piece_length(lengths: Sequence[Any], parts: int) -> Any:
     return sum((length + parts - 1) // parts for length in lengths)
 
 
+def python_operator(name: str, function: Callable[..., Any]) -> Any:
+    """An operator whose Python must run on every call, so no CUDA graph may hold it. torch 2.7 has no such tag."""
+    settings: Any = {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+    return torch.library.custom_op(name, function, mutates_args=(), **settings)
+
+
 def _node(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
     def define(function: Callable[..., Tensor]) -> Any:
-        name, tags = f"sd_npu::{function.__name__}", torch.Tag.cudagraph_unsafe
-        operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+        operator = python_operator(f"sd_npu::{function.__name__}", function)
         operator.register_fake(fake)
         return operator
 

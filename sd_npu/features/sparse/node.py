@@ -6,10 +6,10 @@ So one graph serves every layer, and dense and sparse steps alike.
 from collections.abc import Callable
 from contextvars import ContextVar
 
-import torch
 from torch import Tensor
 
 from ...blocks.attention import AttentionSite, DenseAttention
+from ...compiler.pieces import python_operator
 from ...ops.cpu import is_traced
 from ...ops.reference import TORCH, Kernels, Mask
 
@@ -27,7 +27,7 @@ def _attend(
     return running.get()(query, key, value, Mask(*mask) if mask else None, scale, role, names).contiguous()
 
 
-_node = torch.library.custom_op("sd_npu::self_attention", _attend, mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+_node = python_operator("sd_npu::self_attention", _attend)
 _node.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
