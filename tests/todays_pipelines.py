@@ -10,6 +10,7 @@ from functools import partial
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 import transformers
 from diffusers.pipelines import ltx2 as ltx2_parts
@@ -71,6 +72,8 @@ def _assemble(cls, transformer, **components):
 
 
 def qwen_image_21():
+    if not hasattr(diffusers, "QwenImage21Pipeline"):
+        pytest.skip("this diffusers has no Qwen-Image 2.1")
     sizes = {"in_channels": 8, "out_channels": 8, "context_in_dim": 32, "axes_dims_rope": (8, 12, 12)}
     vae = diffusers.AutoencoderKLQwenImage21(32, 32, 8, [1] * 5, 1, **_STATISTICS)
     transformer = diffusers.QwenImage21Transformer2DModel(**_TWO_BLOCKS, **sizes)
