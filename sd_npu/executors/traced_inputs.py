@@ -85,7 +85,7 @@ class TracedInputs:
 
         leaves = list(map(plain, leaves))
         inputs.args, inputs.kwargs = tree.unflatten(leaves)
-        inputs.structure = tree, *map(_kind, leaves)
+        inputs.structure = len(args), *kwargs, tree.num_nodes, *map(_kind, leaves)  # torch 2.7 cannot hash the tree
         inputs.sizes = tuple([x.shape[:2] for x in leaves if _has_tokens(x)])
         return inputs
 
