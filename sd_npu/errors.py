@@ -1,5 +1,8 @@
 """What sd_npu raises and warns."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that sd_npu raises."""
@@ -36,6 +39,22 @@ def one_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the host or a card ran out of memory. torch's CPU allocator says so with a plain RuntimeError."""
+    """Whether the host or a card ran out of memory, here or in a cause. torch's CPU allocator raises a RuntimeError."""
     says_so = isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "allocate memory"))
-    return says_so or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    if says_so or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Blames that field of a request for any error of ours inside, so that the server can name it."""
+    try:
+        yield
+    except Error as error:
+        vars(error).setdefault("_field", field)
+        raise
+
+
+def blamed_field(error: BaseException) -> str | None:
+    return vars(error).get("_field")

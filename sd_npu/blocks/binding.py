@@ -15,6 +15,7 @@ from ..interop.attention import attention_backend
 from ..interop.copies import PLAIN_TENSORS, descendants
 from ..interop.digests import Trust, diffusers_name, trust_in
 from ..interop.hooks import is_hooked
+from ..interop.lora import is_dropping
 from . import parts
 from .adapters import BlockAdapters
 from .attention import Role
@@ -31,14 +32,10 @@ _MODULATION_VECTORS = {
 _LAYER_NORMS = (nn.LayerNorm, normalization.FP32LayerNorm)
 
 
-def _is_dropping(module: nn.Module) -> bool:
-    return isinstance(module, nn.Dropout) and module.training and module.p > 0
-
-
 def is_traceable(module: nn.Module) -> bool:
     """Whether it is free of hooks and unknown code, whose Python a graph would run once and then never again."""
     return all(
-        type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not _is_dropping(inner)
+        type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not is_dropping(inner)
         for inner in descendants(module)
     )
 
@@ -134,7 +131,7 @@ class Binder:
         return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
 
     def dropout_obstacle(self, dropout: Any) -> str | None:
-        return _inside(self.obstacle(dropout, nn.Dropout) or ("is dropping values" if _is_dropping(dropout) else None))
+        return _inside(self.obstacle(dropout, nn.Dropout) or ("is dropping values" if is_dropping(dropout) else None))
 
     def gates(self, count: int) -> None:
         self.fusions["gated_residual"] += count

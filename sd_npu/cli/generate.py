@@ -110,11 +110,9 @@ def generate(
     pictures = [read_picture(path) for path in image or ()]
     inputs = flags.to_inputs(mask, last_image, named_inputs)
     chosen_fps = None if getattr(context.get_parameter_source("fps"), "name", None) == "DEFAULT" else fps
-    ranks = as_ranks(cards, device)
+    ranks = as_ranks(cards, device, shard_weights)
     if exported is not None and ranks > 1:
         raise OptionError("an export runs on one card")
-    if shard_weights and ranks == 1:
-        raise OptionError("--shard-weights shares the weights among --cards 2 or more")
     flags.refuse_two_offloads(offload, memory is not None or shard_weights)
 
     quieten_libraries()

@@ -12,6 +12,8 @@ import typer
 
 from ..errors import Error, OptionError
 
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
 
 def is_first() -> bool:
     """The rank that speaks and writes."""
@@ -52,19 +54,21 @@ def _launch_patiently(cards: int) -> None:
             with suppress(psutil.NoSuchProcess):
                 rank.send_signal(number)
 
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in ENDING_SIGNALS:
         signal.signal(number, pass_on)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_launch, cards).result()
 
 
-def as_ranks(cards: int | None, device: str, end_themselves: bool = False) -> int:
+def as_ranks(cards: int | None, device: str, shard_weights: bool = False, end_themselves: bool = False) -> int:
     """The number of ranks, in each of them. A process that has to launch them ends with them."""
     started = int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else None
     if started is not None and cards not in (None, started):
         raise OptionError(f"--cards is {cards}, but torchrun has started {started} ranks")
     if (started or cards or 1) > 1 and ":" in device:
         raise OptionError(f"each rank takes a card of its own: give --device {device.partition(':')[0]}")
+    if shard_weights and (started or cards or 1) == 1:
+        raise OptionError("--shard-weights shares the weights among --cards 2 or more")
     if started is None and (cards or 1) > 1:
         (_launch_patiently if end_themselves else _launch)(cards or 1)
         raise typer.Exit

@@ -28,7 +28,7 @@ def advising_on_memory(job: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
+        if not is_out_of_memory(error):
             raise
         advice = advice_on_memory(job.source, job.request, job.device, job.dtype, job.options)
         raise Error(f"out of memory ({one_line(error.__cause__ or error)[:100]}). {advice}") from error

@@ -18,13 +18,11 @@ from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..sizes import MAX_SIDE, to_size
 from . import flags
 from .listening import address_of, is_loopback, listen
-from .ranks import as_ranks, is_first
+from .ranks import ENDING_SIGNALS, as_ranks, is_first
 from .terminal import quieten_libraries, remarks, warn
 
 if TYPE_CHECKING:
     from ..serving.queue import Queue
-
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _limit(help: str, most: int, least: int = 1) -> Any:
@@ -44,7 +42,7 @@ def _end_on_signals(queue: "Queue") -> None:
             ticket.stop()
         queue.close()
 
-    for number in _ENDING:
+    for number in ENDING_SIGNALS:
         signal.signal(number, end)
 
 
@@ -122,8 +120,7 @@ def serve(
         raise OptionError("Ray gives each of --replicas one card: it takes no --cards, and only a kind of --device")
     _require("serve", "fastapi", "uvicorn", "prometheus_client", "python_multipart")
     _require("ray", *["ray"] * (replicas is not None))
-    if as_ranks(cards, device, end_themselves=True) == 1 and shard_weights:
-        raise OptionError("--shard-weights shares the weights among --cards 2 or more")
+    as_ranks(cards, device, shard_weights, end_themselves=True)
     listener = listen(host, port) if is_first() else None
     if listener is not None and api_key is None and not is_loopback(listener):
         warn(f"anyone who can reach {host} can use this server; --api-key asks for a key")
@@ -142,7 +139,7 @@ def serve(
     recipe = Recipe(inspect, options, *loading, warm_up=sizes or [None], max_loras=max_loras, prompt_cache=prompt_bytes)
     if listener is None:
         worker = Worker(recipe)
-        for number in _ENDING:  # the first rank ends them all
+        for number in ENDING_SIGNALS:  # the first rank ends them all
             signal.signal(number, signal.SIG_IGN)
         return worker.follow()
     source, service = inspect(), Service(max_queue)

@@ -20,7 +20,7 @@ _CAPTIONED |= dict.fromkeys(("guidance_scale", "true_cfg_scale"), "guidance {}")
 
 
 def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
-    """Ready for JSON. `psnr_db` is None where the pictures are equal."""
+    """The comparison's figures, ready for JSON. `psnr_db` is None where the pictures are equal."""
 
     def of(run: Run) -> dict[str, Any]:
         times = {"total_s": run.drawing.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.drawing.steps_s}
@@ -53,7 +53,7 @@ def _why_skipped(figures: dict[str, Any]) -> str:
         return "the cache is off"
     if skipped:
         return f"{skipped} of {steps} skipped"
-    if any("No step is skipped" in line for line in figures["report"]["fallbacks"]):
+    if not (figures["report"]["cache"] or {}).get("computed"):  # it has stood aside, with a warning
         return f"0 of {steps} skipped: see below"
     why = f"the cache needs {FEWEST_STEPS} steps" if steps < FEWEST_STEPS else "they differ too much to forecast"
     return f"0 of {steps} skipped: {why}"
@@ -121,7 +121,7 @@ def step_plot(figures: dict[str, Any] | None = None) -> str:
 
 
 def difference_map(comparison: Comparison) -> tuple[Image.Image, str]:
-    """And its label. Of a video, the frame that differs most."""
+    """A heat map of the difference, and its label. Of a video, the frame that differs most."""
     distance = (comparison.ours.drawing.pixels - comparison.stock.drawing.pixels).abs().amax(1)
     frame = distance[distance.mean((1, 2)).argmax()]
     top = max(frame.max().item(), 1 / 255)

@@ -60,10 +60,15 @@ class Traced:
         return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
 
     def run(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *for_twin: Any
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        modulation: Callable[..., Tensor] | None = None,
+        adapters: BlockAdapters | None = None,
     ) -> tuple[Any, Outcome]:
         session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
-        twin = TracedTwin.of(args[0], *for_twin) if is_method else TracedTwin()
+        twin = TracedTwin.of(args[0], modulation, adapters) if is_method else TracedTwin()
         if (why := self._obstacle(twin)) and self._on_ranks:
             raise NeedsAllTokens(f"runs as no single graph: {why}")
         if why:

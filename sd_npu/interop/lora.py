@@ -49,11 +49,14 @@ def reads_base_weight(layer: Any) -> bool:
     return not is_lora or bool(getattr(layer, "lora_variant", True)) or (layer.merged and layer.disable_adapters)
 
 
+def is_dropping(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p > 0
+
+
 def _is_plain(module: Any) -> bool:
     if type(module) is nn.Linear:
         return type(module.weight) in PLAIN_TENSORS and not is_hooked(module)
-    is_idle = type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.training and module.p > 0))
-    return is_idle and not is_hooked(module)
+    return type(module) in (nn.Identity, nn.Dropout) and not is_dropping(module) and not is_hooked(module)
 
 
 def active_adapters(layer: Any) -> list[Adapter] | None:

@@ -1,5 +1,6 @@
 """Draws orders on one pipeline, so that nothing of one reaches the next. The server, the demo and `generate` use it."""
 
+import copy
 import gc
 import logging
 import traceback
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..compiler.static import warming
-from ..errors import Error, OptionError, is_out_of_memory, one_line
+from ..errors import Error, OptionError, about, is_out_of_memory, one_line
 from ..options.cache import Cache, CacheChoice
 from ..switching import switch_cache
 from .drawing import Drawing, draw
@@ -46,10 +47,10 @@ class Order:
 
 def _plain(error: Exception) -> Error:
     """What a client is told. It has no traceback, which would hold the request's tensors."""
-    if is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error):
+    if is_out_of_memory(error):
         return OutOfMemoryError("the server ran out of memory: try a smaller size, or fewer frames")
     if isinstance(error, Error):
-        return type(error)(str(error))
+        return copy.copy(error)
     if any(frame.name == "check_inputs" for frame in traceback.extract_tb(error.__traceback__)):
         return OptionError(one_line(error))
     logging.getLogger(__name__).exception("A request has failed")
@@ -57,7 +58,7 @@ def _plain(error: Exception) -> Error:
 
 
 class Engine:
-    """It is used by one thread at a time."""
+    """A loaded pipeline with its LoRAs and its cache of prompts. One thread at a time may use it."""
 
     def __init__(
         self,
@@ -72,11 +73,12 @@ class Engine:
         self._pipes: dict[tuple[str, ...], Any] = {(): pipe}
 
     def draw(self, order: Order, label: str, on_step: Callable[[int, int], None] | None = None) -> Drawing:
-        """`on_step` is told how many steps are done, and of how many."""
+        """Draws one order with its own LoRAs, cache and shift. `on_step` is told the steps done, and their total."""
         if order.inputs not in self._pipes:
             self._pipes[order.inputs] = self.source.taking(order.inputs).sharing_parts_of(self.pipe)
         pipe = self._pipes[order.inputs]
-        self._shelf.activate(order.loras)
+        with about("lora"):
+            self._shelf.activate(order.loras)
         switch_cache(pipe, order.cache)
         with ExitStack() as undo:
             undo.enter_context(self.prompts.serving(pipe, self._shelf.in_text_encoders()))

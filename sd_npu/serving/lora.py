@@ -60,6 +60,10 @@ def experts_for(lora: Lora, components: Sequence[str]) -> list[str]:
     return [EXPERTS[lora.expert]]
 
 
+def _experts_in(pipe: Any, lora: Lora) -> list[str]:
+    return experts_for(lora, [name for name, part in pipe.components.items() if part is not None])
+
+
 @contextmanager
 def _as_the_transformer(pipe: Any, expert: str | None) -> Iterator[None]:
     """diffusers' loader looks at the first expert even to load the second, and a model may have the second alone."""
@@ -72,14 +76,14 @@ def _as_the_transformer(pipe: Any, expert: str | None) -> Iterator[None]:
 
 
 def _located(name: str) -> tuple[str, dict[str, Any]]:
-    """As diffusers' loaders take it."""
+    """The LoRA's place, in the arguments that diffusers' loaders take."""
     path = Path(name)
     source, file = (str(path.parent), {"weight_name": path.name}) if path.is_file() else (name, {})
     return source, file | {"use_safetensors": True}
 
 
 def _state(pipe: Any, name: str) -> dict[str, Any]:
-    """In diffusers' names."""
+    """The LoRA's tensors, under diffusers' names."""
     source, settings = _located(name)
     state = pipe.lora_state_dict(source, **settings)
     return state[0] if isinstance(state, tuple) else state
@@ -97,7 +101,7 @@ def _naming(lora: Lora) -> Iterator[None]:
 
 def require_removable(pipe: Any, lora: Lora) -> None:
     """Refuses one for which diffusers would change the model itself: it replaces norms, and widens layers."""
-    experts = experts_for(lora, [name for name, part in pipe.components.items() if part is not None])
+    experts = _experts_in(pipe, lora)
     with _naming(lora), _as_the_transformer(pipe, next(iter(experts), None)):
         for key, x in _state(pipe, lora.name).items():
             if not _OF_AN_ADAPTER.search(key):
@@ -129,7 +133,7 @@ def _load(pipe: Any, name: str, adapter: str) -> None:
 
 
 def load_lora(pipe: Any, lora: Lora, adapter: str) -> None:
-    experts = experts_for(lora, [name for name, part in pipe.components.items() if part is not None])
+    experts = _experts_in(pipe, lora)
     if len(experts) > 1 and (meant := expert_in_name(lora.name)):
         advice = f"--lora-expert {meant} keeps it to one"
         warnings.warn(f"LoRA {lora.name!r} goes into both experts; {advice}", FallbackWarning, stacklevel=2)

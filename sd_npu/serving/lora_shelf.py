@@ -17,13 +17,13 @@ MOST_LOADED = 8
 
 
 def loras_in(folder: Path | None) -> dict[str, Path]:
-    """By name. A client's text is only ever looked up here, so it cannot name another path."""
+    """The folder's LoRAs by name. A client's text is only ever looked up here, so it cannot name another path."""
     files = sorted(folder.rglob("*.safetensors")) if folder else []
     return {x.relative_to(folder or "").with_suffix("").as_posix(): x for x in files if x.is_file()}
 
 
 class LoraShelf:
-    """`fixed` are those that the pipeline was loaded with. They stay on."""
+    """Loads, switches and evicts the requests' LoRAs. `fixed` are those that the pipeline came with: they stay on."""
 
     def __init__(self, pipe: Any, fixed: Sequence[Lora] = (), most_loaded: int = MOST_LOADED) -> None:
         self._pipe, self._most = pipe, most_loaded
@@ -66,7 +66,7 @@ class LoraShelf:
         return self._loaded[key]
 
     def activate(self, loras: Sequence[Lora]) -> None:
-        """These, and no other of any request. They must be no more than are kept loaded."""
+        """Turns these on, and other requests' off. They must be no more than are kept loaded."""
         wanted = dict(self._fixed)
         for lora in loras:
             adapter = self._adapter_of(lora)

@@ -15,7 +15,7 @@ PROMPT_CACHE_BYTES = 1 << 30
 
 
 class _Kept(NamedTuple):
-    """On the host, so that it takes no room from a request."""
+    """One result of `encode_prompt`, copied to the host so that it takes no room from a request."""
 
     leaves: list[Any]
     devices: list[torch.device | None]
@@ -43,7 +43,7 @@ class PromptCache:
 
     @contextmanager
     def serving(self, pipe: Any, adapters: Hashable) -> Iterator[None]:
-        """`adapters` are the LoRAs of the text encoders. All is dropped when they change."""
+        """Answers the pipeline's `encode_prompt` from the cache, which is emptied when the encoders' LoRAs change."""
         if adapters != self._adapters:
             self._kept.clear()
             self._adapters = adapters

@@ -37,7 +37,7 @@ class Ticket:
     started_at: float | None = None
 
     def advance(self, done: float, stage: str = "") -> None:
-        """For the work to call as it goes. This is where a stopped request ends."""
+        """Records the work's progress. This is where a stopped request ends."""
         if self.is_stopped:
             raise StoppedError("the request was stopped")
         self.done, self.stage = done, stage
@@ -82,7 +82,7 @@ class Queue:
         return tickets.index(ticket) if ticket in tickets else 0
 
     def run_next(self, timeout: float) -> bool:
-        """False if none has come within that many seconds."""
+        """Runs the next request. False if none has come within that many seconds."""
         try:
             ticket = self._waiting.get(timeout=timeout)
         except Empty:

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from ..errors import FallbackWarning, OptionError, UnsupportedError
+from ..errors import FallbackWarning, OptionError, UnsupportedError, about
 from ..sizes import require_frames, require_multiple
 from .source import ModelSource
 
@@ -53,11 +53,8 @@ def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Ima
         request[str(source.picture_argument)] = pictures if len(pictures) > 1 else pictures[0]
     if size := size or (source.default_size if source.is_toy else None):
         require_multiple(size, source.size_multiple)
-        sizes = {
-            "width": size[0],
-            "height": size[1],
-            "max_area": math.prod(size),
-        }  # Kontext would scale to its own area
+        sizes = {"width": size[0], "height": size[1]}
+        sizes["max_area"] = math.prod(size)  # Kontext would scale to its own area
         sizes["use_resolution_binning"] = False  # PixArt and Sana would draw at another size, and crop
         request |= {name: value for name, value in sizes.items() if name in source.arguments}
     return request
@@ -92,7 +89,8 @@ def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str
     if frames is not None:
         if source.frame_rule and not source.frames_argument:
             raise OptionError(f"{name} takes no --frames: it draws as many as its input has")
-        require_frames(frames, source.frame_rule)
+        with about("num_frames"):
+            require_frames(frames, source.frame_rule)
         request[str(source.frames_argument)] = frames
     if fps is not None and "frame_rate" in source.arguments:
         request["frame_rate"] = fps
@@ -142,13 +140,16 @@ def build_request(
     if source.needs_picture and not pictures and source.picture_argument not in inputs:
         raise OptionError(f"this {name} starts from a picture: give --image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
-        raise OptionError(f"this {name} needs a prompt: say what to draw")
+        with about("prompt"):
+            raise OptionError(f"this {name} needs a prompt: say what to draw")
     request = {argument: value for argument, value in given.items() if value is not None}
     if "prompt" in request:
         request["prompt"] = source.spelling_of(request["prompt"])
     if source.declared.redraws_video:
         inputs, size, num_frames = _following_the_video(source, inputs, size, num_frames)
-    request |= _sized(source, size, pictures) | _timed(source, num_frames, fps)
+    with about("size"):
+        request |= _sized(source, size, pictures)
+    request |= _timed(source, num_frames, fps)
     # What goes with the picture is cropped as that is, so that a mask stays in its place. So is a last frame alone.
     fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
     fitted = fitted or (size if "last_image" in inputs else None)

@@ -16,13 +16,17 @@ _FOR_NOISE = {"ddim": "DDIMScheduler", "ddpm": "DDPMScheduler", "euler": "EulerD
 _FOR_NOISE |= {"euler-a": "EulerAncestralDiscreteScheduler", "dpm++": _DPM, "unipc": _UNIPC}
 
 
+def _config_of(source: "ModelSource") -> dict[str, Any]:
+    return read_json(source.folder("scheduler") / "scheduler_config.json")
+
+
 def _is_flow(config: dict[str, Any]) -> bool:
     return str(config.get("_class_name")).startswith("FlowMatch") or config.get("prediction_type") == "flow_prediction"
 
 
 def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[str, dict[str, Any]]:
     """The name of diffusers' class, and what to change in the config of the model's own scheduler."""
-    config, name = read_json(source.folder("scheduler") / "scheduler_config.json"), source.pipeline.__name__
+    config, name = _config_of(source), source.pipeline.__name__
     own = str(config.get("_class_name"))
     if _is_flow(config):
         if choice not in _FOR_FLOWS:
@@ -39,7 +43,7 @@ def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[st
 
 
 def require_shift(source: "ModelSource") -> None:
-    config = read_json(source.folder("scheduler") / "scheduler_config.json")
+    config = _config_of(source)
     if config.get("use_dynamic_shifting") or not _is_flow(config):
         raise OptionError("this model takes no flow_shift: it is no flow model, or sets its shift by the size")
 

@@ -40,7 +40,7 @@ class Service:
         return "healthy" if self._model is not None and self._model.is_ready() else "loading"
 
     def submit(self, orders: Sequence[Order]) -> Ticket:
-        """Its result is a `Result`."""
+        """Queues the orders as one request. The ticket's result is a `Result`."""
         if (model := self._model) is None:
             raise UnavailableError("the model is still loading: /health tells when it is ready")
 

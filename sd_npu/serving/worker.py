@@ -78,7 +78,7 @@ class Worker:
         self._followers = options.parallel and Followers(options.parallel.timeout)
 
     def warm_up(self) -> dict[str, Any]:
-        """Returns the report."""
+        """Draws a short request at each size of the recipe, and returns the report."""
         return self.run(self._warm_ups, lambda _: None).report
 
     def _draw(self, orders: Sequence[Order], advance: Callable[[float], None]) -> list[Drawing]:
@@ -109,7 +109,7 @@ class Worker:
         return drawings
 
     def run(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
-        """`advance` is told the share that is done, and may raise `StoppedError`."""
+        """Draws the orders on every rank. `advance` is told the share that is done, and may raise `StoppedError`."""
         start, hits = time.perf_counter(), self.engine.prompts.hits
         if self._followers:
             self._followers.share(orders)
@@ -121,12 +121,13 @@ class Worker:
         while self._followers and (message := self._followers.share()) != _END:
             try:
                 self.engine.require_device() if message == _IDLE else self._in_step(message, lambda _: None)
-            except Error as error:
-                if isinstance(error, LostError):
-                    raise
+            except LostError:
+                raise
+            except Error:
+                continue  # the first rank has failed alike, and tells the client
 
     def check(self) -> None:
-        """To be called while it is idle. Raises `LostError`."""
+        """Raises `LostError` if the device or a rank is gone. Call it between requests."""
         self.engine.require_device()
         if self._followers:
             self._followers.share(_IDLE)

@@ -292,6 +292,15 @@ def test_running_out_of_memory_fails_one_request(toy, device):
     assert (failure.value.code, np.array_equal(draw(toy), want)) == ("out_of_memory", True)
 
 
+def test_running_out_of_memory_while_a_lora_loads_is_not_the_clients_fault(toy, folder, device):
+    want = draw(toy)
+    os.utime(folder / "c.safetensors", (0, 0))  # so that it is loaded anew
+    hook = toy.pipe.transformer.register_load_state_dict_pre_hook(lambda *_: torch.empty(1 << 55, device=device))
+    with hook, pytest.raises(openai.InternalServerError) as failure:
+        draw(toy, lora={"name": "c"})
+    assert (failure.value.code, np.array_equal(draw(toy), want)) == ("out_of_memory", True)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_lost_device_ends_the_service():
     with served() as server:

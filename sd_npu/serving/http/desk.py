@@ -26,7 +26,7 @@ class Desk:
             fields, uploads = await read_fields(request, kind)
             if needs_picture and "image" not in uploads:
                 raise ApiError("upload the picture to edit as `image`, in a multipart form", "image")
-            orders = await asyncio.to_thread(self.orders.of, fields, uploads, fields.n)
+            orders = await asyncio.to_thread(self.orders.of, fields, uploads)
         finally:
             await request.close()
         loras = "".join(f" lora={x.name!r}" for x in fields.lora)

@@ -1,14 +1,12 @@
 """Errors in OpenAI's shape, each with the field that caused it."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ...errors import Error, OptionError, UnsupportedError
+from ...errors import Error, OptionError, UnsupportedError, blamed_field
 from ..engine import LostError, OutOfMemoryError
 from ..queue import QueueFullError, StoppedError, UnavailableError
 
@@ -17,7 +15,6 @@ _FIELDS = {"--negative-prompt": "negative_prompt", "--guidance": "guidance_scale
 _FIELDS |= {"--steps": "num_inference_steps", "--frames": "num_frames", "--fps": "fps", "--lora-expert": "lora"}
 _FIELDS |= {"--image": "image", "--mask": "mask", "--last-image": "last_image"}
 _FLAG = re.compile(f"(?<!starts with )({'|'.join(_FIELDS)})")
-_SUBJECTS = {"LoRA": "lora", "size": "size", "draws only at": "size", "frames": "num_frames", "prompt": "prompt"}
 _KINDS = (
     (QueueFullError, 429, "queue_full"),
     (UnavailableError | LostError, 503, "unavailable"),
@@ -34,16 +31,15 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def of(cls, error: BaseException, param: str | None = None) -> "ApiError":
+    def of(cls, error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
             return cls(error.detail, None, error.status_code, re.sub(r"\W+", "_", error.detail.lower()))
         status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
         message = str(error) if isinstance(error, Error) else "the server has failed: its log has the cause"
-        if status == 400 and param is None:
-            flag, subjects = _FLAG.search(message), (name for word, name in _SUBJECTS.items() if word in message)
-            param = _FIELDS[flag[0]] if flag else next(subjects, None)
+        flag = _FLAG.search(message)
+        param = blamed_field(error) or (flag and _FIELDS[flag[0]]) if status == 400 else None
         return cls(_FLAG.sub(lambda flag: _FIELDS[flag[0]], message), param, status, code)
 
     def to_dict(self) -> dict[str, Any]:
@@ -54,12 +50,3 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "10"}}
         return JSONResponse({"error": self.to_dict()}, self.status, headers.get(self.status))
-
-
-@contextmanager
-def about(param: str) -> Iterator[None]:
-    """An error inside is that field's."""
-    try:
-        yield
-    except Error as error:
-        raise ApiError.of(error, param) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from ...errors import about
 from ...options.cache import Cache, CacheChoice
 from ...sizes import require_multiple, to_size
 from ..engine import Order
@@ -17,7 +18,7 @@ from ..pictures import MAX_UPLOAD_PIXELS, decode_picture
 from ..request import build_request
 from ..schedulers import require_shift
 from ..source import ModelSource
-from .errors import ApiError, about
+from .errors import ApiError
 from .fields import Fields, LoraField, Uploads, VideoFields
 
 
@@ -112,8 +113,8 @@ class Orders:
             raise ApiError(f"{source.pipeline.__name__} takes no {unknown[0]}", unknown[0])
         return usual | guidance | {"strength": fields.strength}, literal
 
-    def of(self, fields: Fields, uploads: Uploads, count: int = 1) -> list[Order]:
-        """Each has the next seed, so it equals a request of its own with that seed."""
+    def of(self, fields: Fields, uploads: Uploads) -> list[Order]:
+        """One order for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
         pictures, further = _pictures(uploads)
         inputs = ("image",) * bool(pictures) + tuple(further)
         source, seed = self._taking(inputs), secrets.randbits(32) if fields.seed is None else fields.seed
@@ -129,4 +130,4 @@ class Orders:
         known = loras_in(self.lora_folder) if fields.lora else {}
         loras = tuple(self._lora(field, known) for field in fields.lora)
         cache = None if fields.cache == "off" else fields.cache or self._cache
-        return [Order(request, seed + index, cache, loras, inputs, fields.flow_shift) for index in range(count)]
+        return [Order(request, seed + index, cache, loras, inputs, fields.flow_shift) for index in range(fields.n)]
