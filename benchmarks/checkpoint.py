@@ -15,7 +15,8 @@ import typer
 from torch import Tensor
 
 import sd_npu
-from sd_npu.devices.choice import device_name, pick_device, seconds_of
+from sd_npu.devices.choice import pick_device
+from sd_npu.devices.runtime import device_name, seconds_of
 from sd_npu.diagnostics.metrics import psnr
 
 MODEL = "google/ddpm-cifar10-32"

@@ -17,10 +17,10 @@ from accelerate import init_empty_weights
 from safetensors.torch import save_file
 
 import sd_npu
-from sd_npu.devices.choice import device_name
+from sd_npu.devices.runtime import device_name
+from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import peak_bytes_of
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
+from sd_npu.diagnostics.step_inputs import step_inputs
 
 app, CPU = typer.Typer(), torch.device("cpu")
 _SHARD_BYTES = 4e9

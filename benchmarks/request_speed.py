@@ -12,10 +12,11 @@ import torch
 import typer
 
 import sd_npu
-from sd_npu.devices.choice import device_name, pick_device, seconds_of
+from sd_npu.devices.choice import pick_device
+from sd_npu.devices.runtime import device_name, seconds_of
+from sd_npu.diagnostics import workloads
+from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.interop.copies import hookless_twin
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
 
 _FAST_FREQUENCIES = 80  # of 128: those that turn by more than about half a circle over the schedule
 

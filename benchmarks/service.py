@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 
 import sd_npu
 from sd_npu.assets import TINY_FLUX_PROMPTS
-from sd_npu.devices.choice import device_name
+from sd_npu.devices.runtime import device_name
 
 app = typer.Typer()
 _ROUTE, _CLIENTS = "/v1/images/generations", 16

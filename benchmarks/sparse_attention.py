@@ -22,7 +22,8 @@ from torch import Tensor
 import sd_npu
 from pipelines.tiny_flux import shapes
 from sd_npu import ops
-from sd_npu.devices.choice import device_name, pick_device, pick_dtype, seconds_of
+from sd_npu.devices.choice import pick_device, pick_dtype
+from sd_npu.devices.runtime import device_name, seconds_of
 from sd_npu.diagnostics.metrics import psnr, relative_error
 from sd_npu.features.sparse import feature
 from sd_npu.ops.sparse.attention import Attended

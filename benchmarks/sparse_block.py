@@ -13,11 +13,12 @@ import torch
 import typer
 
 import sd_npu
-from sd_npu.devices.choice import device_name, pick_device, pick_dtype, seconds_of
+from sd_npu.devices.choice import pick_device, pick_dtype
+from sd_npu.devices.runtime import device_name, seconds_of
+from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import peak_bytes_of
+from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.interop.copies import hookless_twin
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
 
 app = typer.Typer()
 ROWS, COLUMNS = 30, 52  # tokens, at 832 x 480 px

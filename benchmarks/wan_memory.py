@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 import sd_npu
-from sd_npu.devices.choice import device_name, pick_device, pick_dtype
+from sd_npu.devices.choice import pick_device, pick_dtype
+from sd_npu.devices.runtime import device_name
+from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import peak_bytes_of
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
+from sd_npu.diagnostics.step_inputs import step_inputs
 
 ROWS, COLUMNS = 25, 40  # a thousand tokens a frame
 

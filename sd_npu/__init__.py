@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .assets import tiny_flux_path
     from .compiler.ge.converters import register_converter
     from .executors.backend import Backend
-    from .executors.traced import compile
+    from .executors.decorator import compile
     from .exporting.loading import load_export
     from .exporting.saving import export
     from .interop.schedulers import cached_steps
@@ -67,7 +67,7 @@ _HOMES = {
     "Parallel": ".options.parallel",
     "Sparse": ".options.sparse",
     "Backend": ".executors.backend",
-    "compile": ".executors.traced",
+    "compile": ".executors.decorator",
     "register_converter": ".compiler.ge.converters",
     "export": ".exporting.saving",
     "load_export": ".exporting.loading",

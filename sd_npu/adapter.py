@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from . import ops
 from .devices.ascend import load_torch_npu
-from .devices.choice import device_name, has_npu, pick_device
+from .devices.choice import has_npu, pick_device
+from .devices.runtime import device_name
 from .executors.backend import Backend
 from .features.parallel.long_context import LongContextAttention
 from .features.parallel.mesh import join_process_group

@@ -20,7 +20,7 @@ from .executors.patch import patch_of, set_patch
 from .executors.session import Session, refuse_unavailable
 from .executors.traced import BY_DECORATOR
 from .features.cache.feature import StepCache
-from .features.layers import tell_of_host_weights
+from .features.host_weights import tell_of_host_weights
 from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks

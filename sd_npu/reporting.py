@@ -114,6 +114,7 @@ def _describe_memory(figures: dict[str, Any]) -> str:
     line += "; {streamed_blocks} of {blocks} blocks, {streamed_bytes}, are streamed in each step"
     line += "; {gathered_bytes} are gathered from the ranks" * bool(figures["gathered_bytes"])
     line += "; {idle_bytes} of idle models are off it" * bool(figures["idle_bytes"])
+    line += " (planned: no step has run yet)" * (not figures["has_run"])
     return line.format(**_in_megabytes({name: x or 0 for name, x in figures.items()}))
 
 
@@ -166,7 +167,7 @@ def build_report(target: Any) -> Report:
     outcomes = [(names[module], outcome) for module, outcome in blocks.items()]
     for graph in graphs.elements():
         ladder = graph.ladder
-        outcomes.append((ladder.label, Outcome(ladder.left_stock, ladder.label, graph.fusions, ladders=[ladder])))
+        outcomes.append((ladder.label, Outcome(ladder.ran_stock, ladder.label, graph.fusions, ladders=[ladder])))
     fused = [outcome for _, outcome in outcomes if not outcome.left_stock]
     ran = [ladder for outcome in fused for ladder in outcome.ladders]
     features = [feature for session in sessions for feature in session.features_on]

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
-from sd_npu.models.step_inputs import step_inputs
-from sd_npu.models.workloads import RELEASES
+from sd_npu.diagnostics.step_inputs import step_inputs
+from sd_npu.diagnostics.workloads import RELEASES
 from tests import models
 from tests.operators import noise
 

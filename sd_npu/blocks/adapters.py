@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..interop.copies import descendants
-from ..interop.lora import Adapter, active_adapters, base_of
+from ..interop.lora import Adapter, active_adapters, base_of, is_wrapper
 from .host_linear import HostLinear
 
 _SMALL_RANK, _RANK_STEP = 32, 128
@@ -41,7 +41,7 @@ class BlockAdapters:
 
     def __init__(self, block: nn.Module) -> None:
         modules = descendants(block)
-        wrappers = [x for x in modules if "base_layer" in x._modules]
+        wrappers = [x for x in modules if is_wrapper(x)]
         self._active = {x: found for x in wrappers if (found := active_adapters(x)) is not None}
         self._covered: set[nn.Module] = set()
         self.form: Hashable = None  # calls that differ in it cannot share a graph

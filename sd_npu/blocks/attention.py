@@ -1,7 +1,7 @@
 """Attention as a chain of objects, so that a feature can wrap another's: ranks around sparse around dense."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -11,31 +11,15 @@ from ..ops.reference import Kernels, Mask
 Role = Literal["joint", "latent", "cross"]
 
 
-class Position(NamedTuple):
-    """Where in a request a block is called. What cannot be known is None."""
-
-    layer: int | None = None  # among its model's blocks
-    step: int | None = None
-    grid: tuple[int, int, int] | None = None  # the frames, rows and columns of the latent's tokens
-
-
-NOWHERE = Position()
-
-
 @dataclass(frozen=True)
 class AttentionSite:
     role: Role
     scale: float
     mask: Mask | None
-    position: Position
 
 
 class Attention(Protocol):
     """Tensors are (batch, tokens, heads, head size). It is traced into the block's graph."""
-
-    @property
-    def reads_position(self) -> bool:
-        """Whether to look the position up, which may take a host sync in each forward."""
 
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor: ...
 
@@ -49,8 +33,6 @@ class LocalAttention(Attention, Protocol):
 
 
 class DenseAttention:
-    reads_position = False
-
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor:
         return kernels.attention(query, key, value, site.mask, site.scale)
 

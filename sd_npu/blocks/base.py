@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..interop.lazy import compact_form
 from ..ops.reference import Kernels
 from .adapters import BlockAdapters
-from .attention import DENSE, NOWHERE, Attention, Position
+from .attention import DENSE, Attention
 from .binding import Binder
 from .context import BlockContext, ForwardContext
 
@@ -137,7 +137,6 @@ class FusedBlock(ABC):
         forward: ForwardContext,
         graph: Callable[..., Any] | None = None,
         attention: Attention = DENSE,
-        position: Position = NOWHERE,
     ) -> Any:
         """Runs on a stock block's arguments. RoPE tables and masks are prepared once for all blocks of `forward`."""
         streams = self.enter(arguments)
@@ -164,5 +163,5 @@ class FusedBlock(ABC):
         silu = None
         if self.activates_embedding and (graph is not None or not forward.meets_other_code):
             silu = forward.once("silu", (embedding,), lambda: F.silu(embedding))
-        ctx = BlockContext(kernels, fast_gelu, embedding, silu, rows, rope, mask, attention_kwargs, attention, position)
+        ctx = BlockContext(kernels, fast_gelu, embedding, silu, rows, rope, mask, attention_kwargs, attention)
         return self.leave(self.forward(ctx, *streams) if graph is None else graph(self, ctx, streams), arguments)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops.reference import Kernels, Mask, RopeTables
-from .attention import Attention, AttentionSite, Position, Role
+from .attention import Attention, AttentionSite, Role
 
 
 @dataclass
@@ -25,7 +25,6 @@ class BlockContext:
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
     attention: Attention
-    position: Position
     # The last inputs of a quantised layer, and their prepared form. So q, k and v quantise theirs once.
     prepared: tuple[Sequence[Tensor], Any] | None = None
 
@@ -35,7 +34,7 @@ class BlockContext:
         return F.silu(self.embedding) if self.shared_silu is None else self.shared_silu
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, role: Role = "joint") -> Tensor:
-        site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None, self.position)
+        site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None)
         return self.attention(self.kernels, query, key, value, site)
 
 
@@ -64,12 +63,6 @@ class ForwardContext:
 
     def forget(self) -> None:
         self._prepared.clear()
-
-    def position(self, block: nn.Module) -> Position:
-        if self.call is None:
-            return Position()
-        layers, step, grid = self.once("position", (), self.call.locate)
-        return Position(layers.get(block), step, grid)
 
 
 # A context variable, since the loop over the blocks is diffusers' own.

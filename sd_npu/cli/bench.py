@@ -123,11 +123,10 @@ def bench(
     quieten_libraries()
     with _compile_caches(warm), progress_bars() as bars:
         task = bars.add_task("Loading", total=rounds + (2 if ranks > 1 else 5 + backend + bool(quantize)))
-        from ..diagnostics import bench_ranks
+        from ..diagnostics import bench_ranks, workloads
         from ..diagnostics.bench import first_step_inputs, run_benchmark
-        from ..models import workloads
+        from ..diagnostics.step_inputs import knows_inputs, step_inputs
         from ..models.spec import spec_of
-        from ..models.step_inputs import knows_inputs, step_inputs
         from ..serving import loading
         from ..serving.request import build_request
         from ..serving.source import ModelSource

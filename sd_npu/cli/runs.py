@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.progress import Progress
 
 from ..api import report
-from ..devices.choice import device_name
+from ..devices.runtime import device_name
 from ..diagnostics.metrics import psnr
 from ..diagnostics.plan import advice_on_memory
 from ..errors import Error, OptionError, is_out_of_memory, one_line

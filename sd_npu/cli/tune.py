@@ -87,7 +87,7 @@ def tune(
     quieten_libraries()
     with progress_bars() as bars:
         task = bars.add_task("Loading", total=None)
-        from ..devices.choice import device_name
+        from ..devices.runtime import device_name
         from ..diagnostics.tune import fastest_above, run_trials, settings_to_try
         from ..serving import loading
         from ..serving.request import build_request

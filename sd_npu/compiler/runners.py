@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..devices import stack
-from ..devices.choice import current_card
 from ..devices.cpu import cxx_compiler
+from ..devices.runtime import current_card
 from ..errors import GraphError, UnsupportedError, is_out_of_memory, one_line
 from .dumps import Dump
 

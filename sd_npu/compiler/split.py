@@ -18,7 +18,7 @@ from .aten import arguments, aten, is_random
 from .patterns import Fused, FusedInterpreter, fused, is_fused
 from .patterns.nodes import CASTS, calls, hint, is_float, is_one, same, shape, value
 from .pieces import all_tokens, exchanged_attention, own_tokens, piece_length
-from .token_axis import RESHAPES, axis_after, touched_axes
+from .token_axis import SIZED_RESHAPES, axis_after, touched_axes
 
 _LINEAR = (fused.linear, fused.encoded_linear, fused.swiglu_linear, aten.linear.default)
 _ON_EACH_VALUE = (*CASTS, aten.dropout, aten.where, aten.masked_fill, aten.zeros_like, aten.ones_like, aten.alias)
@@ -194,7 +194,7 @@ class SplitInterpreter(FusedInterpreter):
             return self._given[x] if x in self._given else self._as(x, None) if x in self._layouts else self.env[x]
 
         args, kwargs = map_arg((node.args, node.kwargs), fetch)
-        if node in self._layouts and calls(node, *RESHAPES, aten.expand):
+        if node in self._layouts and calls(node, *SIZED_RESHAPES, aten.expand):
             sizes = list(args[1])  # type: ignore[arg-type]
             sizes[self._layouts[node].axis] = piece_length(self._layouts[node].lengths, self._parts)
             return (args[0], sizes), kwargs

@@ -8,7 +8,7 @@ from torch.fx import Node
 from .aten import arguments, aten
 from .patterns.nodes import TRANSPOSES, calls, same, shape, value
 
-RESHAPES = (aten.reshape, aten.view, aten._unsafe_view)
+SIZED_RESHAPES = (aten.reshape, aten.view, aten._unsafe_view)
 _ALONG_AN_AXIS = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.unbind,
                   aten.squeeze, aten.unflatten, aten.mean, aten.sum, aten.softmax, aten.cat, aten.concat)  # fmt: skip
 
@@ -45,7 +45,7 @@ def axis_after(node: Node, source: Node, axis: int) -> int | None:
         return axis if arguments(node)["dim"] % after <= place else axis - 1
     if calls(node, aten.expand):
         return axis
-    if calls(node, *RESHAPES) and node.target is not aten.view.dtype:
+    if calls(node, *SIZED_RESHAPES) and node.target is not aten.view.dtype:
         ahead = math.prod(sizes[:place]), sizes[place]
         fits = (x for x in range(after) if same((math.prod(shape(node)[:x]), shape(node)[x]), ahead))
         return next((x - after for x in fits), None)

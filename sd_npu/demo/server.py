@@ -12,7 +12,8 @@ from typing import Any
 
 import gradio as gr
 
-from ..devices.choice import device_name, dtype_name
+from ..devices.choice import dtype_name
+from ..devices.runtime import device_name
 from ..diagnostics.doctor.findings import probe
 from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from .. import __version__
 from ..api import accelerate, report
 from ..compiler.static import warming
-from ..devices.choice import device_name, dtype_name, seconds_of
+from ..devices.choice import dtype_name
+from ..devices.runtime import device_name, seconds_of
 from ..errors import Error, one_line
 from ..executors.backend import Backend
 from ..executors.calls import first_float

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 
 from ..api import accelerate, report
-from ..devices.choice import device_name, dtype_name, seconds_of
+from ..devices.choice import dtype_name
+from ..devices.runtime import device_name, seconds_of
 from ..errors import one_line
 from ..features.parallel.mesh import all_reduce_max
 from ..interop.copies import hookless_twin

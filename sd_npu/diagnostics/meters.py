@@ -1,6 +1,5 @@
 """Time, memory and arithmetic of one call."""
 
-import ctypes
 import gc
 import re
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+
+from ..devices.pages import trim_heap
 
 
 def _resident_peak() -> int:
@@ -26,7 +27,7 @@ def peak_bytes_of(run: Callable[[], Any], device: torch.device) -> int | None:
         run()
         return backend.max_memory_allocated(device) - before
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier call freed would count as already in use
+        trim_heap()  # or memory that an earlier call freed would count as already in use
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _resident_peak()
     except (AttributeError, IndexError, OSError, TypeError):

@@ -20,7 +20,6 @@ from ..features.memory.pool import USABLE
 from ..features.memory.tiling import Tiling, tiling_within, tilings
 from ..features.parallel.cost import LINK, Workload, step_seconds
 from ..models.spatial import pixels_per_latent
-from ..models.workloads import decode_inputs
 from ..options import Options
 from ..options.memory import spelt, to_bytes
 from ..options.parallel import Parallel
@@ -28,6 +27,7 @@ from ..serving import folders
 from ..serving.parts import dtype_of_part, is_model_class
 from ..serving.skeletons import cast_as_loaded, skeleton
 from ..serving.source import ModelSource
+from .workloads import decode_inputs
 
 HOST_LINK = 20e9  # bytes a second from pinned memory, over PCIe 4.0 x16; assumed
 INT8_PRODUCTS = 0.7  # of the time in bfloat16, quantising included; assumed

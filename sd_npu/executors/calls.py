@@ -13,7 +13,7 @@ from ..compiler.pieces import Ranks
 from ..devices.setup import Setup
 from ..interop.lazy import materialize
 from ..interop.schedulers import Loop, current_loop
-from ..models.spec import DenoiserSpec, Grid, blocks_of
+from ..models.spec import DenoiserSpec
 from ..ops.reference import Kernels
 from ..verify.ladder import Ladder
 from ..verify.log import Log
@@ -61,11 +61,6 @@ class DenoiserCall:
     @property
     def has_values(self) -> bool:
         return self.latent is not None and Setup.of(self.latent).has_values
-
-    def locate(self) -> tuple[dict[nn.Module, int], int | None, Grid | None]:
-        """The number of each block, the step, and the grid of the latent's tokens."""
-        layers = {block: index for index, block in enumerate(blocks_of(self.module, self.spec.blocks))}
-        return layers, self.loop.step_index(self.timestep), self.spec.token_grid(self.module.config, self.arguments)
 
 
 class NeedsAllTokens(Exception):

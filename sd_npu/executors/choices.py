@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..devices.choice import device_name, dtype_name
+from ..devices.choice import dtype_name
+from ..devices.runtime import device_name
 from ..devices.setup import Setup
 from ..devices.winners import TimesFile
 from ..errors import OptionError
@@ -38,7 +39,7 @@ class Choices:
         # Hosts may remember different winners, and ranks must not differ in what they compile.
         self._recalls = options.parallel is None or options.parallel.ranks == 1
         # A vendor's graph that was named must be able to hold every kernel.
-        self._barred = [x.name for x in REGISTRY if not x.has_converter and options.graph in ("ge", "aclgraph")]
+        self._barred = [x.name for x in REGISTRY if not x.has_converter and options.names_ascend_runner]
 
     @property
     def races(self) -> bool:

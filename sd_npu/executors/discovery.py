@@ -125,6 +125,9 @@ def _plan_model(session: Session, model: nn.Module, spec: DenoiserSpec) -> dict[
     if is_whole and blocks and session.options.moves_weights:
         session.log.note(f"{type(model).__name__} streams its weights, so it runs as with compile='blocks'")
         is_whole = False
+    if is_whole and blocks and not family and (why := session.needs_blocks):
+        session.log.note(f"{type(model).__name__} {why}, so it runs as with compile='blocks'")
+        is_whole = False
     if family:
         patches[model] = (WholeModelPatch if is_whole else DenoiserPatch)(session, family.name, spec)
         if (embedder := family.input_embedder) and (child := model._modules.get(embedder.name)) is not None:

@@ -6,7 +6,6 @@ import torch
 from diffusers.models import activations
 from torch import Tensor, nn
 
-from ..blocks.attention import NOWHERE
 from ..blocks.base import Arguments, FusedBlock, run_block
 from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext
@@ -18,13 +17,13 @@ from ..interop.digests import Trust
 from ..interop.hooks import has_global_hooks
 from ..ops.reference import TORCH, Kernels
 from ..verify.compare import Reference
-from ..verify.ladder import Candidate, Ladder
+from ..verify.ladder import UNCHECKED, Candidate, Ladder
 from .calls import BlockCall, NeedsAllTokens
 from .patch import GRADIENTS, REPLACED_FORWARD, Outcome
 from .session import Session
 from .traced import TracedPatch, note_users_code
 
-UNEXPECTED, UNCHECKED = "was called with unexpected arguments", "is unchecked: stock itself gives no usable result"
+UNEXPECTED = "was called with unexpected arguments"
 # On ranks a recompile may come at different times, so checks follow the sizes: by the third, all are dynamic.
 _SIZES_CHECKED_ON_RANKS = 3
 
@@ -172,18 +171,17 @@ class FusedBlockPatch(TracedPatch):
         self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments, ladder: Ladder
     ) -> Candidate:
         module, shard, inner, fast_gelu = call.module, call.shard, call.attention, ladder.fast_gelu
-        position = call.forward.position(module) if inner.reads_position else NOWHERE
         plain = self._for_stock_processor(arguments)
         self.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
 
         def run(kernels: Kernels, graph: Any, given: Arguments = arguments) -> Any:
             attention = inner if shard is None else shard.attention(inner, kernels)
-            return block.call(given, kernels, fast_gelu, call.forward, graph, attention, position)
+            return block.call(given, kernels, fast_gelu, call.forward, graph, attention)
 
         def run_twin(kernels: Kernels, graph: Any = None, given: Arguments = plain) -> Any:
             twin = self.fused.bind(self._stock_twin(module), plain)[0] if shard is None or kernels is TORCH else block
             attention = inner if shard is None or kernels is TORCH else shard.attention_alone(inner, kernels)
-            return twin.call(given, kernels, fast_gelu, ForwardContext(), None, attention, position)
+            return twin.call(given, kernels, fast_gelu, ForwardContext(), None, attention)
 
         def reference(function: Any, given: Arguments = plain) -> Reference:
             return Reference(function, given, self.session.precision(ladder.setup), block.streams, block.activations())

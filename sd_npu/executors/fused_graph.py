@@ -14,7 +14,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..blocks.attention import AttentionSite, Position
+from ..blocks.attention import AttentionSite
 from ..blocks.context import ForwardContext
 from ..compiler import aten
 from ..compiler.dumps import Dump
@@ -119,7 +119,7 @@ class FusedGraph:
         attention = self.session.attention
 
         def attend(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
-            return attention(kernels, query, key, value, AttentionSite("joint", scale, mask, Position()))
+            return attention(kernels, query, key, value, AttentionSite("joint", scale, mask))
 
         settings = lambda x: (self.session.kernels_for(x, setup, kernels), fast_gelu), attend
         if self._parts > 1:

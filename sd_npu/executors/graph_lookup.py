@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from .backend import Backend, default_backend
+from .decorator import decorated
 from .fused_graph import FusedGraph, last_graph_of
 from .session import Session
-from .traced import decorated
 
 
 def _backend_of(compiled: Any) -> Backend | None:

@@ -14,12 +14,12 @@ from torch import nn
 
 from ..compiler.runners import torch_obstacle
 from ..interop import hooks
+from ..interop.copies import PATCH_ATTRIBUTE
 from ..verify.ladder import Ladder
 
 if TYPE_CHECKING:
     from .session import Session
 
-_ATTRIBUTE = "_fused_patch"
 _COMPILES_ITSELF = "sd_npu.accelerate compiles this module itself; use compile='model' for one graph"
 REPLACED_FORWARD = "has a forward that other code replaced"
 GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
@@ -69,7 +69,7 @@ class Patch(ABC):
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return module.__dict__.get(_ATTRIBUTE)
+    return module.__dict__.get(PATCH_ATTRIBUTE)
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,7 +80,7 @@ def _forward_for(stock: Callable[..., Any], yields_to_compilers: bool) -> Callab
     @torch.compiler.disable(**{} if torch_obstacle() else {"reason": _COMPILES_ITSELF})
     @functools.wraps(stock)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patch = module.__dict__.get(_ATTRIBUTE)
+        patch = module.__dict__.get(PATCH_ATTRIBUTE)
         return type(module).forward(module, *args, **kwargs) if patch is None else patch(module, args, kwargs)
 
     @functools.wraps(stock)
@@ -99,10 +99,10 @@ def set_patch(module: nn.Module, patch: Patch | None) -> None:
     if (earlier := patch_of(module)) is not None:
         earlier.forget_module()
     if patch is None:
-        module.__dict__.pop(_ATTRIBUTE, None)
+        module.__dict__.pop(PATCH_ATTRIBUTE, None)
         hooks.slide_out(module)
         return
     if earlier is None or not earlier.installed or "forward" not in module.__dict__:
         forward = _forward_for(type(module).forward, patch.yields_to_compilers)
         patch.installed = hooks.slide_beneath(module, types.MethodType(forward, module))
-    module.__dict__[_ATTRIBUTE] = patch
+    module.__dict__[PATCH_ATTRIBUTE] = patch

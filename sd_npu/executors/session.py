@@ -16,7 +16,7 @@ from ..compiler.graph import Graph
 from ..compiler.runners import Runner, torch_obstacle
 from ..compiler.static import StaticGraphs
 from ..devices.ascend import FUSED_GELU, current_chip, load_torch_npu
-from ..devices.choice import rounding_dtype
+from ..devices.runtime import rounding_dtype
 from ..devices.setup import Setup
 from ..errors import OptionError, UnsupportedError
 from ..ops.formats import FORMATS
@@ -37,7 +37,7 @@ def refuse_unavailable(options: Options) -> None:
     if options.kernels == "ascend":
         load_torch_npu()
     runner = Runner(options.graph, options.graph_config)
-    if options.graph in ("ge", "aclgraph") and (why := runner.obstacle(torch.device("cpu"))):
+    if options.names_ascend_runner and (why := runner.obstacle(torch.device("cpu"))):
         raise UnsupportedError(f"graph={options.graph!r} cannot run: {why}")
     check_pins(options.pin or {})
     if options.debug is not None:
@@ -81,6 +81,16 @@ class Session:
         return functools.reduce(lambda agreed, feature: feature.agree(agreed), self.features_on, values)
 
     @property
+    def is_from_accelerate(self) -> bool:
+        """False for `compile`, `Backend` and exports. They keep to the default kernels, and always want a graph."""
+        return bool(self.features)
+
+    @property
+    def needs_blocks(self) -> str | None:
+        """Why some feature rules out one graph for a whole model."""
+        return next(filter(None, (feature.needs_blocks for feature in self.features_on)), None)
+
+    @property
     def kernel_choice(self) -> KernelChoice:
         """`kernels`, where "auto" follows a graph of Ascend's, which runs on nothing but its kernels."""
         return "ascend" if self.options.kernels == "auto" and self.options.asks_for_ascend else self.options.kernels
@@ -88,8 +98,7 @@ class Session:
     def kernels(self, setup: Setup) -> Kernels:
         if (Kernels, setup) not in self._tables:
             kernels = select_kernels(self.kernel_choice, setup.device, setup.dtype)
-            # With no features, this is `compile`, `Backend` or an export, which keep to the defaults.
-            self._tables[Kernels, setup] = self.choices.apply(kernels, setup) if self.features else kernels
+            self._tables[Kernels, setup] = self.choices.apply(kernels, setup) if self.is_from_accelerate else kernels
         return self._tables[Kernels, setup]
 
     def spatial_kernels(self, setup: Setup) -> SpatialKernels:
@@ -102,8 +111,7 @@ class Session:
         """The kernels for one operator of a graph on `main`, which may be in another dtype or on the host."""
         if result.device != setup.device or result.dtype == setup.dtype:
             return main if result.device == setup.device else TORCH
-        other = self.kernels(setup._replace(dtype=result.dtype))
-        return other.without([name for name in main.dropped if name not in other.dropped])
+        return self.kernels(setup._replace(dtype=result.dtype)).without(main.dropped)
 
     def precision(self, setup: Setup, convolves: bool = False) -> torch.dtype:
         """The dtype by which results are judged. With int8 activations the least change moves some to another step."""
@@ -119,7 +127,7 @@ class Session:
 
     def runner(self, setup: Setup) -> Runner | None:
         options = self.options
-        if options.graph in ("ge", "aclgraph") and (setup.has_values or setup.device.type == "meta"):
+        if options.names_ascend_runner and (setup.has_values or setup.device.type == "meta"):
             return Runner(options.graph, options.graph_config)  # lowering needs no values
         if not options.compile or options.graph == "none" or not setup.has_values:
             return None
@@ -128,8 +136,7 @@ class Session:
         if why := torch_obstacle():
             self.log.note(f"Nothing is compiled, because {why}")
             return None
-        # With no features, this is `compile` or `Backend`, whose user has asked for a graph.
-        if setup.device.type != "npu" and not (self.features and self.kernels(setup).chip):
+        if setup.device.type != "npu" and not (self.is_from_accelerate and self.kernels(setup).chip):
             return None if self.kernels(setup).chip else Runner("inductor")
         if not self.kernels(setup).fits_ascend_graphs:
             self.log.note(_NO_CONVERTER)
@@ -138,7 +145,7 @@ class Session:
             self.log.note(f"Nothing is compiled, because GE cannot hold {part}")
             return None
         if (chip := self.kernels(setup).chip or current_chip()).has_graphs:
-            return Runner("ge", is_on_trial=bool(self.features))
+            return Runner("ge", is_on_trial=self.is_from_accelerate)
         self.log.note(f"Nothing is compiled, because TorchAir does not list Ascend {chip.name}: graph='ge' tries it")
         return None
 
@@ -155,15 +162,16 @@ class Session:
         """A ladder whose wrong kernels are dropped for all that come after it."""
 
         def distrust(fewer: Any) -> None:
-            self._tables[type(fewer), setup] = fewer
+            key = type(fewer), setup
+            self._tables[key] = self._tables.get(key, fewer).without(fewer.dropped)
             self.traced.clear()  # those graphs hold the kernels that they were traced with
 
         return Ladder(label, setup, kernels, self.options, self.log, on_drop=distrust, **settings)
 
     def race(self, ladder: Ladder, candidate: Candidate) -> None:
         """For a block's ladder, at a shape that `warm_up` names: races its kernels, and hands out the winners."""
-        setup, run = ladder.setup, candidate.run if candidate.agree else candidate.rehearse or candidate.run
-        if not (self.features and self.choices.races and ladder.kernels.available):
+        setup, run = ladder.setup, candidate.run_again
+        if not (self.is_from_accelerate and self.choices.races and ladder.kernels.available):
             return
         before = self.kernels(setup)
         choices = self.choices.race(lambda kernels: attempt(lambda: run(kernels, None)), before, setup, candidate.agree)

@@ -23,7 +23,7 @@ from ..interop.digests import Trust, trust_in
 from ..interop.hooks import has_global_hooks
 from ..interop.lazy import LazyTensor
 from ..models import spatial
-from ..ops.cpu import is_traced
+from ..ops.registry import is_traced
 from ..ops.spatial import SpatialKernels
 from ..verify.compare import reference_on
 from ..verify.ladder import Candidate
@@ -155,7 +155,7 @@ class LayerPatch(Patch):
         ]
         run, shapes = (lambda k, _: layer.run(k, x)), (x.shape,)
         output = ladder.run(Candidate(run, partial(stock, x), references, id(module), case, shapes=shapes))
-        self.last = Outcome(ladder.left_stock, layer.kind, ladders=[ladder])
+        self.last = Outcome(ladder.ran_stock, layer.kind, ladders=[ladder])
         return output
 
 

@@ -36,7 +36,7 @@ class TextLayerPatch(Patch):
                 lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references, shapes=(x.shape,)
             )
         )
-        self.last = Outcome(ladder.left_stock, ladders=[ladder])
+        self.last = Outcome(ladder.ran_stock, ladders=[ladder])
         return output
 
     def describe(self) -> str:

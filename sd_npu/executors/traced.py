@@ -1,9 +1,6 @@
 """Runs code that has no fused block through the backend: the blocks of any other model, and `@sd_npu.compile`."""
 
 import functools
-import inspect
-import os
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -20,25 +17,23 @@ from ..compiler.graph import private_copy
 from ..compiler.layers import running_layers
 from ..compiler.runners import dynamo_obstacle
 from ..devices.setup import Setup
-from ..errors import OptionError, UnsupportedError, one_line
+from ..errors import UnsupportedError, one_line
 from ..interop.copies import descendants, hookless_twin, is_repeatable
 from ..interop.hooks import runs_users_code, weights_loaded
 from ..interop.lazy import materialize
 from ..interop.lora import applies_scale, call_with_scale_outside
 from ..interop.modes import without_modes
 from ..interop.tables import stop_catching_tables
-from ..options import GeluChoice, GraphChoice, KernelChoice, Options
 from .backend import backend_for
 from .calls import BlockCall, NeedsAllTokens, first_float
 from .fused_graph import PatchedCall, patched_call
-from .patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
-from .session import Session, refuse_unavailable
+from .patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch
+from .session import Session
 from .traced_inputs import TracedInputs, unpacked
 from .traced_twin import TracedTwin
 
 BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"
 _HOOKS = "it has hooks inside, which a graph would not follow"
-decorated: "weakref.WeakKeyDictionary[Callable[..., Any], Traced]" = weakref.WeakKeyDictionary()
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -177,66 +172,10 @@ class TracedPatch(Patch):
         if outcome.left_stock or outcome.called or not is_diffusers:
             note_users_code(call)
         ladders = list(dict.fromkeys(graph.ladder for graph in ran.graphs))
-        fused = [ladder for ladder in ladders if not ladder.left_stock]
-        why = None if fused else ladders[0].left_stock if ladders else "torch captured no graph of it"
+        fused = [ladder for ladder in ladders if not ladder.ran_stock]
+        why = None if fused else ladders[0].ran_stock if ladders else "torch captured no graph of it"
         fusions = sum((graph.fusions for graph in ran.graphs), Counter[str]())
         self.last = Outcome(outcome.left_stock or why, cls.__name__, fusions, outcome.called, fused)
         if outcome.called and fused and session.runner(fused[0].setup):
             session.log.note(self.UNCOMPILED)
         return output
-
-
-def _decorate_function(function: Any, session: Session, label: str) -> Any:
-    function = function.__wrapped__ if function in decorated else function
-    traced = Traced(session, label)
-
-    @functools.wraps(function)
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # an enclosing graph takes it in
-            return function(*args, **kwargs)
-        return traced(function, args, kwargs)
-
-    decorated[compiled] = traced
-    return compiled
-
-
-def _decorate(target: Any, options: Options) -> Any:
-    session = Session(options)
-    if isinstance(target, nn.Module):
-        set_patch(target, patch := TracedPatch(session, BY_DECORATOR, target))
-        if not patch.installed:
-            session.log.fall_back("hooks", f"{type(target).__name__} runs stock: it {REPLACED_FORWARD}")
-        return target
-    if isinstance(target, type) and issubclass(target, nn.Module):
-        target.forward = _decorate_function(target.forward, session, target.__name__)
-        return target
-    if inspect.ismethod(target):
-        return _decorate(target.__func__, options).__get__(target.__self__)
-    if inspect.isfunction(target):
-        return _decorate_function(target, session, target.__qualname__.split("<locals>.")[-1].removesuffix(".forward"))
-    raise OptionError(
-        f"sd_npu.compile takes an nn.Module, its class, a forward or a function, not {target!r:.80}. "
-        "Options go by keyword, and a pipeline goes to sd_npu.accelerate"
-    )
-
-
-def compile(
-    target: Any = ...,
-    /,
-    *,
-    graph: GraphChoice = "auto",
-    kernels: KernelChoice = "auto",
-    gelu: GeluChoice = "auto",
-    verify: bool = True,
-    graph_config: Any = None,
-    debug: str | os.PathLike[str] | None = None,
-    **unknown: Any,
-) -> Any:
-    """Fuses and compiles a module class, a `forward`, a function or a module. A class or module is changed in place.
-
-    Use it bare, or with the options of `sd_npu.accelerate`: `@sd_npu.compile(graph="ge")`.
-    """
-    given = {"graph": graph, "kernels": kernels, "gelu": gelu, "verify": verify, "graph_config": graph_config}
-    options = Options.without_compile(**given, debug=debug, **unknown)
-    refuse_unavailable(options)
-    return functools.partial(_decorate, options=options) if target is ... else _decorate(target, options)

@@ -16,7 +16,7 @@ from ..compiler import layers as _registers_the_operators  # noqa: F401
 from ..compiler.runners import torch_obstacle
 from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
 from ..interop.hooks import has_global_hooks, has_only_weight_hooks, is_hooked_by_others
-from ..interop.lora import reads_base_weight
+from ..interop.lora import is_wrapper, reads_base_weight
 from ..ops.formats import EncodedWeight
 
 _TRACEABLE_HOMES = ("torch.nn.", "diffusers.models.", "peft.")
@@ -130,9 +130,7 @@ class TracedTwin:
     def _swapped(self, module: Any) -> nn.Module:
         is_hooked = is_hooked_by_others(module)
         self.has_user_hooks |= is_hooked and not has_only_weight_hooks(module)
-        is_linear = "out_features" in vars(module) and (
-            isinstance(module, nn.Linear) or "base_layer" in module._modules
-        )
+        is_linear = "out_features" in vars(module) and (isinstance(module, nn.Linear) or is_wrapper(module))
         part = module.part(self.modulation) if isinstance(module, HostLinear) and not is_hooked else None
         if isinstance(part, EncodedLinear):
             return self._node(module, encoded=part.weight)

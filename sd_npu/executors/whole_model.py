@@ -19,10 +19,10 @@ from ..models.family import InputEmbedder
 from ..ops.reference import Kernels
 from ..verify.compare import Reference, reference_on
 from ..verify.coverage import shapes_in
-from ..verify.ladder import Candidate
+from ..verify.ladder import UNCHECKED, Candidate
 from .calls import DenoiserCall
 from .denoiser import DenoiserPatch
-from .fused_block import UNCHECKED, FusedBlockPatch
+from .fused_block import FusedBlockPatch
 from .patch import Outcome, Patch, patch_of
 from .session import Session
 
@@ -90,7 +90,7 @@ class WholeModelPatch(DenoiserPatch):
         session, setup = self.session, Setup.of(call.latent)
         if torch.is_grad_enabled() or not session.runner(setup):
             return super().run_model(call)
-        why = next(filter(None, (feature.needs_blocks for feature in session.features_on)), None)
+        why = session.needs_blocks
         if why is None and (bound := self._bind_all(call)):
             if setup.has_values and not all(feature.has_seen(bound) for feature in session.features_on):
                 super().run_model(call, compiles_blocks=False)  # a feature may change layers

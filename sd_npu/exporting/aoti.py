@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from ..compiler.runners import device_of
 from ..devices import cpu
-from ..devices.choice import current_card
+from ..devices.runtime import current_card
 from ..errors import ExportError
 from ..ops import native
 from ..ops.reference import Kernels

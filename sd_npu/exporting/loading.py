@@ -45,7 +45,9 @@ def refuse_extras(module: nn.Module) -> None:
     if any(type(inner).__module__.startswith("peft.") for inner in module.modules()):
         raise ExportError(f"{name} has LoRA layers, which an export lacks: call fuse_lora() and unload_lora_weights()")
     if any(isinstance(inner, HostLinear) for inner in module.modules()):
-        raise ExportError(f"{name} has int8 or offloaded modulation layers, which an export lacks: call sd_npu.restore")
+        raise ExportError(
+            f"{name} has quantised or offloaded modulation layers, which an export lacks: call sd_npu.restore"
+        )
     if has_global_hooks() or any(is_hooked_by_others(inner) for inner in module.modules() if inner is not module):
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 

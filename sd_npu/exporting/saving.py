@@ -20,6 +20,7 @@ from ..devices.setup import Setup
 from ..errors import ExportError, OptionError, UnsupportedError
 from ..executors.discovery import denoisers_of
 from ..executors.session import Session, refuse_unavailable
+from ..features.memory.unit import SHARDED, is_sharded
 from ..ops.reference import Kernels
 from ..options import GeluChoice, KernelChoice, Options, check_choice
 from ..sizes import Size, to_sizes
@@ -150,6 +151,8 @@ def export(
             raise UnsupportedError(f"cannot export: {why}" + ", or use format='air'" * (device.type == "npu"))
     for module in modules:
         refuse_extras(module)
+        if is_sharded(module):
+            raise ExportError(f"this {type(module).__name__} cannot be exported, as {SHARDED}")
     with new_folder(folder, ExportError, "exporting"):
         write = _write_air if format == "air" else _write_programs
         manifest.write(folder, {"format": format, **write(_calls_during(target, examples, modules), session, folder)})

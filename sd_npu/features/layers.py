@@ -1,10 +1,7 @@
 """Turns a stock linear layer into a `HostLinear` of some class, and back. Quantising and modulation share it."""
 
 import functools
-import inspect
-import types
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,16 +15,15 @@ from ..executors.calls import Change
 from ..executors.discovery import Found
 from ..interop import hooks
 from ..interop.copies import PLAIN_TENSORS
+from ..interop.lora import is_wrapper
 from ..ops.formats import WeightFormat
-
-_LIBRARIES = ("torch", "diffusers", "accelerate", "peft", "transformers", "sd_npu")
 
 
 def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """The model's own, by path: not those of a LoRA, of an attention processor or of another quantiser."""
     if isinstance(module, HostLinear) or (type(module) is nn.Linear and type(module.weight) in PLAIN_TENSORS):
         yield path, module
-    elif "base_layer" in module._modules:
+    elif is_wrapper(module):
         yield from linear_layers(module.get_submodule("base_layer"), path)
     else:
         for name, child in module.named_children():
@@ -92,31 +88,3 @@ def plan_conversions(forms: Mapping[Any, Form], found: Found) -> list[Change]:
             "set them before it is enabled"
         )
     return [Change(partial(convert, x, form), partial(convert, x, Form.of(x))) for x, form in forms.items()]
-
-
-def named_parameters(model: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-    """The stock method, but a user who reads to its end is told what it has left out.
-
-    Weights on the host cannot be among a model's parameters, or offloading would move them to the device.
-    """
-    frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__") in (__name__, nn.Module.__module__) and frame.f_back is not None:
-        frame = frame.f_back
-    is_user = frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    del frame
-    yield from type(model).named_parameters(model, *args, **kwargs)
-    if is_user and (count := sum(isinstance(x, HostLinear) for x in model.modules())):
-        warnings.warn(
-            f"sd_npu: named_parameters() and parameters() leave out the weights of {count} layers that quantize or "
-            "offload_modulation keeps on the host. Read and write them through state_dict() or layer.weight",
-            stacklevel=2,
-        )
-
-
-def tell_of_host_weights(modules: Iterable[nn.Module]) -> None:
-    """Gives each of these modules our `named_parameters` if it has weights on the host, and its own if not."""
-    for module in modules:
-        if getattr(vars(module).get("named_parameters"), "__func__", None) is named_parameters:
-            del vars(module)["named_parameters"]
-        if any(isinstance(x, HostLinear) for x in module.modules()):
-            vars(module).setdefault("named_parameters", types.MethodType(named_parameters, module))

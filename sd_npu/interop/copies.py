@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .hooks import compute_dtype, weight_hooks, weights_loaded
 
+PATCH_ATTRIBUTE = "_fused_patch"  # where a module keeps its patch
 PLAIN_TENSORS = (nn.Parameter, Tensor, torch._subclasses.FakeTensor)
 PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _is_not_none = partial(operator.is_not, None)
@@ -40,7 +41,7 @@ def without_hooks(module: nn.Module) -> nn.Module:
     """A twin with the same children, that runs its class's forward and nothing else."""
     twin = shallow_copy(module)
     twin.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
-    for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_fused_patch"):
+    for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", PATCH_ATTRIBUTE):
         twin.__dict__.pop(name, None)
     return twin
 

@@ -43,6 +43,15 @@ def base_of(layer: nn.Module) -> nn.Module:
     return layer._modules.get("base_layer") or layer
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether it is PEFT's wrapper around one of the model's layers."""
+    return "base_layer" in module._modules
+
+
+def is_adapter_weight(name: str) -> bool:
+    return "lora_" in name
+
+
 def reads_base_weight(layer: Any) -> bool:
     """Whether PEFT's wrapper needs more of its base layer than a result, as DoRA and unmerging do."""
     is_lora = type(layer).__module__.startswith("peft.tuners.lora.")

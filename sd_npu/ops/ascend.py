@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices.ascend import A2, A3, ASCEND_950, FUSED_GELU, cann_before_9
-from .cpu import is_traced
 from .reference import GeluForm, Quantized, RopeMode, RopeTables, turned
-from .registry import register
+from .registry import is_traced, register
 from .spatial import SpatialKernels
 
 _npu = partial(register, device="npu")

@@ -8,23 +8,17 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..devices import cpu
 from . import native
 from .native import int8
 from .native.build import build_fallback
 from .reference import TORCH, GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables, concat
-from .registry import register
+from .registry import is_traced, register
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MIN_ROWS = 16  # below this a product is bound by reading the weight, and repacking it only adds to that
 _WIDENED_TILE = 768
-
-
-def is_traced() -> bool:
-    """Whether a tracer is recording, which would not see a call of our C++."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Any]) -> _Function:
@@ -108,7 +102,7 @@ def _ours_are_widest(dtype: torch.dtype) -> bool:
     """False where torch has faster instructions for this dtype: AMX, or native float16."""
     if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
         return native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
-    return dtype in native.DTYPES and (cpu.has_avx2_alone() or cpu.has_avx512())
+    return native.can_build(dtype)
 
 
 def _is_built(dtype: torch.dtype) -> bool:

@@ -12,8 +12,8 @@ from ..devices.ascend import current_chip, installed_operators
 from ..errors import FallbackWarning, OptionError, UnsupportedError
 from ..options import KernelChoice, check_choice
 from ..options.checks import check_number
-from .cpu import is_traced
 from .reference import TORCH, Kernels, RopeMode, RopeTables
+from .registry import is_traced
 from .selection import select_kernels
 from .sparse import attention as sparse
 from .sparse.devices import largest_head, select_sparse_kernels

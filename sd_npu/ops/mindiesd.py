@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import ascend
-from .cpu import is_traced
 from .reference import Mask, RopeTables
-from .registry import register
+from .registry import is_traced, register
 
 _HALF = (torch.float16, torch.bfloat16)
 _LASER_HEAD, _LASER_MULTIPLE, _LASER_LEAST_TOKENS = 128, 256, 4000

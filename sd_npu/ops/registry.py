@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..devices.ascend import Chip, installed_operators, load_torch_npu
 from ..errors import OptionError
@@ -63,6 +64,11 @@ def operator(reference: _Function) -> _Function:
         return reference(table, *arguments)
 
     return cast(_Function, dispatch)
+
+
+def is_traced() -> bool:
+    """Whether a tracer is recording, which would not see a call of our C++ or of a plugin."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def size_of(arguments: Sequence[Any]) -> int:
@@ -153,4 +159,5 @@ class KernelTable:
         return self if choices == self.choices else replace(self, choices=choices)
 
     def without(self: Table, names: Collection[str]) -> Table:
-        return replace(self, dropped=(*self.dropped, *names)) if names else self
+        new = [name for name in names if name not in self.dropped]
+        return replace(self, dropped=(*self.dropped, *new)) if new else self

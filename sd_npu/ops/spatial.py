@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.choice import seconds_of
+from ..devices.runtime import seconds_of
 from .registry import KernelTable, operator, register
 
 _LEAST_NORM = 1e-12  # as in F.normalize

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..devices import cpu
 from .cpu import all_on_cpu_in
-from .native import DTYPES, spatial
+from .native import can_build, spatial
 from .native.build import build_fallback
 from .registry import register
 from .spatial import SpatialKernels, arrange_as_timed, least_rms, without_blank_taps
@@ -18,12 +18,8 @@ from .spatial import SpatialKernels, arrange_as_timed, least_rms, without_blank_
 _LARGE_PICTURE, _MANY_CHANNELS = 128 * 128, 64
 
 
-def _can_be_built(dtype: torch.dtype) -> bool:
-    return dtype in DTYPES and (cpu.has_avx2_alone() or cpu.has_avx512())
-
-
 def _is_built(dtype: torch.dtype) -> bool:
-    return _can_be_built(dtype) and build_fallback(spatial.library, dtype) is None
+    return can_build(dtype) and build_fallback(spatial.library, dtype) is None
 
 
 def _is_native_half(dtype: Any) -> bool:
@@ -116,5 +112,5 @@ def cpu_spatial_kernels(dtype: torch.dtype) -> SpatialKernels:
     if _is_built(dtype):
         label = "cpu half type" if _is_native_half(dtype) else "cpu Winograd"
         return SpatialKernels.resolve(f"{label}, channels-last", "cpu", dtype)
-    fallback = build_fallback(spatial.library, dtype) if _can_be_built(dtype) else None
+    fallback = build_fallback(spatial.library, dtype) if can_build(dtype) else None
     return SpatialKernels.resolve("torch (channels-last if faster)", "cpu", dtype, fallback=fallback)

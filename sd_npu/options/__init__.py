@@ -61,7 +61,7 @@ class Options:
             check_choice("cache", self.cache, (None, *PRESETS))
         if not isinstance(self.attention, Sparse):
             check_choice("attention", self.attention, get_args(AttentionChoice))
-        if self.sparse_settings and self.graph in ("ge", "aclgraph"):
+        if self.sparse_settings and self.names_ascend_runner:
             raise OptionError(f"graph={self.graph!r} cannot hold sparse attention; leave graph on 'auto'")
         if not isinstance(self.parallel, Parallel | None):
             raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
@@ -75,7 +75,7 @@ class Options:
             raise OptionError(
                 f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"
             )
-        if self.graph_config is not None and self.graph not in ("ge", "aclgraph"):
+        if self.graph_config is not None and not self.names_ascend_runner:
             raise OptionError("graph_config is for graph='ge' or graph='aclgraph'; name one of them")
         if self.debug is not None:
             if not isinstance(self.debug, (str, os.PathLike)) or os.path.isfile(self.debug):
@@ -117,8 +117,12 @@ class Options:
         return self.graph not in ("auto", "none")
 
     @property
+    def names_ascend_runner(self) -> bool:
+        return self.graph in ("ge", "aclgraph")
+
+    @property
     def asks_for_ascend(self) -> bool:
-        return self.kernels == "ascend" or self.graph in ("ge", "aclgraph")
+        return self.kernels == "ascend" or self.names_ascend_runner
 
     def refuse_stock(self, why: str, error: type[Error]) -> None:
         """Raises if a choice was made by name that stock code would not honour."""

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..devices.choice import synchronize
+from ..devices.runtime import synchronize
 from ..errors import Error, FallbackWarning
 from ..switching import step_caches
 from .modular import PIXELS, is_modular, progress_bar_owners

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..compiler.static import StaticGraphs, is_warming
-from ..devices.choice import seconds_of
+from ..devices.runtime import seconds_of
 from ..devices.setup import Setup
 from ..errors import Error, GraphError, UnsupportedError, VerificationError, is_out_of_memory, one_line
 from ..options import Options
@@ -21,6 +21,7 @@ from .log import Log
 from .rehearsal import rehearsing
 
 NON_FINITE = "non-finite values (if this is float16 overflow, use bfloat16 or float32)"
+UNCHECKED = "is unchecked: stock itself gives no usable result"
 Run = Callable[[Any, Any], Any]  # takes a kernel table, and a graph or None
 Agree = Callable[[list[float]], list[float]]  # gives the largest of each value over the ranks
 _ELSEWHERE = "on another rank"
@@ -56,6 +57,11 @@ class Candidate:
     scalars: Hashable = ()  # whatever else a static graph is compiled for
     compile: Callable[[Any], None] | None = None  # compiles a static graph, if its first call would not
 
+    @property
+    def run_again(self) -> Run:
+        """The call, as it may be repeated for timing. On ranks that is the real one, with its collectives."""
+        return self.run if self.agree else self.rehearse or self.run
+
 
 @dataclass(eq=False)
 class Ladder:
@@ -79,6 +85,7 @@ class Ladder:
     static: StaticGraphs | None = None  # `graph`, if that is one for each shape. It stays when `graph` is dropped
     last_runner: str = "none"
     race: Callable[["Ladder", Candidate], None] | None = None  # finds the fastest kernels for a call
+    _ran_unchecked: bool = False  # the last call
     _raced: set[Shapes] = field(default_factory=set)
     _coverage: Coverage = field(default_factory=Coverage)
 
@@ -86,8 +93,14 @@ class Ladder:
     def checked(self) -> bool:
         return self._coverage.has_proof
 
+    @property
+    def ran_stock(self) -> str | None:
+        """Why the last call ran stock: for good, or just that once."""
+        return self.left_stock or (UNCHECKED if self._ran_unchecked else None)
+
     def run(self, candidate: Candidate) -> Any:
         """The call's result, on the highest rung that agrees with stock."""
+        self._ran_unchecked = False
         if is_warming.get() and self.race and candidate.shapes not in self._raced and self.setup.has_values:
             self._raced.add(candidate.shapes)
             with rehearsing():
@@ -135,8 +148,7 @@ class Ladder:
         return output
 
     def _keep_the_faster(self, candidate: Candidate, static: StaticGraphs) -> None:
-        run = candidate.run if candidate.agree else candidate.rehearse or candidate.run
-        runs = [partial(run, self.kernels, graph) for graph in (self._graph_for(candidate), None)]
+        runs = [partial(candidate.run_again, self.kernels, graph) for graph in (self._graph_for(candidate), None)]
         rounds = [[seconds_of(x, self.setup.device) for x in runs] for _ in range(_TIMED_ROUNDS)]
         best = [min(times) for times in zip(*rounds, strict=True)]
         compiled, fused = best if candidate.agree is None else candidate.agree(best)
@@ -223,8 +235,9 @@ class Ladder:
                 f"{self.label} cannot be checked: {lacks_reference or f'stock itself gives {NON_FINITE}'}"
             )
         output = candidate.stock() if candidate.agree is None else None  # if the input is at fault, this raises
+        self._ran_unchecked = candidate.agree is None
         if lacks_reference:
-            self.leave_stock("check", f"the first-call check has no reference: {lacks_reference}")
+            self.leave_stock("check", f"the first-call check has no reference: {lacks_reference}", VerificationError)
         else:
             self.log.fall_back("non-finite", f"{self.label}: stock itself gives {NON_FINITE}")
         return output

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..devices.choice import seconds_of
+from ..devices.runtime import seconds_of
 from ..devices.winners import Times
 from ..ops.reference import Kernels
 from ..ops.registry import PLAIN, REFERENCES, choice_key, size_of

@@ -16,9 +16,9 @@ from torch._subclasses import FakeTensorMode
 
 import sd_npu
 from sd_npu.compiler import aten
+from sd_npu.diagnostics import workloads
+from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.executors.graph_lookup import sessions_of
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary
 

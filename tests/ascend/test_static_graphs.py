@@ -13,7 +13,7 @@ import sd_npu
 from sd_npu.compiler import ge, runners, static
 from sd_npu.compiler.dumps import Dump
 from sd_npu.devices import stack
-from sd_npu.devices.choice import rounding_dtype
+from sd_npu.devices.runtime import rounding_dtype
 from tests import models, other_models
 from tests.ascend.rig import engine, interpreter
 from tests.models import accelerate, denoise, make_inputs, make_model, make_pipeline, run, summary

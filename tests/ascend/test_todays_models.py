@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 import sd_npu
 from sd_npu.blocks.context import ForwardContext, current_forward
 from sd_npu.diagnostics.audit import tracer
+from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.interop.tables import RealPairs
 from sd_npu.models.spec import blocks_of, spec_of
-from sd_npu.models.step_inputs import step_inputs
 from tests import models
 from tests.ascend.rig import kernels as rig
 from tests.ascend.rig.trace import Trace

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from sd_npu.diagnostics.audit.support import Support, overloads
 from sd_npu.diagnostics.doctor import cases
 from sd_npu.diagnostics.doctor.self_test import _Trial
 from sd_npu.exporting import manifest
+from sd_npu.ops import registry
+from sd_npu.ops.formats import FORMATS
 from tests import models
 from tests.ascend.rig import engine, interpreter
 from tests.commands import command, json_of
@@ -112,6 +115,20 @@ def test_the_self_test_checks_sparse_attention_and_keeps_what_it_has_raced(monke
     assert trial.race(*cases.races(torch.device("cpu")))["declined"] == []
     (file,) = tmp_path.glob("races-v1/*.json")
     assert {"default", "npu_fusion_attention, BNSD"} < set(json.loads(file.read_text())["seconds"]["attention 2^20"])
+
+
+@torch.no_grad()
+def test_the_self_test_reaches_every_operator_that_has_a_default_ascend_kernel(monkeypatch):
+    monkeypatch.setattr("sd_npu.diagnostics.doctor.self_test._ROUNDS", 1)
+    reached, trial = set(), _Trial(torch.device("cpu"), torch.bfloat16, "ascend", "none")
+
+    def noted(kernel):
+        return replace(kernel, run=lambda *given: reached.add(kernel.operator) or kernel.run(*given))
+
+    monkeypatch.setattr(registry, "REGISTRY", list(map(noted, registry.REGISTRY)))
+    results = [*map(trial.operator, cases.OPERATORS), *map(trial.quantized, FORMATS), trial.sparse()]
+    assert all(x["passed"] for x in [*results, trial.vae("AutoencoderKL decoder")])
+    assert {x.operator for x in registry.REGISTRY if x.device == "npu" and x.is_default} <= reached
 
 
 def test_an_air_file_holds_the_weights_and_computes_stocks_result(tmp_path):

@@ -65,6 +65,15 @@ def test_what_is_paid_back_after_a_long_gap_is_not_taken_for_a_jump(solver):
     assert summary(model)["cache"] == {"computed": 6, "skipped": 14}
 
 
+@torch.no_grad()
+def test_noise_levels_that_turn_back_are_named():
+    model, scheduler = accelerate(TwoPeaks("epsilon"), cache="fast"), diffusers.FlowMatchEulerDiscreteScheduler()
+    scheduler.set_timesteps(sigmas=[0.9, 0.8, 0.85, *(x / 20 for x in range(14, 0, -1))])
+    with sd_npu.cached_steps(scheduler), pytest.warns(sd_npu.FallbackWarning, match="turn back"):
+        model(noise(1, 1, 4, 4), scheduler.timesteps[0])
+    assert not any("are forecast" in x for x in summary(model)["notes"])
+
+
 def test_ddim_that_is_told_to_add_noise_runs_uncached():
     pipe = accelerate(diffusers.DDIMPipeline(**saved_pipelines.unconditional().components), cache=STEADY)
     pipe(num_inference_steps=10)

@@ -8,8 +8,8 @@ from peft import LoraConfig
 
 import sd_npu
 from sd_npu import Parallel, Sparse
+from sd_npu.diagnostics.workloads import RELEASES
 from sd_npu.models.spec import spec_of
-from sd_npu.models.workloads import RELEASES
 from tests import models, todays_pipelines
 from tests.docs import ROOT
 from tests.marks import slow

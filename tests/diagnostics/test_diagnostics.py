@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 
-from sd_npu.diagnostics import meters, metrics
-from sd_npu.models import workloads
-from sd_npu.models.step_inputs import step_inputs
+from sd_npu.diagnostics import meters, metrics, workloads
+from sd_npu.diagnostics.step_inputs import step_inputs
 from tests import models
 
 

@@ -132,7 +132,15 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
     (file,) = tmp_path.iterdir()
     results = json.loads(file.read_text())["self_test"]
     races = [x for x in results if x["name"] in cases.races(models.DEVICE)]
-    expected = [*cases.OPERATORS, "sparse attention", *cases.BLOCKS, *cases.VAES]
+    expected = [
+        *cases.OPERATORS,
+        "int8",
+        "int8-weights",
+        "int4-weights",
+        "sparse attention",
+        *cases.BLOCKS,
+        *cases.VAES,
+    ]
     assert [x["name"] for x in results if x not in races] == expected
     assert all(x["race"] in result.stdout for x in races)
     assert all(x["passed"] and x["ms"] > 0 for x in results)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from sd_npu.models.step_inputs import step_inputs
+from sd_npu.diagnostics.step_inputs import step_inputs
 from tests.loras import make_lora
 from tests.models import (
     accelerate,

@@ -7,9 +7,11 @@ import torch
 
 import sd_npu
 from sd_npu import api
-from sd_npu.blocks.attention import Position
+from sd_npu.devices.setup import Setup
 from sd_npu.executors.calls import Feature
+from sd_npu.executors.session import Session
 from sd_npu.ops import registry
+from sd_npu.options import Options
 from tests import models, other_models
 from tests.models import accelerate, assert_same, denoise, make_model, make_pipeline, run, summary
 from tests.other_models import output
@@ -48,16 +50,39 @@ def test_one_wrong_kernel_costs_that_kernel(kernels, route):
     assert all(x["checked"] and x["kernels"].endswith("(without new rope)") for x in result["blocks"])
 
 
+def test_kernels_that_two_ladders_have_dropped_both_stay_out():
+    session, setup = Session(Options()), Setup.of(torch.empty(0))
+    ladders = [session.ladder(name, setup) for name in ("one", "another")]
+    for ladder in ladders:
+        ladder.on_drop(ladder.kernels.without([ladder.label]))
+    assert session.kernels(setup).dropped == ("one", "another")
+
+
+def test_a_traced_block_that_ran_stock_for_its_overflow_is_not_reported_as_fused():
+    model, inputs = other_models.make("CogVideoX")
+    with pytest.warns(sd_npu.FallbackWarning, match="non-finite"):
+        output(accelerate(model), inputs | {"hidden_states": inputs["hidden_states"] * torch.nan})
+    assert (summary(model)["blocks"], len(summary(model)["left_stock"])) == ([], len(model.transformer_blocks))
+    output(model, inputs)
+    assert summary(model)["left_stock"] == []
+
+
+def test_a_feature_that_needs_blocks_gets_them_from_a_model_with_no_family():
+    model = other_models.today("z-image")
+    inputs = other_models.todays_inputs("z-image", model)
+    want = output(model, inputs)
+    assert_same(output(accelerate(model, compile="model", graph="none", offload_modulation=True), inputs), want)
+    assert any("runs as with compile='blocks'" in x for x in summary(model)["notes"])
+
+
 class Watched:
     """An attention around another."""
-
-    reads_position = True
 
     def __init__(self, inner, seen):
         self.inner, self.seen = inner, seen
 
     def __call__(self, kernels, query, key, value, site):
-        self.seen.append((site.role, site.position, tuple(query.shape[1:3])))
+        self.seen.append(tuple(query.shape[1:3]))
         return self.inner(kernels, query, key, value, site)
 
 
@@ -76,12 +101,21 @@ def sites(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "grid", "layers"),
-    [("flux", (1, 4, 6), 4), ("sd3", (1, 4, 6), 3), ("qwen-image", (1, 2, 3), 2), ("wan", (2, 2, 3), 2)],
+    ("family", "grid"), [("flux", (1, 4, 6)), ("sd3", (1, 4, 6)), ("qwen-image", (1, 2, 3)), ("wan", (2, 2, 3))]
 )
-def test_attention_knows_its_layer_step_and_grid(sites, family, grid, layers):
+def test_a_feature_can_read_the_grid_of_tokens(monkeypatch, family, grid):
+    grids = set()
+
+    class Watch(Feature):
+        is_on = True
+
+        def around_denoiser(self, call, inner):
+            grids.add(call.spec.token_grid(call.module.config, call.arguments))
+            return inner(call)
+
+    monkeypatch.setattr(api, "FEATURES", (*api.FEATURES, Watch))
     denoise(accelerate(make_pipeline(family), verify=False))
-    assert {x for _, x, _ in sites} == {Position(layer, step, grid) for layer in range(layers) for step in range(3)}
+    assert grids == {grid}
 
 
 def test_ranks_go_around_another_features_attention(sites):
@@ -92,7 +126,7 @@ def test_ranks_go_around_another_features_attention(sites):
         run(model)
         sites.clear()
         assert_same(run(model), run(stock))
-        return {shape for _, _, shape in sites}
+        return set(sites)
 
     # All 31 tokens and one of padding, and this rank's heads.
     assert on_ranks(2, work) == [{(32, models.HEADS // 2)}] * 2

@@ -1,6 +1,7 @@
 """`memory=` on real models: paged as on a CPU, and through slots as on a card."""
 
 import copy
+import functools
 import io
 import mmap
 import pickle
@@ -245,8 +246,17 @@ def test_the_vae_tiles_only_if_it_must_and_the_report_says_so(kind):
     assert (tiled.shape, summary(vae)["fallbacks"]) == (want.shape, [])
     assert not torch.equal(tiled, want)
     assert f"in tiles of {32 if kind == 'kl' else 64} pixels, to fit the budget" in summary(vae)["notes"][0]
+    with torch.no_grad():
+        assert torch.equal(vae.decode(z=latent.to(models.DEVICE)).sample, tiled)
     assert {name: vars(vae)[name] for name in settings} == settings
     assert "decode" not in vars(sd_npu.restore(vae))
+
+
+def test_a_vae_whose_decode_was_replaced_is_named():
+    vae = models.make_vae("kl")
+    vae.decode = functools.partial(vae.decode, return_dict=False)
+    with pytest.warns(sd_npu.FallbackWarning, match="decode is not held to the budget"):
+        accelerate(vae, memory="1GB")
 
 
 def test_a_budget_that_cannot_work_is_refused_with_the_least_that_would():
@@ -261,7 +271,10 @@ def test_a_budget_that_cannot_work_is_refused_with_the_least_that_would():
 
 
 def test_auto_is_what_is_free():
-    run(model := accelerate(make_model("flux"), memory="auto"))
+    model = accelerate(make_model("flux"), memory="auto")
+    assert "planned: no step has run" in str(sd_npu.report(model))
+    run(model)
+    assert "planned" not in str(sd_npu.report(model))
     figures = summary(model)["memory"]
     assert (figures["streamed_bytes"], figures["budget_bytes"] > 1e8) == (0, True)
 

@@ -18,6 +18,7 @@ from tests.models import (
     assert_same,
     denoise,
     error,
+    make_inputs,
     make_model,
     make_pipeline,
     run,
@@ -120,6 +121,8 @@ def test_a_lora_loads_and_what_needs_whole_weights_is_refused(tmp_path):
         ):
             with pytest.raises(sd_npu.UnsupportedError, match="only a share"):
                 refused()
+        with pytest.raises(sd_npu.ExportError, match="only a share"):
+            sd_npu.export(model, tmp_path / "export", kwargs=make_inputs(stock.transformer))
         assert model.state_dict()["transformer_blocks.0.attn.to_q.weight"].is_meta
         pipe.load_lora_weights(dict(lora))
         assert error(denoise(pipe), want) < 1e-4
@@ -128,3 +131,12 @@ def test_a_lora_loads_and_what_needs_whole_weights_is_refused(tmp_path):
 
     on_ranks(2, work)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_ranks_with_different_room_agree_on_one_budget(monkeypatch):
+    def work(rank):
+        monkeypatch.setattr("sd_npu.features.memory.pool._free_bytes", lambda _: (2 - rank) * 10**9)
+        run(model := accelerate(make_model("flux"), memory="auto", parallel=Parallel(ulysses=2)))
+        return summary(model)["memory"]["budget_bytes"]
+
+    assert on_ranks(2, work) == [950_000_000] * 2

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sd_npu
 from sd_npu import Parallel
+from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.models.spec import blocks_of, spec_of
-from sd_npu.models.step_inputs import step_inputs
 from tests import models, other_models
 from tests.marks import slow
 from tests.models import accelerate, assert_same, summary

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ...errors import Error, UnsupportedError, one_line
-from ...models.step_inputs import knows_inputs, step_inputs
-from ...models.workloads import PIXELS_PER_TOKEN
 from ..examples import load_example
+from ..step_inputs import knows_inputs, step_inputs
+from ..workloads import pixels_per_token
 from .tracer import META, npu_device
 
 Run = Callable[[], Any]
@@ -72,7 +72,8 @@ def _lone_model(source: str, size: tuple[int, int]) -> tuple[list[nn.Module], Ru
     if not isinstance(cls := getattr(diffusers, str(name), None), type) or not knows_inputs(cls):
         raise UnsupportedError(f"only its pipeline knows the inputs of a {name}: audit that, or use module:callable")
     model = _component(_class("diffusers", name), source, None)
-    return [model], lambda: model(**step_inputs(model, size[1] // PIXELS_PER_TOKEN, size[0] // PIXELS_PER_TOKEN))
+    side = pixels_per_token(model)
+    return [model], lambda: model(**step_inputs(model, size[1] // side, size[0] // side))
 
 
 def from_configs(source: str, size: tuple[int, int]) -> Callable[[], Run]:

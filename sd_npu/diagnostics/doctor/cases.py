@@ -13,8 +13,9 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
-from ...models.workloads import random_weights
+from ...ops.formats import EncodedWeight, WeightFormat
 from ...ops.sparse.kernels import BLOCK, Blocks
+from ..workloads import random_weights
 
 _HEADS, _HEAD_SIZE, _IMAGE, _TEXT = 4, 128, 512, 64
 _WIDTH, _TOKENS = _HEADS * _HEAD_SIZE, _IMAGE + _TEXT
@@ -33,6 +34,11 @@ def _masked(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> 
     return k.attention(query, key, value, k.prepare_mask(mask, query, _TOKENS, _TOKENS), SCALE)
 
 
+def _with_lse(k: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    output, lse = k.attention_with_lse(query, key, value, None, SCALE)
+    return torch.cat([output, lse.to(output.dtype)], -1)
+
+
 # Each takes the kernels, then the named inputs.
 OPERATORS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "rms_norm": (lambda k, x, weight: k.rms_norm(x, weight, 1e-6), "heads scale"),
@@ -48,6 +54,7 @@ OPERATORS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "swiglu": (lambda k, x: k.swiglu(x), "stream"),
     "swiglu of two layers": (lambda k, x, *y: k.swiglu_linear(x, y, [None, None]), "stream weight weight"),
     "attention": (lambda k, *x: k.attention(*x, None, SCALE), "heads heads heads"),
+    "attention with its log-sum-exp": (_with_lse, "heads heads heads"),
     "attention, bool mask": (_masked, "heads heads heads mask"),
     "attention, additive mask": (_masked, "heads heads heads bias"),
 }
@@ -125,6 +132,14 @@ def operator(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Calla
 def block(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, list[Any]]:
     build, inputs = BLOCKS[name]
     return random_weights(build, device, dtype), _inputs(inputs, device, dtype)
+
+
+def quantized(format: WeightFormat, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, EncodedWeight, Tensor]:
+    """An input, a layer in that format, and in float64 the weight that it stands for."""
+    x, weight, bias = _inputs("stream weight vector", device, dtype)
+    encoded = format.encode(weight, x)
+    decoded = format.decode({name: y.cpu() for name, y in encoded.items()}).double()
+    return x, EncodedWeight(format, format.laid_out(encoded), bias[0], len(weight)), decoded
 
 
 def sparse_blocks(device: torch.device, dtype: torch.dtype) -> Blocks:

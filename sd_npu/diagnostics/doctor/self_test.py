@@ -16,10 +16,11 @@ from ...api import accelerate
 from ...compiler.dumps import Dump
 from ...compiler.graph import Graph
 from ...compiler.runners import Runner
-from ...devices.choice import device_name, dtype_name, pick_device, pick_dtype, rounding_dtype, seconds_of
+from ...devices.choice import dtype_name, pick_device, pick_dtype
+from ...devices.runtime import device_name, rounding_dtype, seconds_of
 from ...errors import FallbackWarning, UnsupportedError, one_line
 from ...executors.choices import times_file
-from ...models.workloads import decode_inputs, random_weights
+from ...ops.formats import FORMATS
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
 from ...ops.sparse.devices import select_sparse_kernels
@@ -27,11 +28,13 @@ from ...ops.sparse.kernels import SparseKernels
 from ...verify.compare import tensors_in
 from ...verify.race import DEFAULT, Race, describe, winners
 from ..metrics import relative_error
+from ..workloads import decode_inputs, random_weights
 from . import cases
 from .child import send
 
 # Relative errors: a few roundings in each dtype. A wrong mode, scale or mask is off by tens of percent.
 _TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-5}
+_INT8_TOLERANCE = 4e-2  # for rounding the activations, at worst to 7 bits
 _ROUNDS = 5
 
 
@@ -51,10 +54,11 @@ class _Trial:
         return 1000 * statistics.median(seconds_of(run, self.device) for _ in range(_ROUNDS))
 
     def _judge(
-        self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any, is_vae: bool = False
+        self, ours: Callable[[], Any], plain: Callable[[], Any], exact: Any, is_vae: bool = False, least: float = 0
     ) -> dict[str, Any]:
         first_call = seconds_of(ours, self.device)
         tolerance = (3 if is_vae else 1) * _TOLERANCE[rounding_dtype(self.device, self.dtype, convolves=is_vae)]
+        tolerance = max(tolerance, least)
         error = relative_error(_joined(ours()), _joined(exact))
         result = {"passed": error <= tolerance, "error": error if error < 1e9 else None, "tolerance": tolerance}
         result |= {"first_call_s": first_call, "ms": self._milliseconds(ours)}
@@ -73,6 +77,29 @@ class _Trial:
         exact = function(Kernels(), *_widened(inputs))
         result = self._judge(lambda: run(kernels, *inputs), lambda: function(Kernels(), *inputs), exact)
         return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
+
+    def quantized(self, mode: str) -> dict[str, Any]:
+        """A layer, with and without a GELU, against the weight that its rounded values stand for."""
+        kernels, format = select_kernels(self.kernels, self.device, self.dtype), FORMATS[mode]
+        x, layer, weight = cases.quantized(format, self.device, self.dtype)
+
+        def ours() -> list[Tensor]:
+            return [layer.multiply(kernels, layer.prepare(kernels, [x]), gelu, x) for gelu in (None, "tanh")]
+
+        def plain(x: Tensor, weight: Tensor, bias: Any) -> list[Tensor]:
+            return [Kernels().linear([x], weight, bias, gelu) for gelu in (None, "tanh")]
+
+        stock = functools.partial(plain, x, weight.to(self.dtype).to(self.device), layer.bias)
+        exact = plain(*_widened([x, weight, layer.bias]))
+        result = self._judge(ours, stock, exact, least=_INT8_TOLERANCE * format.rounds_activations)
+        return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
+
+    def has_quantized(self, mode: str) -> bool:
+        try:
+            FORMATS[mode].require(select_kernels(self.kernels, self.device, self.dtype), self.dtype)
+        except UnsupportedError:
+            return False
+        return self.graph == "none"
 
     def sparse(self) -> dict[str, Any]:
         kernels = select_sparse_kernels(self.kernels, self.device, self.dtype)
@@ -134,6 +161,7 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
         torch.get_device_module(device).set_device(device)
     trial = _Trial(device, dtype, kernels, graph)
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
+    runs |= {mode: functools.partial(trial.quantized, mode) for mode in FORMATS if trial.has_quantized(mode)}
     runs |= {"sparse attention": functools.partial(trial.sparse)} if trial.has_sparse() else {}
     runs |= {name: functools.partial(trial.race, name) for name in cases.races(device) if trial.has_rivals()}
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}

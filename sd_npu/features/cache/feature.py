@@ -21,7 +21,7 @@ _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidanc
 
 
 class StepCache(Feature):
-    """Its state belongs to a scheduler, so pipelines that have their own share none."""
+    """Skips steps and forecasts their output. Its state is a scheduler's, so pipelines with their own share none."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -60,7 +60,9 @@ class StepCache(Feature):
             if index is not None and index < len(call.loop.scheduler.timesteps)
             else None
         )
-        if index is None or request is None or request.is_stuck:
+        if request is not None and not request.is_monotonic:
+            why = "the scheduler's noise levels repeat or turn back"
+        if why or index is None or request is None or request.is_stuck:
             self.log.fall_back("cache", f"No step is skipped, because {why or 'the calls do not follow the scheduler'}")
             self.counts = {"computed": 0, "skipped": 0}
             return inner(call)
@@ -77,4 +79,5 @@ class StepCache(Feature):
         return {"cache": dict(self.counts)}
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
-        return [*self.log.notes, "Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs"]
+        forecast = "Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs"
+        return self.log.notes + [forecast] * bool(self.counts["skipped"])

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...blocks.host_linear import HostLinear
 from ...interop import hooks
 from ...interop.copies import PLAIN_TENSORS, descendants
-from ...interop.lora import adapter_state
+from ...interop.lora import adapter_state, is_wrapper
 
 _READ_WHOLE = 4096
 _WEIGHTS_READ = 8  # of each layer
@@ -61,7 +61,7 @@ def model_state(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
     weights: list[Any] = []
     modules = descendants(model)
     for module in modules:
-        if "base_layer" in module._modules:
+        if is_wrapper(module):
             settings.append(adapter_state(module))
         if (processor := vars(module).get("processor", module._modules.get("processor"))) is not None:
             scale = getattr(processor, "scale", None)  # an IP-Adapter's

@@ -40,7 +40,8 @@ class Request:
         self._levels, self._guidance = self._course.levels, loop.guidance
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1
-        self._budget = StepBudget(settings if _is_monotonic(self._levels[:-1]) else Cache(speedup=1), self._steps)
+        self.is_monotonic = _is_monotonic(self._levels[:-1])
+        self._budget = StepBudget(settings if self.is_monotonic else Cache(speedup=1), self._steps)
         self._start, self._step, self._due = start, -1, 0
         self._branches: list[Branch] = []  # of this step
         self._earlier: list[Branch] = []  # of the one before, that no call has continued yet

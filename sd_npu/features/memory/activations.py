@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...interop.copies import hookless_twin
+from ...interop.lora import is_adapter_weight
 from ...options import Options
 
 # Copies of the stream that are alive at once: in its own dtype, and in float32. The check runs stock beside our block.
@@ -26,7 +27,7 @@ class BlockShape(NamedTuple):
 
     @classmethod
     def of(cls, block: nn.Module) -> "BlockShape":
-        layers = [x for name, x in block.named_modules() if isinstance(x, nn.Linear) and "lora_" not in name]
+        layers = [x for name, x in block.named_modules() if isinstance(x, nn.Linear) and not is_adapter_weight(name)]
         widths = Counter(x.in_features for x in layers) or Counter([1])
         inner = max([*widths, *(x.out_features for x in layers if _takes_tokens(x, layers))])
         return cls(widths.most_common(1)[0][0], inner)

@@ -1,5 +1,6 @@
 """Puts a target's blocks under a budget, and passes each call through the pool of its device."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,12 +15,13 @@ from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
 from ...executors.discovery import Found
 from ...executors.session import Session
 from ...options.memory import AUTO, spelt, to_bytes
-from . import shares
+from ..refusals import allow, refuse
 from .activations import BlockShape, unet_activations
 from .inventory import Inventory
 from .plan import Plan, Stage, plan_for
 from .pool import Pool, refuse_offloading
-from .tiling import Tiling, budgeting_of, key_of, set_budgeting, set_for_a_call, tiling_within, tilings
+from .shares import refuse_while_sharded
+from .tiling import Tiling, budgeting_of, key_of, replaced_method, set_budgeting, set_for_a_call, tiling_within, tilings
 from .unit import Unit, unit_of
 
 
@@ -39,6 +41,7 @@ class Memory(Feature):
         self._shapes: dict[Stage, set[BlockShape]] = {}
         self._tilings: dict[Any, Tiling | None] = {}
         self._owners: list[Any] = []  # the pipeline and its models
+        self._is_budget_agreed = False
 
     @property
     def is_on(self) -> bool:
@@ -63,8 +66,12 @@ class Memory(Feature):
                 unit = earlier or Unit(module)
                 changes.append(Change(unit.install, unit.install if earlier else unit.remove))
         for owner in (found.target, *found.components, *found.models):
-            changes.append(Change(partial(shares.allow_whole_weights, owner), lambda: None))
+            changes.append(Change(partial(allow, owner, refuse_while_sharded), lambda: None))
         for vae in found.vaes:
+            if self.options.memory is not None and (name := replaced_method(vae)):
+                self.log.fall_back(
+                    "vae", f"The VAE's {name} is not held to the budget, because other code has replaced it"
+                )
             wanted = None if self.options.memory is None else self._around_vae
             changes.append(Change(partial(set_budgeting, vae, wanted), partial(set_budgeting, vae, budgeting_of(vae))))
         return changes
@@ -84,7 +91,7 @@ class Memory(Feature):
     def _pool(self, device: torch.device) -> Pool:
         if device not in self._pools:
             group = next(filter(None, (feature.weight_group() for feature in self.session.features_on)), None)
-            on_sharding = partial(shares.refuse_whole_weights, self._owners)
+            on_sharding = partial(refuse, self._owners, refuse_while_sharded)
             self._pools[device] = Pool(self.inventory, device, self.options.memory, group, on_sharding)  # type: ignore[arg-type]
         return self._pools[device]
 
@@ -92,6 +99,8 @@ class Memory(Feature):
         if self.inventory is None or (stage := self.inventory.stages.get(call.module)) is None or not call.has_values:
             return inner(call)
         pool = self._pool(call.latent.device)
+        if self.options.memory == AUTO and not self._is_budget_agreed:  # or ranks would cut different VAE tiles
+            pool.budget, self._is_budget_agreed = int(-self.session.agree([-pool.budget])[0]), True
         try:
             if call.spec.is_convolutional or stage not in self.inventory.members.values():
                 config, x = cast(Any, call.module.config), call.latent
@@ -114,6 +123,8 @@ class Memory(Feature):
     around_part = around_block
 
     def _around_vae(self, vae: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bound = inspect.signature(getattr(vae, method)).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs  # the input comes first, also if it was given by name
         stock = partial(getattr(type(vae), method), vae, *args, **kwargs)
         if self.inventory is None or not args or not isinstance(x := args[0], Tensor) or not Setup.of(x).has_values:
             return stock()
@@ -132,7 +143,7 @@ class Memory(Feature):
             return stock()
 
     def _choose_tiling(self, vae: Any, method: str, args: Any, kwargs: Any, room: float) -> Tiling | None:
-        """It never refuses, since that would throw away all the steps that have led here."""
+        """The first tiling that fits, or else the smallest. It never refuses, since the steps have already run."""
         try:
             tiling = tiling_within(room, tilings(vae, method, args, kwargs, self.options.verify))
         except (Error, RuntimeError, TypeError, ValueError) as error:  # it needs values, or stock itself will raise
@@ -168,5 +179,6 @@ class Memory(Feature):
             "streamed_blocks": len(away[stage]),
             "peak_bytes": plan.peak,
             "budget_bytes": None if budget == math.inf else budget,
+            "has_run": any(pool.step for pool in self._pools.values()),
         }
         return {"memory": figures}

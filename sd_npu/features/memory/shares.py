@@ -4,7 +4,6 @@ FSDP2 would turn the weights into DTensors and change the block's class, and suc
 """
 
 import math
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -14,38 +13,25 @@ from torch import Tensor, nn
 
 from ...devices import pages
 from ...errors import UnsupportedError
+from ...interop.lora import is_adapter_weight
 from .packing import Packing, point
 from .unit import SHARDED, Unit
 
-_NEED_WHOLE_WEIGHTS = ("save_pretrained", "fuse_lora", "unfuse_lora")
 
-
-def _refuse(name: str, *_: Any, **__: Any) -> None:
+def refuse_while_sharded(name: str, *_: Any, **__: Any) -> None:
     raise UnsupportedError(f"{name} cannot work now, as {SHARDED}")
 
 
-def refuse_whole_weights(owners: Iterable[Any]) -> None:
-    """Has the methods of a pipeline and its models that need them refuse before they start."""
-    for owner in owners:
-        for name in (name for name in _NEED_WHOLE_WEIGHTS if hasattr(owner, name)):
-            vars(owner).setdefault(name, partial(_refuse, name))
-
-
-def allow_whole_weights(owner: Any) -> None:
-    for name in (x for x in _NEED_WHOLE_WEIGHTS if getattr(vars(owner).get(x), "func", None) is _refuse):
-        del vars(owner)[name]
-
-
 def _absent(x: Tensor, device: torch.device) -> Tensor:
-    """It has the shape and no memory, refuses to be written to, and could not be taken for the weight."""
+    """A NaN placeholder of x's shape. It has no memory, and refuses to be written to."""
     return torch.full((), math.nan if x.is_floating_point() else 0, dtype=x.dtype, device=device).expand(x.shape)
 
 
 class Share:
-    """It takes the matrices. Vectors, and LoRAs, which come and go, stay whole on every rank."""
+    """One rank's slice of a unit's matrices. Vectors, and LoRAs, which come and go, stay whole on every rank."""
 
     def __init__(self, unit: Unit, group: Any) -> None:
-        adapters = {x for name, x in unit.module.named_parameters() if "lora_" in name}
+        adapters = {x for name, x in unit.module.named_parameters() if is_adapter_weight(name)}
         self.tensors = [x for x in unit.tensors if x.ndim > 1 and x not in adapters]
         self.packing, self._group, self._device = Packing(self.tensors, group.size()), group, unit.device
         size = self.packing.nbytes // group.size()
@@ -60,7 +46,7 @@ class Share:
         ]
 
     def __reduce__(self) -> Any:
-        _refuse("copying or pickling")
+        refuse_while_sharded("copying or pickling")
 
     def _keys(self, module: nn.Module, prefix: str) -> list[str]:
         ours, named = set(self.tensors), (*module.named_parameters(), *module.named_buffers())
@@ -72,7 +58,7 @@ class Share:
 
     def _refuse_weights(self, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         if any(key in state for key in self._keys(module, prefix)):
-            _refuse("load_state_dict")
+            refuse_while_sharded("load_state_dict")
 
     def gather(self, buffer: Tensor) -> Any:
         """Starts to fill the buffer with all ranks' shares, and returns the work to wait for."""

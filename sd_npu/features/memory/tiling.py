@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -99,6 +100,15 @@ class Budgeted:
 
 def budgeting_of(vae: nn.Module) -> Callable[..., Any] | None:
     return method.around if isinstance(method := vars(vae).get("decode"), Budgeted) else None
+
+
+def replaced_method(vae: nn.Module) -> str | None:
+    """One of `METHODS` that other code has wrapped with none of ours beneath it."""
+    return next((name for name in METHODS if name in vars(vae) and not _is_budgeted(vars(vae)[name])), None)
+
+
+def _is_budgeted(method: Any) -> bool:
+    return isinstance(inspect.unwrap(method, stop=lambda x: isinstance(x, Budgeted)), Budgeted)
 
 
 def set_budgeting(vae: nn.Module, around: Callable[..., Any] | None) -> None:

@@ -109,3 +109,8 @@ class Unit:
 
 def unit_of(module: nn.Module) -> Unit | None:
     return unit if isinstance(unit := vars(module).get("_apply"), Unit) else None
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether this rank has only a share of some weights inside it."""
+    return any(unit.share is not None for unit in map(unit_of, module.modules()) if unit)

@@ -111,18 +111,10 @@ class Exchange:
 
 
 @dataclass
-class _AroundLocal:
-    inner: LocalAttention
-
-    @property
-    def reads_position(self) -> bool:
-        return self.inner.reads_position
-
-
-@dataclass
-class SequenceParallel(_AroundLocal):
+class SequenceParallel:
     """Any attention, over the tokens of all ranks. A context is whole on each, so cross-attention sends nothing."""
 
+    inner: LocalAttention
     exchanges: dict[str, Exchange]  # by role
 
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor:
@@ -131,8 +123,11 @@ class SequenceParallel(_AroundLocal):
         return self.exchanges[site.role](self.inner, kernels, query, key, value, site)
 
 
-class RingOfOne(_AroundLocal):
+@dataclass
+class RingOfOne:
     """For the check: a ring's arithmetic on this rank's tokens alone. Each key is met twice, which changes nothing."""
+
+    inner: LocalAttention
 
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor:
         if site.role == "cross":

@@ -22,13 +22,13 @@ from .block import run_own_tokens
 from .cfg import CfgParallel
 from .mesh import Mesh, all_reduce_max, mesh_for, naming_lost_ranks, require_same, world_size
 from .shards import Split, gathered
-from .vae import set_tile_sharing, tile_sharing
+from .vae import can_share_tiles, set_tile_sharing, tile_sharing
 
 _split: ContextVar[Split | None] = ContextVar("sd_npu_split", default=None)  # of the model that is running
 
 
 def _has_only_fused_blocks(model: nn.Module) -> bool:
-    """Those split the batch themselves."""
+    """Whether all the model's blocks are fused ones, which split the batch themselves."""
     members = (x for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
     is_family = patch_of(model).family != BY_PATTERNS  # type: ignore[union-attr]
     return is_family and not any(type(patch_of(x)) is TracedPatch for x in members)
@@ -71,6 +71,10 @@ class SeveralRanks(Feature):
             devices = {weight.device for module in found.patches for weight in module.parameters()}
             changes.append(Change(partial(mesh_for, settings, devices), lambda: None))  # type: ignore[arg-type]
         for vae in found.vaes:
+            if self.is_on and not can_share_tiles(vae):
+                self.log.note(
+                    f"Every rank decodes the whole picture: the tiles of a {type(vae).__name__} are not shared"
+                )
             wanted, before = settings if self.is_on else None, tile_sharing(vae)
             changes.append(Change(partial(set_tile_sharing, vae, wanted), partial(set_tile_sharing, vae, before)))
         return changes

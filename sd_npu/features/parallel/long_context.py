@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...blocks.attention import DENSE, AttentionSite, Position
+from ...blocks.attention import DENSE, AttentionSite
 from ...errors import UnsupportedError
 from ...ops.selection import select_kernels
 from .attention import Exchange, Keys
@@ -54,6 +54,6 @@ class LongContextAttention(nn.Module):
             earlier = torch.ones(1, 1, tokens, tokens, dtype=torch.bool, device=query.device).tril()
             hops[0] = Keys(None, kernels.prepare_mask(earlier, query, tokens, tokens))
         exchange = Exchange(ulysses.group_name if ulysses else "", ranks, ring.group_name if ring else "", place, hops)
-        site = AttentionSite("joint", softmax_scale or query.shape[-1] ** -0.5, None, Position())
+        site = AttentionSite("joint", softmax_scale or query.shape[-1] ** -0.5, None)
         with naming_lost_ranks():
             return exchange(DENSE, kernels, query, key, value, site)

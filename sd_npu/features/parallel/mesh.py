@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from ...devices.choice import pick_device
+from ...devices.stack import OLDEST_TORCH_FOR_GRAPHS, torch_before
 from ...errors import Error, OptionError, UnsupportedError, one_line
 from ...options.parallel import Parallel
 
@@ -124,6 +125,8 @@ class Mesh:
 
     @functools.cached_property
     def _on_hccl_alone(self) -> tuple[Any, Any]:
+        if torch_before(OLDEST_TORCH_FOR_GRAPHS):  # it has no `backend_override`, and no graphs that would need it
+            return self.ring, self.ulysses
         override: Any = dict.fromkeys(self._degrees, "hccl")
         shape, names = tuple(self._degrees.values()), tuple(self._degrees)
         mesh = init_device_mesh("npu", shape, mesh_dim_names=names, backend_override=override)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...blocks.attention import NOWHERE, AttentionSite
+from ...blocks.attention import AttentionSite
 from ...compiler.pieces import running_ranks
 from ...devices.setup import Setup
 from ...executors.calls import BlockCall, NeedsAllTokens
@@ -29,7 +29,7 @@ class _Ranks:
         self.attending: Sequence[int] | None = None
 
     def stand_in(self, stream: Any) -> Any:
-        """It is all NaN, so that it could never be taken for the stream."""
+        """A whole-size placeholder of a sharded stream, for Dynamo. It is NaN, so it cannot pass for that."""
         is_ours = isinstance(stream, Sharded) and stream.owner is self._split
         if not is_ours or compact_form(stream) is not stream.compact:
             return stream
@@ -73,7 +73,7 @@ class _Ranks:
     ) -> Tensor:  # fmt: skip
         call, query = self._call, qkv[0]
         kernels = call.patch.session.kernels(Setup.of(query)._replace(dtype=query.dtype))
-        kernels = kernels.without([name for name in dropped if name not in kernels.dropped])
+        kernels = kernels.without(dropped)
 
         def plan() -> Any:
             whole = None if mask is None else mask.expand(-1, -1, -1, sum(keys))
@@ -83,7 +83,7 @@ class _Ranks:
         exchange = call.forward.once(key, () if mask is None else (mask if mask._base is None else mask._base,), plan)
         self.attending = keys if list(queries) == list(keys) else None
         try:
-            site = AttentionSite("cross" if self.attending is None else "joint", scale, None, NOWHERE)
+            site = AttentionSite("cross" if self.attending is None else "joint", scale, None)
             return exchange(call.attention, kernels, *qkv, site)
         finally:
             self.attending = None

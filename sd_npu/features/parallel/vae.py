@@ -91,9 +91,13 @@ def tile_sharing(module: nn.Module) -> Parallel | None:
     return method.settings if isinstance(method, _SharedTiledDecode) else None
 
 
+def can_share_tiles(vae: nn.Module) -> bool:
+    return not _VAES.isdisjoint(map(diffusers_name, type(vae).__mro__))
+
+
 def set_tile_sharing(vae: nn.Module, settings: Parallel | None) -> None:
     """Has those ranks share the VAE's tiles. With None, each decodes them all."""
     if tile_sharing(vae):
         del vars(vae)["tiled_decode"]
-    if settings is not None and not _VAES.isdisjoint(map(diffusers_name, type(vae).__mro__)):
+    if settings is not None and can_share_tiles(vae):
         vars(vae).setdefault("tiled_decode", _SharedTiledDecode(vae, settings))

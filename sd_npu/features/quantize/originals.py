@@ -7,12 +7,11 @@ from typing import Any
 from torch import nn
 
 from ...errors import UnsupportedError
+from ..refusals import refuse
 from .layer import QuantizedLinear
 
-_NEED_ORIGINALS = ("save_pretrained", "fuse_lora", "unfuse_lora")
 
-
-def _refuse(name: str, why: str, *_: Any, **__: Any) -> None:
+def _refuse(why: str, name: str, *_: Any, **__: Any) -> None:
     instead = ". sd_npu.save_quantized saves it as it is" * (name == "save_pretrained")
     raise UnsupportedError(f"{name} cannot work on this quantised model, as {why}{instead}")
 
@@ -25,7 +24,7 @@ def _refuse_freed_weights(model: nn.Module, state_dict: Mapping[str, Any], prefi
             and layer.host.original is None
             and f"{prefix}{name}.weight" in state_dict
         ):
-            _refuse("load_state_dict", layer.host.why_gone)
+            _refuse(layer.host.why_gone, "load_state_dict")
 
 
 def free(layers: Sequence[QuantizedLinear], owners: Iterable[Any]) -> None:
@@ -33,7 +32,6 @@ def free(layers: Sequence[QuantizedLinear], owners: Iterable[Any]) -> None:
     for layer in layers:
         layer.free_original()
     for owner in owners:
-        why = layers[0].host.why_gone
-        vars(owner).update({name: partial(_refuse, name, why) for name in _NEED_ORIGINALS if hasattr(owner, name)})
+        refuse([owner], partial(_refuse, layers[0].host.why_gone), is_final=True)
         if isinstance(owner, nn.Module):
             owner.register_load_state_dict_pre_hook(_refuse_freed_weights)

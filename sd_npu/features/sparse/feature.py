@@ -125,8 +125,7 @@ class SparseSelfAttention(Feature):
     ) -> Tensor:  # fmt: skip
         setup = Setup.of(query)
         if isinstance(dense, list):
-            own = self.session.kernels(setup)
-            dense = own.without([name for name in dense if name not in own.dropped])
+            dense = self.session.kernels(setup).without(dense)
         tokens = tokens_of(call, role, query, key, forward.text, forward.latent)
         if tokens is None or must_be_exact():
             return dense.attention(query, key, value, mask, scale)

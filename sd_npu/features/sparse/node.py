@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...blocks.attention import AttentionSite, DenseAttention
 from ...compiler.pieces import python_operator
-from ...ops.cpu import is_traced
 from ...ops.reference import TORCH, Kernels, Mask
+from ...ops.registry import is_traced
 
 # Takes the query, the key, the value, the mask, the scale, the role, and the kernels: from a graph, the names of
 # those that were dropped.

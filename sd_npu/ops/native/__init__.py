@@ -23,8 +23,13 @@ MAX_HEAD_SIZE = 256
 # (a, b) in x * sigmoid(x * (a + b x^2)); a = 0 means no activation.
 GELU_COEFFICIENTS = {None: (0.0, 0.0), "tanh": (1.5957691216, 0.0713548163), "fast": (FAST_GELU_SLOPE, 0.0)}
 _HUGE_PAGE = 2 << 20
-# The libraries that loaded exports came with. Where none can be built, an earlier release's serves.
+# The libraries that loaded exports came with. Where none can be built, an earlier release's serves. So the
+# signatures that `library` declares are a stored format: one that has to change needs a new name.
 exported: dict[torch.dtype, Path] = {}
+
+
+def can_build(dtype: torch.dtype) -> bool:
+    return dtype in DTYPES and (cpu.has_avx2_alone() or cpu.has_avx512())
 
 
 def instruction_set(dtype: torch.dtype) -> str:

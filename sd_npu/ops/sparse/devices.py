@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...devices import ascend, cpu
+from ...devices import ascend
 from ...options import KernelChoice
 from .. import native
 from ..native import sparse as native_sparse
@@ -26,12 +26,8 @@ def _with_head_size(blocks: Blocks, size: int) -> Blocks:
     return blocks._replace(**{name: F.pad(getattr(blocks, name), (0, lacking)) for name in names if lacking})
 
 
-def _is_x86(dtype: torch.dtype) -> bool:
-    return dtype in native.DTYPES and (cpu.has_avx2_alone() or cpu.has_avx512())
-
-
 def _is_built(dtype: torch.dtype) -> bool:
-    return _is_x86(dtype) and build_fallback(native_sparse.library, dtype) is None
+    return native.can_build(dtype) and build_fallback(native_sparse.library, dtype) is None
 
 
 @register("cluster", device="cpu", name="cpu cluster", suits=_is_built)
@@ -113,7 +109,11 @@ def select_sparse_kernels(choice: KernelChoice, device: torch.device, dtype: tor
         return SparseKernels.resolve("FlexAttention", "cuda", dtype)
     if _is_built(dtype):
         return SparseKernels.resolve(f"cpu {native.instruction_set(dtype)}", "cpu", dtype)
-    why = build_fallback(native_sparse.library, dtype) if _is_x86(dtype) else f"This CPU has no kernel for {dtype}"
+    why = (
+        build_fallback(native_sparse.library, dtype)
+        if native.can_build(dtype)
+        else f"This CPU has no kernel for {dtype}"
+    )
     return SparseKernels(fallback=f"{why}. So sparse attention skips no work, and is slower than dense")
 
 

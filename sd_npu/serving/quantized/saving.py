@@ -13,7 +13,7 @@ from torch import nn
 from ...devices.new_folder import UNFINISHED, is_unfinished, new_folder
 from ...errors import Error, OptionError, UnsupportedError
 from ...executors.discovery import Found, components_of
-from ...features.memory.unit import SHARDED, unit_of
+from ...features.memory.unit import SHARDED, is_sharded
 from ...features.quantize.feature import TEXT_FORMAT, block_layers, text_layers
 from ...features.quantize.layer import QuantizedLinear
 from ...ops.formats import FORMATS
@@ -50,7 +50,7 @@ def save_quantized(target: Any, path: str | os.PathLike[str]) -> Path:
     found, folder = Found.within(target), Path(path).expanduser().absolute()
     if not any(isinstance(module, QuantizedLinear) for module in found.modules):
         raise UnsupportedError(f"this {found.name} has no quantised layers: call accelerate with quantize first")
-    if any((unit := unit_of(module)) and unit.share for module in found.modules):
+    if any(map(is_sharded, found.components)):
         raise UnsupportedError(f"this {found.name} cannot be saved, as {SHARDED}")
     models = components_of(target)
     if unknown := [name for name, model in models.items() if not is_model_class(type(model))]:

@@ -9,7 +9,7 @@ import torch
 from accelerate import init_empty_weights
 
 from ..errors import UnsupportedError
-from .spatial import pixels_per_latent
+from ..models.spatial import pixels_per_latent
 
 PIXELS_PER_TOKEN = 16
 
@@ -67,6 +67,15 @@ RELEASES = {
     ),
     "minimax-h3": _Release("MiniMaxH3Transformer3DModel", _REFINED, ("AutoencoderKLMiniMaxH3", {}), 32, 4),
 }
+
+
+def pixels_per_token(model: Any) -> int:
+    """A token's side in the release that the model is one of, since only its pipeline's VAE could tell."""
+    width = model.config.get("in_channels")
+    alike = [
+        x for x in RELEASES.values() if x.cls == type(model).__name__ and x.config.get("in_channels", width) == width
+    ]
+    return max((x.pixels_per_token for x in alike), default=PIXELS_PER_TOKEN)
 
 
 def _released(cls: str, config: dict[str, Any]) -> Callable[[], Any]:
