@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..aten import arguments, aten
@@ -56,7 +57,9 @@ def shape(node: Any) -> Sequence[Any]:
 
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether sizes are equal for every input that the graph accepts, not only for this one."""
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
+    with disable_proxy_modes_tracing():  # torch 2.9 would record the question, about sizes that its trace may not know
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 
 
 def is_one(size: Any) -> bool:
