@@ -61,7 +61,7 @@ _NAMES = {
 
 
 def chip_named(soc_name: str) -> Chip:
-    """An unknown chip gets no vendor operators: their limits there are unknown too."""
+    """The chip with this SoC name. An unknown one gets no vendor operators: their limits there are unknown too."""
     model = soc_name.removeprefix("Ascend")
     return next((chip for pattern, chip in _NAMES.items() if re.match(pattern, model)), Chip(soc_name, float8=True))
 
@@ -78,7 +78,10 @@ def load_torch_npu() -> ModuleType:
 
 @functools.cache
 def load_mindiesd() -> bool:
-    """Whether MindIE-SD's operators are there. CANN may find their kernels only if this comes before its start."""
+    """Imports MindIE-SD, and says whether its operators are there.
+
+    CANN may find their kernels only if this comes before its start.
+    """
     try:
         import_module("mindiesd")
     except Exception:  # it is optional, and raises its own classes for a torch that it has no plugin for
@@ -132,7 +135,7 @@ def require_quantize(chip: Chip, mode: str, dtype: torch.dtype) -> None:
 
 
 def cann_before_9() -> str | None:
-    """The installed CANN's version, if it is known to be that old."""
+    """The installed CANN's version, if it is known to be older than 9.0."""
     cann = cann_version()
     return cann if cann is not None and re.match(r"[0-8]\.", cann) else None
 

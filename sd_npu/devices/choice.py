@@ -13,7 +13,7 @@ def has_npu() -> bool:
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """NPU, then CUDA, then CPU. A device that is named must exist."""
+    """The named device, which must exist. "auto" tries NPU, then CUDA, then CPU."""
     if name == "auto":
         name = "npu" if has_npu() else "cuda" if torch.cuda.is_available() else "cpu"
     kind = name.partition(":")[0]

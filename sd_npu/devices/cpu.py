@@ -35,12 +35,12 @@ def has_amx() -> bool:
 
 @functools.cache
 def blas_uses_avx512() -> bool:
-    """MKL does so on Intel's CPUs alone. On AMD's it reaches half the rate."""
+    """Whether torch's BLAS uses AVX-512. MKL does so on Intel's CPUs alone: on AMD's it reaches half the rate."""
     return has_avx512() and torch.backends.mkl.is_available() and "Intel" in cpu_name()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:
-    """False for a half type that this CPU only emulates, several times slower than fp32."""
+    """Whether this CPU multiplies the dtype natively. An emulated half type is several times slower than fp32."""
     if dtype not in (torch.bfloat16, torch.float16):
         return True
     if not torch.backends.mkldnn.is_available():
@@ -59,7 +59,7 @@ def cxx_compiler() -> str | None:
 
 
 def instruction_sets() -> list[str]:
-    """Those that a compiler may use when it builds for this very CPU."""
+    """The instruction sets that a compiler may use when it builds for this very CPU."""
     cpuinfo = Path("/proc/cpuinfo")
     listed = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
     used = r"avx|amx|sse|ssse|fma|f16c|bmi|abm|adx|movbe|gfni|asimd|sve|sme\d|bf16|i8mm|fphp|atomics"

@@ -14,7 +14,7 @@ _POPULATE_READ = 22  # from Linux 5.14. Before it, pages come as they are read
 
 
 def _whole_pages(x: Tensor) -> range:
-    """The numbers of those that hold nothing else."""
+    """The numbers of the pages that hold nothing but x's storage."""
     storage = x.untyped_storage()
     start = storage.data_ptr()
     return range(-(-start // mmap.PAGESIZE), (start + storage.nbytes()) // mmap.PAGESIZE)

@@ -25,7 +25,7 @@ def package_version(name: str) -> str | None:
 
 
 def torch_before(release: str) -> str | None:
-    """The installed torch's version, if it is older than that."""
+    """The installed torch's version, if it is older than `release`."""
     version = package_version("torch")
     return version if version and Version(version).release < Version(release).release else None
 
@@ -63,7 +63,7 @@ def _cann_version_in(home: Path) -> str | None:
 
 
 def cann_home() -> Path | None:
-    """Of the CANN whose set_env.sh this shell has run."""
+    """The folder of the CANN whose set_env.sh this shell has run."""
     home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
     return Path(home) if home and os.path.isdir(home) else None
 

@@ -30,7 +30,7 @@ def _registered_for(function: ast.FunctionDef) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Wheel:
-    """Operators are named as torch prints them: aten.add.Tensor."""
+    """The files of an installed torch_npu. Operators are named as torch prints them: aten.add.Tensor."""
 
     folder: Path
 

@@ -16,7 +16,10 @@ FORMAT_VERSION = 1
 
 
 class TimesFile:
-    """It can be deleted at any time. One that is damaged, or of a later format, counts as empty."""
+    """The file of kernel times for one device, set of kernels, dtype and stack.
+
+    It can be deleted at any time. One that is damaged, or of a later format, counts as empty.
+    """
 
     def __init__(self, device: str, kernels: str, dtype: str) -> None:
         stack = installed_stack() | {"mindiesd": package_version("mindiesd")}

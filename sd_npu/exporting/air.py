@@ -14,7 +14,10 @@ from .calls import Call
 
 
 def write_graph(graph: GraphModule, call: Call, folder: Path, given: Any) -> None:
-    """With the weights as constants. `torchair.dynamo_export` would skip our converters, and reset Dynamo."""
+    """Writes the graph as an .air file, with the weights as constants.
+
+    `torchair.dynamo_export` would skip our converters, and reset Dynamo.
+    """
     config = own_config("torchair", given)
     config.export.export_mode = config.experimental_config.enable_ref_data = True
     config.export.export_path_dir, config.export.export_name = str(folder), "model"

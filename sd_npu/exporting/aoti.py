@@ -28,7 +28,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def require_hardware(folder: Path, then: dict[str, Any], device: torch.device) -> None:
-    """Code for a newer CPU would kill the process."""
+    """Raises unless the export was built for this device and CPU. Code for a newer CPU would kill the process."""
     now = hardware(device)
     if (now["type"], now["model"]) != (then["type"], then["model"]):
         made, here = (f"{x['type']} ({x['model']})" for x in (then, now))
@@ -52,7 +52,10 @@ def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels
 
 
 class Program:
-    """Runs on the device of its inputs. Given no stream, torch's runner takes that device's current one."""
+    """A loaded AOTInductor program, which runs on the device of its inputs.
+
+    Given no stream, torch's runner takes that device's current one.
+    """
 
     def __init__(self, file: Path, device: torch.device) -> None:
         self.device = device

@@ -98,7 +98,7 @@ class Call:
         return max(floats[: len(self.weights)] or floats, key=Tensor.numel)
 
     def stock(self, *inputs: Tensor) -> list[Tensor]:
-        """The module's own code, with no hook, patch or compile."""
+        """Runs the module's own code, with no hook, patch or compile, and returns the output's tensors."""
         given = iter(inputs)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         first = next(iter(self._bound.arguments))

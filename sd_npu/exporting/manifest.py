@@ -25,7 +25,7 @@ def _digest(file: Path) -> str:
 
 
 def _seal(manifest: dict[str, Any]) -> str:
-    """Of the content and not the bytes, so that an editor's line ends do no harm."""
+    """The manifest's SHA-256. It is of the content and not the bytes, so that an editor's line ends do no harm."""
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -43,7 +43,7 @@ def write(folder: Path, content: dict[str, Any]) -> None:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """Of an export that is whole, and was made for this software."""
+    """Reads an export's manifest. Raises unless the export is whole, and was made for this software."""
     try:
         manifest = json.loads((folder / NAME).read_bytes())
         version = manifest["format_version"]

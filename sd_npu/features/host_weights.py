@@ -14,7 +14,7 @@ _LIBRARIES = ("torch", "diffusers", "accelerate", "peft", "transformers", "sd_np
 
 
 def named_parameters(model: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-    """The stock method, but a user who reads to its end is told what it has left out.
+    """Yields what the stock method does, then warns a user who reads to its end of what it has left out.
 
     Weights on the host cannot be among a model's parameters, or offloading would move them to the device.
     """

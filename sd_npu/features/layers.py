@@ -20,7 +20,7 @@ from ..ops.formats import WeightFormat
 
 
 def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The model's own, by path: not those of a LoRA, of an attention processor or of another quantiser."""
+    """The model's own linear layers, by path: not those of a LoRA, an attention processor or another quantiser."""
     if isinstance(module, HostLinear) or (type(module) is nn.Linear and type(module.weight) in PLAIN_TENSORS):
         yield path, module
     elif is_wrapper(module):
@@ -47,7 +47,7 @@ class Form:
         return self.cls, getattr(self.settings.get("format"), "tensors", None)
 
     def device_bytes(self, layer: Any) -> int:
-        """Of the layer's weight in this form."""
+        """The bytes that the layer's weight takes on the device in this form."""
         if format := self.settings.get("format"):
             return _encoded_bytes(format, layer.out_features, layer.in_features, layer.weight.dtype)
         return 0 if issubclass(self.cls, HostLinear) else layer.weight.numel() * layer.weight.dtype.itemsize
@@ -65,7 +65,10 @@ def _swap(layer: Any, cls: type[nn.Linear], state: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def convert(layer: Any, form: Form) -> None:
-    """Each step leaves a working layer. The first frees its device memory, before the second takes any."""
+    """Turns the layer into that form, in place.
+
+    Each step leaves a working layer. The first frees its device memory, before the second takes any.
+    """
     before = type(layer)
     if before is not form.cls and before is not HostLinear:
         _swap(layer, HostLinear, HostLinear.state_of(layer))
@@ -77,7 +80,7 @@ def convert(layer: Any, form: Form) -> None:
 
 
 def plan_conversions(forms: Mapping[Any, Form], found: Found) -> list[Change]:
-    """A change for each layer. It refuses what `convert` could not do."""
+    """A change for each layer, which converts it to its form. Raises for what `convert` could not do."""
     changing = [layer for layer, form in forms.items() if Form.of(layer).tensors != form.tensors]
     if gone := next((x.host for x in changing if isinstance(x, HostLinear) and x.host.original is None), None):
         raise UnsupportedError(f"this model must stay quantised as it is, as {gone.why_gone}")

@@ -9,7 +9,10 @@ Refusal = Callable[..., None]  # raises; it is given the method's name, then its
 
 
 def refuse(owners: Iterable[Any], refusal: Refusal, is_final: bool = False) -> None:
-    """`owners` are a pipeline and its models. A final refusal takes the place of any other."""
+    """Replaces the owners' methods that need stock weights with `refusal`.
+
+    `owners` are a pipeline and its models. A final refusal takes the place of any other.
+    """
     for owner in owners:
         for name in _NEED_WEIGHTS:
             if hasattr(owner, name) and (is_final or name not in vars(owner)):

@@ -83,7 +83,10 @@ def _int8_weight_linear(
 def _int4_weight_linear(
     k: Any, x: Tensor, values: Tensor, scales: Tensor, offsets: Tensor, bias: Tensor | None, gelu: GeluForm | None
 ) -> Tensor:
-    """`values` are packed as `npu_convert_weight_to_int4pack` packs them, which itself works on the host."""
+    """Multiplies by an int4 weight.
+
+    `values` are packed as `npu_convert_weight_to_int4pack` packs them, which itself works on the host.
+    """
     bias = bias.float() if bias is not None and x.dtype == torch.bfloat16 else bias
     group = int(values.shape[0]) // int(scales.shape[0])
     out = k.npu.npu_weight_quant_batchmatmul(x, values, scales, offsets, bias=bias, antiquant_group_size=group)
@@ -142,7 +145,10 @@ _library.impl("stacked_linear", _stacked_linear, "CompositeImplicitAutograd")
 
 @_npu("swiglu_linear", name="npu_swiglu")
 def _swiglu_linear(k: Any, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
-    """The operator takes one tensor. Halved along its first axis, that needs no copy of the weights or the outputs."""
+    """Applies `npu_swiglu` to the two layers' stacked outputs.
+
+    The operator takes one tensor. Halved along its first axis, that needs no copy of the weights or the outputs.
+    """
     if not _can_use(k, "npu_swiglu", x.ndim < 7 and x.numel() > 0):
         return None
     return k.npu.npu_swiglu(torch.ops.sd_npu.stacked_linear(x, list(weights), list(biases)), dim=0).squeeze(0)
@@ -178,7 +184,7 @@ def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
 
 @torch.compiler.assume_constant_result
 def _takes_a_matrix() -> bool:
-    """An older CANN would ignore it."""
+    """Whether `npu_rotary_mul` takes a rotation matrix. A CANN before 9.0 would ignore it."""
     return (
         any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments) and not cann_before_9()
     )
@@ -186,7 +192,7 @@ def _takes_a_matrix() -> bool:
 
 @_npu("rope", name="npu_rotary_mul, matrix")
 def _partial_rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tensor | None:
-    """Turns a part of each head, with no copy of that part or of the rest."""
+    """Applies RoPE to a part of each head, with no copy of that part or of the rest."""
     (batch, _, heads, head_size), width = x.shape, tables.cos.shape[-1]
     if width == head_size or mode != "half" or k.chip not in (A2, A3) or not k.uses("npu_rotary_mul"):
         return None
@@ -199,7 +205,10 @@ def _partial_rope(k: Any, x: Tensor, tables: RopeTables, mode: RopeMode) -> Tens
 
 
 def _with_shared_tables(x: Tensor, tables: RopeTables) -> tuple[Tensor, RopeTables]:
-    """Interleaved RoPE takes one table for all heads and samples. Where they differ, those count as further tokens."""
+    """Reshapes x and the tables so that one table serves all heads and samples, as interleaved RoPE requires.
+
+    Heads or samples whose tables differ count as further tokens.
+    """
     if tables.cos.shape[2] == x.shape[2] and (x.shape[2] != 1 or x.shape[3] >= 896):
         width = math.gcd(x.shape[3], 128)
         x, *parts = (y.reshape(y.shape[0], -1, 1, width) for y in (x, *tables))

@@ -50,7 +50,10 @@ def _attends(k: Any, operator: str, query: Tensor, key: Tensor, mask: Mask | Non
 
 
 def _call(k: Any, operator: str, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, **settings: Any) -> Any:
-    """The operator's results, with the output first and tokens before heads. `input_layout` is that inside."""
+    """Calls a vendor attention operator, and returns its results: the output first, with tokens before heads.
+
+    `input_layout` is the layout that the operator itself is given.
+    """
     settings["head_num" if operator == _FUSION else "num_heads"] = query.shape[2]
     if is_heads_first := settings["input_layout"] == "BNSD":
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -90,7 +93,7 @@ def _attention_with_lse(
 
 
 def _with_key_bias(with_lse: bool, k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Any:
-    """A mask over the keys that the kernels do not take as one goes into further channels of the heads."""
+    """Attends with a mask over the keys as further channels of the heads, where the kernels take no such mask."""
     if mask is None or mask.excluded is not None or not _is_over_keys(mask.sdpa) or scale <= 0:
         return None
     bias = mask.sdpa.permute(0, 3, 1, 2)

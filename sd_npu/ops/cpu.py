@@ -22,7 +22,7 @@ _WIDENED_TILE = 768
 
 
 def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Any]) -> _Function:
-    """A custom operator when traced, and a direct call otherwise."""
+    """Wraps a function so that it is a custom operator when traced, and a direct call otherwise."""
     operator = torch.library.custom_op(f"sd_npu::{name}", function, mutates_args=(), device_types="cpu")
     operator.register_fake(shape_of)
 
@@ -99,7 +99,7 @@ def _native_head(head_size: int) -> bool:
 
 
 def _ours_are_widest(dtype: torch.dtype) -> bool:
-    """False where torch has faster instructions for this dtype: AMX, or native float16."""
+    """Whether our kernels can be built for this dtype, and torch has no faster instructions: AMX, or native float16."""
     if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
         return native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
     return native.can_build(dtype)

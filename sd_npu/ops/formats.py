@@ -50,18 +50,18 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def encode(self, weight: Tensor, like: Tensor) -> Encoded:
-        """For a model with the device and dtype of `like`. The weight may be on the host."""
+        """Encodes a weight for a model with the device and dtype of `like`. The weight may be on the host."""
 
     def nbytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
         like = torch.empty(0, dtype=dtype, device="meta")
         return sum(x.nbytes for x in self.encode(like.new_empty(outputs, inputs), like).values())
 
     def saved(self, encoded: Encoded) -> Encoded:
-        """Those that a file holds."""
+        """The encoded tensors that a file holds."""
         return encoded
 
     def restored(self, saved: Encoded, inputs: int, like: Tensor) -> Encoded:
-        """What `saved` was given."""
+        """Rebuilds all encoded tensors from those that a file holds: the inverse of `saved`."""
         return saved
 
     def laid_out(self, encoded: Encoded) -> Encoded:
@@ -124,7 +124,7 @@ def _padded(width: int, multiple: int = _MULTIPLE) -> int:
 
 
 class _Rotated(WeightFormat):
-    """The weight is rotated first, which spreads an outlier channel, so that it does not set the scale of the others.
+    """A format that rotates the weight first, to spread an outlier channel that would set the scale of the others.
 
     Activations take the same rotation, which therefore cancels in the product. It follows from the layer's width.
     """
@@ -179,7 +179,10 @@ class _Rotated(WeightFormat):
 
 
 def _values_at_once(weight: Tensor, like: Tensor) -> int:
-    """Few enough that the float32 copies are smaller than what the layer gives up, or on a CPU stay in its cache."""
+    """How many of a weight's values to encode at once.
+
+    Few enough that the float32 copies are smaller than what the layer gives up, or on a CPU stay in its cache.
+    """
     return 2**19 if like.is_cpu else weight.numel() // _CHUNKS
 
 
@@ -216,7 +219,7 @@ class Int8Weights(_Rotated):
 
 
 class Int8(Int8Weights):
-    """W8A8: the same tensors, with activations quantised for each token as they come."""
+    """W8A8: the tensors of `Int8Weights`, with activations quantised for each token as they come."""
 
     name, rounds_activations = "int8", True
 

@@ -56,7 +56,7 @@ def _check_weight(x: Tensor, weight: Tensor | None) -> None:
 
 
 def _for_each_sample(modulation: Tensor, x: Tensor) -> Tensor:
-    """Lines its batch up with x's. Broadcasting alone would line it up with a later axis of a 4-D x."""
+    """Lines a modulation's batch up with x's. Broadcasting alone would line it up with a later axis of a 4-D x."""
     if x.ndim <= 3 or modulation.ndim not in (2, 3) or len(modulation) == 1:
         return modulation
     if len(modulation) != len(x) or modulation.numel() != len(x) * modulation.shape[-1]:

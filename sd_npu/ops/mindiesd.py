@@ -27,7 +27,10 @@ _on_trial = partial(register, device="npu", suits=_is_usable, is_default=False, 
 
 @_on_trial("attention", name="mindiesd la")
 def _laser(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> Tensor | None:
-    """It computes in float16, so the inputs are first brought well within that range. It would drop a mask."""
+    """Attends with MindIE-SD's laser attention.
+
+    It computes in float16, so the inputs are first brought well within that range. It would drop a mask.
+    """
     _, tokens, heads, size = query.shape
     if mask is not None or query.dtype not in _HALF or size > _LASER_HEAD:
         return None
@@ -57,7 +60,10 @@ def _adaln(k: Any, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tenso
 def _norm_rope_concat(
     k: Any, qkv: Sequence[Sequence[Tensor]], weights: Sequence[Sequence[Any]], eps: float, tables: RopeTables | None
 ) -> tuple[Tensor, ...] | None:
-    """Its encoder is the first of two streams. Its results are laid out heads first, which attention takes as it is."""
+    """Normalises, rotates and joins the streams in one MindIE-SD operator.
+
+    Its encoder is the first of two streams. Its results are laid out heads first, which attention takes as it is.
+    """
     like, scales = qkv[0][-1], [x for own in weights for x in own]
     if is_traced() or type(like) is not Tensor or like.is_meta:  # it has no shape function
         return None

@@ -78,7 +78,7 @@ def widened_int4(values: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
 
 
 def attention_and_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """Calls the kernels behind SDPA, which itself drops the log-sum-exp."""
+    """Attention and its log-sum-exp, from the kernels behind SDPA, which itself drops the log-sum-exp."""
     aten, keys = torch.ops.aten, k.shape[2]
     if q.device.type == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
@@ -194,7 +194,7 @@ class Kernels(KernelTable):
         return _at_least_fp32(dtype)
 
     def rope_tables(self, cos: Tensor, sin: Tensor, like: Tensor, mode: RopeMode) -> RopeTables:
-        """The form that `rope` takes, of tables shaped ([batch,] tokens, width), or with all four axes."""
+        """Converts tables shaped ([batch,] tokens, width), or with all four axes, to the form that `rope` takes."""
         dtype = self.table_dtype(like.dtype, mode)
         shape = cos.shape if cos.ndim == 4 else (-1, cos.shape[-2], 1, cos.shape[-1])
         # Cast before moving, so that float64 never reaches the device.

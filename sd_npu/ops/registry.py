@@ -72,7 +72,7 @@ def is_traced() -> bool:
 
 
 def size_of(arguments: Sequence[Any]) -> int:
-    """The values in all of a call's tensors."""
+    """The number of values in all of a call's tensors."""
     nested = (size_of(x) for x in arguments if isinstance(x, (list, tuple)))
     return sum(x.numel() for x in arguments if isinstance(x, Tensor)) + sum(nested)
 

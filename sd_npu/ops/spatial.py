@@ -27,7 +27,10 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 class SpatialKernels(KernelTable):
-    """The references ask for no memory format but the contiguous one. Weights never change theirs."""
+    """The operators of VAEs and UNets.
+
+    The references ask for no memory format but the contiguous one. Weights never change theirs.
+    """
 
     @operator
     def arrange(self, x: Tensor) -> Tensor:
@@ -52,7 +55,10 @@ class SpatialKernels(KernelTable):
     def convolve_causally(
         self, past: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]
     ) -> Tensor:
-        """Each frame of x with those before it: the end of `past`, and zeros before that. `padding` is in space."""
+        """Convolves each frame of x with those before it: the end of `past`, and zeros before that.
+
+        `padding` is in space.
+        """
         clip = x if past is None else torch.cat([self.arrange(past), self.arrange(x)], 2)
         weight = without_blank_taps(weight, clip.shape[2])
         if clip.shape[2] == 1:
@@ -76,7 +82,7 @@ class SpatialKernels(KernelTable):
 
 @functools.cache
 def _channels_last_is_faster(device: torch.device, dtype: torch.dtype, rank: int) -> bool:
-    """Times a VAE's norm and convolution in both formats, with the copies that each takes."""
+    """Whether channels-last is faster, by timing a VAE's norm and convolution in both formats with their copies."""
     side, frames = 48 if device.type == "cpu" else 256, (3,) * (rank - 4)
     shapes = (1, 96, *frames, side, side), (96, 96, *frames, 3, 3)
     x, weight = (torch.ones(shape, device=device, dtype=dtype) for shape in shapes)

@@ -45,10 +45,10 @@ class Inputs:
 
 
 class Branch:
-    """The calls, one a step, that are laid out alike. Each output has its own forecaster."""
+    """One branch of guidance: the calls, one a step, that are laid out alike. Each output has its own forecaster."""
 
     def __init__(self, inputs: Inputs, course: Course, holds: bool) -> None:
-        """With `holds`, its second step may be forecast from its first alone."""
+        """Starts a branch from its first call. With `holds`, its second step may be forecast from its first alone."""
         self.layout, self._course, self._holds = inputs.layout, course, holds
         self._given: list[weakref.ref[Tensor]] = []
         self._tracks: dict[str, Track] = {}
@@ -57,7 +57,7 @@ class Branch:
 
     @property
     def conditioning(self) -> list[Tensor]:
-        """That of its last call, as far as the pipeline still holds it."""
+        """The conditioning tensors of the branch's last call, as far as the pipeline still holds them."""
         return [x for reference in self._given if (x := reference()) is not None]
 
     def prompts_in_common(self, inputs: Inputs) -> int:
@@ -72,8 +72,9 @@ class Branch:
         drift: float,
         has_latents: bool,
     ) -> bool:
-        """Follows the branch to this call. `roughness` is how much further the model's own output can turn an input.
+        """Follows the branch to this call, and says whether an input has jumped.
 
+        `roughness` is how much further the model's own output can turn an input.
         `drift` is the share of the latents by which paying a miss back can have moved them.
         """
         self._given, spec, jumps = list(map(weakref.ref, inputs.conditioning())), inputs.spec, []
@@ -107,7 +108,7 @@ class Branch:
         return self._structure.unflatten([x and x.forecast(step) for x in self._forecasters])
 
     def record(self, output: Any, step: int, figures: list[Tensor]) -> Any:
-        """What to hand the scheduler for a computed output. Each forecaster adds to `figures`."""
+        """Records a computed output, and returns what to hand the scheduler. Each forecaster adds to `figures`."""
         leaves, structure = tree_flatten(output)
         if not all(x is None or (isinstance(x, Tensor) and x.is_floating_point()) for x in leaves):
             self._forecasters = []  # such as a key-value cache, which cannot be forecast

@@ -10,13 +10,13 @@ _LEAD = 0.25  # the share of the first rule's squared miss that another must be 
 
 
 def lagrange(known: Sequence[float], level: float) -> list[float]:
-    """The polynomial through values at `known` is their sum with these weights."""
+    """The Lagrange weights that interpolate values at the `known` levels to `level`."""
     return [math.prod((level - other) / (own - other) for other in known if other != own) for own in known]
 
 
 class Course:
     def __init__(self, levels: list[float], solver_levels: list[float]) -> None:
-        """The share of noise at each step, and the coordinate in which the solver's step is Euler's."""
+        """Takes the share of noise at each step, and the coordinate in which the solver's step is Euler's."""
         self.levels, self._solver_levels = levels, solver_levels
         steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.

@@ -17,7 +17,10 @@ def _sample_norms(x: Tensor) -> Tensor:
 
 
 class Forecaster:
-    """Its weights are Python numbers, so it never syncs. With `holds`, a first output is kept until there are two."""
+    """Forecasts one output of a denoiser from its last two computed values.
+
+    Its weights are Python numbers, so it never syncs. With `holds`, a first output is kept until there are two.
+    """
 
     def __init__(self, course: Course, holds: bool = False) -> None:
         self._course, self._least = course, 1 if holds else 2
@@ -38,7 +41,7 @@ class Forecaster:
         return torch.lerp(self._outputs[0], self._outputs[-1], 1 + reach).to(self._dtype)
 
     def record(self, output: Tensor, step: int) -> tuple[Tensor, Tensor | None]:
-        """What to hand the scheduler, and four figures.
+        """Records a computed output, and returns what to hand the scheduler and four figures.
 
         The first is the relative error that a forecast would have had in the worst sample. The others are the inner
         products of this move and the one before, which `Course.losses` takes.

@@ -131,7 +131,10 @@ class Request:
         return branch
 
     def _later_call(self, inputs: Inputs) -> Branch:
-        """A further call of the step. The first has spoken for the latents."""
+        """Finds the branch of a further call of the step, and restarts it on a jump.
+
+        The step's first call has already checked the latents.
+        """
         branch = self._branch_of(inputs)
         self._read(inputs.conditioning(), [])
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=False)

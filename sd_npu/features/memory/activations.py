@@ -33,7 +33,10 @@ class BlockShape(NamedTuple):
         return cls(widths.most_common(1)[0][0], inner)
 
     def activations(self, values: int, itemsize: int, options: Options, in_denoiser: bool) -> int:
-        """For streams that have that many values in all, on all ranks. A quantised weight is widened for a product."""
+        """The bytes of a block's activations, for streams that have `values` values in all, on all ranks.
+
+        They include a quantised weight, which is widened for a product.
+        """
         parts = options.parallel.ulysses * options.parallel.ring if options.parallel and in_denoiser else 1
         own, wide = _STREAM_COPIES[options.verify]
         for_each_value = (own + 2.5 * self.inner / self.width) * itemsize + wide * 4
@@ -43,12 +46,15 @@ class BlockShape(NamedTuple):
 
 
 def _takes_tokens(layer: nn.Linear, layers: list[nn.Linear]) -> bool:
-    """Whether another layer reads its output, or the half that a gate leaves. None reads a modulation's."""
+    """Whether a layer works on tokens: another reads its output, or the half that a gate leaves.
+
+    No layer reads a modulation's output.
+    """
     return any(layer.out_features in (x.in_features, 2 * x.in_features) for x in layers)
 
 
 def unet_activations(config: Any, pixels: int, itemsize: int) -> int:
-    """For that many of the latent's pixels, in all samples."""
+    """The bytes of a UNet's activations, for that many of the latent's pixels in all samples."""
     return _UNET_COPIES * pixels * (config.get("block_out_channels") or [0])[0] * itemsize
 
 
@@ -63,7 +69,10 @@ class _LiveBytes(TorchDispatchMode):
         self.live -= nbytes
 
     def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Meta kernels are slow Python, and a video's decode repeats the same calls for each frame."""
+        """Runs an operator, or makes an empty result like that of an earlier call with the same shapes.
+
+        Meta kernels are slow Python, and a video's decode repeats the same calls for each frame.
+        """
         leaves = tree_leaves((args, kwargs))
         key = func, *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves)
         if key in self._results:
@@ -92,7 +101,7 @@ def _on_meta(x: Tensor) -> Tensor:
 
 
 def counted(vae: nn.Module, method: str, args: Any, kwargs: Any, is_checked: bool) -> tuple[int, int]:
-    """The peak of an untiled call, and the bytes of its output."""
+    """The peak bytes of a VAE's untiled call, and those of its output, counted on meta tensors."""
     twin = hookless_twin(vae)
     for module in twin.modules():
         vars(module).update({x: tree_map_only(Tensor, _on_meta, vars(module)[x]) for x in ("_parameters", "_buffers")})

@@ -26,7 +26,7 @@ from .unit import Unit, unit_of
 
 
 def _stream_values(call: BlockCall) -> tuple[int, int]:
-    """Those of the block's first two arguments that have tokens, and the bytes of each."""
+    """The number of values in the block's first two arguments that have tokens, and the bytes of one value."""
     given = (*call.args, *call.kwargs.values())
     streams = [x for x in given if isinstance(x, Tensor) and x.ndim > 2 and x.is_floating_point()][:2]
     streams = [x for x in streams if x is streams[0] or x.ndim == 3]  # not a mask

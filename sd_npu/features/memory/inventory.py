@@ -63,7 +63,7 @@ class Inventory:
         return planned_size(self.trunk(), planned)
 
     def measure_on(self, device: torch.device, shares: int) -> int:
-        """The same for the units as they now are, on one device."""
+        """Like `measure`, but for the units as they now are, on one device."""
         fixed = sum(aligned(x.nbytes) for x in {x for y in self.trunk() for x in own_tensors(y)} if x.device == device)
         for stage in self.distinct_stages():
             stage.sizes = {}

@@ -18,22 +18,22 @@ from .unit import Unit
 
 
 class Mover(ABC):
-    """At most one unit is on its way, while another runs."""
+    """Moves units' weights to the device and off it. At most one unit is on its way, while another runs."""
 
     # Whether the next is fetched before a unit's call. A card has queued that call's work at once, and gains nothing.
     fetches_early = True
 
     @abstractmethod
     def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
-        """Puts its weights on the device for good, or takes them off it."""
+        """Puts the unit's weights on the device for good, or takes them off it."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> None:
-        """Makes room for streamed units of up to that size. None is on its way."""
+        """Makes room for streamed units of up to that size. No unit may be on its way."""
 
     @abstractmethod
     def fetch(self, unit: Unit) -> None:
-        """Starts it on its way."""
+        """Starts the unit's weights on their way to the device."""
 
     @abstractmethod
     def enter(self, unit: Unit) -> None:
@@ -41,15 +41,18 @@ class Mover(ABC):
 
     @abstractmethod
     def leave(self, unit: Unit) -> None:
-        """After it has run. It must also work if `enter` was cut short."""
+        """Releases a streamed unit's memory after it has run. It must also work if `enter` was cut short."""
 
     @abstractmethod
     def cancel(self, unit: Unit) -> None:
-        """For one that is on its way, and will not run."""
+        """Drops a unit that is on its way, and will not run."""
 
 
 class Paging(Mover):
-    """The device is resident memory. A streamed unit runs where it is mapped, and its pages are let go afterwards."""
+    """Streams units on a CPU by paging them into resident memory, which counts as the device.
+
+    A streamed unit runs where it is mapped, and its pages are let go afterwards.
+    """
 
     def __init__(self) -> None:
         if not pages.can_page():
@@ -82,7 +85,10 @@ class Paging(Mover):
 
 
 def _can_pin(nbytes: int) -> bool:
-    """Pinned memory is never given back under pressure, so a quarter of the host's is left alone."""
+    """Whether the host can spare that much pinned memory.
+
+    It is never given back under pressure, so a quarter of the host's is left alone.
+    """
     memory, ranks = psutil.virtual_memory(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return memory.available - 2 * nbytes * ranks > memory.total / 4
 
@@ -100,8 +106,9 @@ class _Slot:
 
 
 class Slots(Mover):
-    """A streamed unit is copied, or gathered, into one of two buffers on the device. Only streams wait, never the host.
+    """Copies or gathers each streamed unit into one of two buffers on the device.
 
+    Only streams wait, never the host.
     `runtime` is the device's module, with its streams and events.
     """
 
@@ -135,7 +142,10 @@ class Slots(Mover):
             x.data = x.data.to(self._device)
 
     def _stow(self, tensors: list[Tensor], runs_often: bool) -> Tensor | None:
-        """Packs them into pinned memory, if that pays and the host has it. Otherwise they may stay mapped."""
+        """Packs the tensors into a pinned buffer and returns it, if that pays and the host has the memory.
+
+        Otherwise they go to the host unpacked, where they may stay mapped.
+        """
         packing = Packing(tensors)
         if not runs_often or not _can_pin(packing.nbytes):
             point(tensors, [x.data.cpu() for x in tensors])

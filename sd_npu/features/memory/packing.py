@@ -33,7 +33,10 @@ class Packing:
         return [buffer[start : start + size].view(dtype).view(shape) for start, (dtype, shape, size) in places]
 
     def separate_views(self, buffer: Tensor) -> list[Tensor]:
-        """Of a buffer on the host, each with a storage of its own: saving takes tensors that share one for tied."""
+        """The tensors' views of a buffer on the host, each with a storage of its own.
+
+        Saving takes tensors that share a storage for tied.
+        """
         storage, places = buffer.untyped_storage(), zip(self.starts, self._kinds, strict=True)
         return [
             torch.empty(0, dtype=dtype).set_(storage[start : start + size], 0, shape)  # type: ignore[call-overload]
@@ -49,7 +52,7 @@ class Packing:
 
 
 def point(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """Each tensor stays the object that modules, graphs and optimisers know, and takes the other's memory."""
+    """Gives each tensor its value's memory. It stays the object that modules, graphs and optimisers know."""
     for x, value in zip(tensors, values, strict=True):
         x.data = value
 

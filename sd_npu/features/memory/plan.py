@@ -28,7 +28,10 @@ class Stage:
         return sum(size.held for size in self.sizes.values())
 
     def by_priority(self) -> list[Any]:
-        """However many of these stay, they are evenly spread, and include those that would stay in less room."""
+        """The units, in the order in which they get to stay on the device.
+
+        However many stay, they are evenly spread, and include those that would stay in less room.
+        """
         return [unit for _, unit in sorted(enumerate(self.sizes), key=lambda x: x[0] * _GOLDEN % 1)]
 
     def slot(self, resident: Sequence[Any]) -> int:
@@ -36,7 +39,7 @@ class Stage:
         return max((x.whole for unit, x in self.sizes.items() if x.is_gathered or unit not in staying), default=0)
 
     def needs(self, resident: Sequence[Any]) -> int:
-        """For its weights."""
+        """The bytes that the stage's weights need, slots included, if those units are resident."""
         return sum(self.sizes[unit].held for unit in resident) + SLOTS * self.slot(resident)
 
     def _choices(self) -> list[list[Any]]:
@@ -54,7 +57,7 @@ class Stage:
 
 
 class Plan(NamedTuple):
-    """For the time that one stage runs."""
+    """The resident units and the bytes in use while one stage runs."""
 
     resident: set[Any]  # of all stages
     slot: int
@@ -63,7 +66,9 @@ class Plan(NamedTuple):
 
 
 def plan_for(active: Stage, stages: Sequence[Stage], is_there: Mapping[Any, bool], fixed: int, budget: float) -> Plan:
-    """`fixed` bytes never leave, and `is_there` tells the units that are resident now. The peak may exceed the budget.
+    """Plans which units are resident while `active` runs.
+
+    `fixed` bytes never leave, and `is_there` tells the units that are resident now. The peak may exceed the budget.
 
     A denoiser takes all the room that it can use. Any other model runs once, so streaming it costs no more than loading
     it: it stays only in room that nothing else will want. Idle units stay while there is room, a denoiser's first.

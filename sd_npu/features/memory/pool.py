@@ -46,7 +46,7 @@ class Pool:
     def __init__(
         self, inventory: Inventory, device: torch.device, memory: Any, group: Any, on_sharding: Callable[[], None]
     ) -> None:
-        """`group` has the ranks that share the weights, if any do."""
+        """Sets up the pool of one device. `group` has the ranks that share the weights, if any do."""
         self._inventory, self._device, self._group, self._on_sharding = inventory, device, group, on_sharding
         self._mover, self._lock = movers.mover_for(device, group is not None), threading.RLock()
         self.budget = math.inf if memory is None else self._free() if memory == AUTO else to_bytes(memory)
@@ -62,7 +62,10 @@ class Pool:
         return {module: unit for module, unit in units.items() if unit and unit.device == self._device}
 
     def _free(self) -> int:
-        """With what the target has there already. A host's files count as free as it is."""
+        """The usable bytes on the device: those that are free, and those that the target holds there already.
+
+        On a host the target's are not added, since mapped files already count as free.
+        """
         ours = {x for part in self._inventory.components for x in (*part.parameters(), *part.buffers())}
         held = 0 if self._device.type == "cpu" else sum(x.nbytes for x in ours if x.device == self._device)
         return int(USABLE * (_free_bytes(self._device) + held))
@@ -71,13 +74,13 @@ class Pool:
         return self._inventory.measure_on(self._device, 1 if self._group is None else self._group.size())
 
     def room_for(self, stage: Stage) -> float:
-        """The most that its activations can have."""
+        """The most bytes that the budget can leave for the stage's activations."""
         with self._lock:
             self._refresh(self._units())
             return self.budget - self._measure() - stage.least
 
     def _refresh(self, units: dict[nn.Module, Unit]) -> bool:
-        """Whether any has to be placed."""
+        """Refreshes the units, and says whether any has to be placed."""
         changed = [unit.refresh() for unit in units.values()]
         return any(changed) or not all(unit.is_placed for unit in units.values())
 
@@ -121,7 +124,10 @@ class Pool:
                 self._replan(stage)
 
     def end_pass(self) -> None:
-        """Nothing is fetched across passes, since the weights may be edited between them."""
+        """Ends a pass through a model, and cancels the pending fetch.
+
+        Nothing is fetched across passes, since the weights may be edited between them.
+        """
         with self._lock:
             if self._passed:
                 self._follows[next(reversed(self._passed))] = None
@@ -160,7 +166,7 @@ class Pool:
 
     @contextmanager
     def running(self, unit: Unit, activations: int) -> Iterator[None]:
-        """Has the unit's weights on the device."""
+        """Keeps the unit's weights on the device while it runs, and fetches the next streamed unit's."""
         module, mover = unit.module, self._mover
         stage = self._inventory.members[module]
         with self._lock:

@@ -53,7 +53,7 @@ class Share:
         return [prefix + name for name, x in named if x in ours]
 
     def _without_values(self, module: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
-        """diffusers reads the shapes there, to load a LoRA."""
+        """Puts meta tensors in the state dict for the shared weights. diffusers reads their shapes to load a LoRA."""
         state.update({key: state[key].to("meta") for key in self._keys(module, prefix) if key in state})
 
     def _refuse_weights(self, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -52,7 +52,7 @@ def tilings(vae: Any, method: str, args: Any, kwargs: Any, is_checked: bool) -> 
 
 
 def tiling_within(room: float, ways: Iterator[Tiling]) -> Tiling | None:
-    """The first that fits, or else the one that needs the least."""
+    """The first tiling that fits the room, or else the one that needs the least."""
     tried = []
     for tiling in ways:
         if tiling.activations <= room:
@@ -62,7 +62,7 @@ def tiling_within(room: float, ways: Iterator[Tiling]) -> Tiling | None:
 
 
 def key_of(vae: Any, method: str, x: Tensor) -> tuple[Any, ...]:
-    """All that `tilings` goes by."""
+    """A cache key of all that `tilings` depends on."""
     settings = [(name, x) for name, x in vars(vae).items() if name.startswith(("use_", "tile_"))]
     return id(vae), method, x.shape, x.dtype, *settings
 
@@ -79,7 +79,7 @@ def set_for_a_call(vae: nn.Module, settings: dict[str, Any]) -> Iterator[None]:
 
 @dataclass(eq=False)
 class Budgeted:
-    """Stands in the place of a VAE's method. Copies and pickles have the stock one."""
+    """Replaces a VAE's encode or decode, to hold it to the budget. Copies and pickles have the stock method."""
 
     vae: nn.Module
     method: str

@@ -23,7 +23,7 @@ def own_tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def is_movable(x: Tensor) -> bool:
-    """Whether it is nothing but its memory. Another quantiser's tensor may have more inside."""
+    """Whether a tensor can be moved by copying its memory alone. Another quantiser's may have more inside."""
     return type(x) in PLAIN_TENSORS or type(x).__name__ == "GGUFParameter"
 
 
@@ -35,7 +35,10 @@ def planned_size(modules: list[nn.Module], planned: Mapping[nn.Module, int]) -> 
 
 
 class Unit:
-    """It stands in the place of its module's `_apply`, so that `.to(card)` names the device and moves nothing."""
+    """Tracks the weights of a module that come and go together.
+
+    It stands in the place of the module's `_apply`, so that `.to(card)` names the device and moves nothing.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -100,7 +103,7 @@ class Unit:
         return self.module
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """The stock method: a copy has no budget until it is accelerated itself."""
+        """Copies as the stock `_apply`: a copy has no budget until it is accelerated itself."""
         return type(self.module)._apply.__get__(copy.deepcopy(self.module, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def _modulation_of(spec: DenoiserSpec, patch: Any) -> Modulation | None:
 
 
 def _parts(block: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
-    """Those that this kind of block has."""
+    """The block's submodules at these paths, leaving out any that this kind of block lacks."""
     return [block.get_submodule(path) for path in paths if block._modules.get(path.partition(".")[0]) is not None]
 
 
@@ -86,7 +86,7 @@ class OffloadModulation(Feature):
         return inner(replace(call, modulation=lookup))
 
     def _embedding(self, call: BlockCall, modulation: Modulation) -> Tensor | None:
-        """The one that the block's modulations are given, if that is certain."""
+        """The embedding that the block's modulations are given, if that is certain."""
         if isinstance(call.patch, FusedBlockPatch):
             return (call.patch.fused.by_name(call.args, call.kwargs) or {}).get(modulation.embedding)
         parents = _parts(call.module, [path.rpartition(".")[0] for path in modulation.layers])

@@ -40,7 +40,7 @@ def _timesteps_from(timestep: Tensor, loop: Loop) -> list[Tensor]:
 
 class _Pass:
     def __init__(self, setup: Hashable, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]) -> None:
-        """The steps may differ in their number of rows."""
+        """Sets up a pass for these steps' embeddings, which may differ in their number of rows."""
         self.setup, self.is_finished = setup, False
         self._steps = [slice(*bounds) for bounds in pairwise([0, *accumulate(map(len, embeddings))])]
         self._embeddings = torch.cat(embeddings).cpu()

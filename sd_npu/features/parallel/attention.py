@@ -70,7 +70,7 @@ class Exchange:
 
     # Both send flat tensors: in a GE graph the result is flat whatever was sent.
     def _all_to_all(self, x: Tensor) -> Callable[[], Tensor]:
-        """Starts it, and returns what waits for its result."""
+        """Starts an all-to-all of x among Ulysses' ranks, and returns a function that waits for its result."""
         shape, sent = x.shape, x.flatten()
         if torch.compiler.is_compiling():
             each = [x.numel() // self.ulysses] * self.ulysses
@@ -125,7 +125,10 @@ class SequenceParallel:
 
 @dataclass
 class RingOfOne:
-    """For the check: a ring's arithmetic on this rank's tokens alone. Each key is met twice, which changes nothing."""
+    """Runs a ring's arithmetic on this rank's tokens alone, for the check.
+
+    Each key is met twice, which changes nothing.
+    """
 
     inner: LocalAttention
 

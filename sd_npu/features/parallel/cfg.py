@@ -38,7 +38,10 @@ class CfgParallel:
         self._failure: Exception | None = None  # of the call that was ours
 
     def call(self, kind: Hashable, device: torch.device, compute: Callable[[], Any]) -> Any:
-        """The output of one call. Those of one `kind` are alike, and all ranks compute the first to see how."""
+        """The output of one call, which the ranks whose turn it is compute.
+
+        Outputs of one `kind` are laid out alike, and all ranks compute the first to see how.
+        """
         if kind not in self._outputs:
             output = compute()
             if not holds_objects(output):

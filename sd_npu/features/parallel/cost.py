@@ -37,7 +37,10 @@ class Workload:
 
 
 def turns_for(piece: int, ring: int) -> int:
-    """Into how many turns Ulysses cuts a piece of that many bytes, if it has the heads. A ring has its own overlap."""
+    """The number of turns into which Ulysses cuts a piece of that many bytes, if it has the heads.
+
+    With a ring it is 1, since a ring has its own overlap.
+    """
     return max(1, min(_MOST_TURNS, int(piece // LEAST_PIECE))) if ring == 1 else 1
 
 

@@ -42,7 +42,7 @@ def _compared(call: DenoiserCall) -> dict[str, Any]:
 
 
 def _output_kind(call: DenoiserCall) -> tuple[Any, ...]:
-    """What the structure and the shapes of the output go by."""
+    """A key of what the output's structure and shapes depend on."""
     shapes = [x.shape for name in call.spec.latents for x in tree_leaves(call.arguments.get(name)) if x is not None]
     switches = [(name, x) for name, x in call.arguments.items() if isinstance(x, (bool, str))]
     return id(call.module), Setup.of(call.latent), *shapes, *switches

@@ -37,7 +37,7 @@ class LongContextAttention(nn.Module):
         deterministic: bool = False,
         return_attn_probs: bool = False,
     ) -> Tensor:
-        """Attends. All tensors are (batch, this rank's tokens, heads, head size)."""
+        """Attends over all ranks' tokens. All tensors are (batch, this rank's tokens, heads, head size)."""
         needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
         lacking = {"dropout": dropout_p, "windows": tuple(window_size) != (-1, -1), "softcap": softcap}
         lacking |= {"ALiBi": alibi_slopes is not None, "probabilities": return_attn_probs, "gradients": needs_gradients}

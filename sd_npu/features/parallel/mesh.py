@@ -118,7 +118,10 @@ class Mesh:
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=settings.timeout), group)
 
     def for_attention(self, device: torch.device) -> tuple[Any, Any]:
-        """The ring's group and Ulysses'. TorchAir takes a group that also has gloo for one on the CPU."""
+        """The ring's group and Ulysses', on HCCL alone for an NPU.
+
+        TorchAir takes a group that also has gloo for one on the CPU.
+        """
         if device.type != "npu" or dist.get_backend(self.ring) == "hccl":
             return self.ring, self.ulysses
         return self._on_hccl_alone

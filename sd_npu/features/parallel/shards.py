@@ -30,7 +30,7 @@ def _piece(length: int, parts: int, part: int) -> Tensor:
 
 
 def _positions(lengths: Sequence[int], parts: int, part: int) -> tuple[Tensor, Tensor]:
-    """For streams that are joined: where each token of a piece is in the whole, and whether it is real."""
+    """Where each token of a piece is in the joined streams, and whether it is real or padding."""
     pieces = [(_piece(length, parts, part), length, sum(lengths[:index])) for index, length in enumerate(lengths)]
     positions = torch.cat([piece.clamp_max(length - 1) + start for piece, length, start in pieces])
     return positions, torch.cat([piece < length for piece, length, _ in pieces])

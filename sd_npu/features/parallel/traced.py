@@ -29,7 +29,7 @@ class _Ranks:
         self.attending: Sequence[int] | None = None
 
     def stand_in(self, stream: Any) -> Any:
-        """A whole-size placeholder of a sharded stream, for Dynamo. It is NaN, so it cannot pass for that."""
+        """A whole-size placeholder of a sharded stream, for Dynamo. It is NaN, so it cannot pass for the stream."""
         is_ours = isinstance(stream, Sharded) and stream.owner is self._split
         if not is_ours or compact_form(stream) is not stream.compact:
             return stream

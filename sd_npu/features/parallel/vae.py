@@ -28,7 +28,7 @@ def _tiled_decode_with(vae: Any, stand_ins: dict[str, Callable[..., Tensor]], *a
 
 
 class _TileDistributor:
-    """In place of the decoder: decodes this rank's tiles, and returns one pixel for each."""
+    """Decodes this rank's tiles in the decoder's place, and returns one pixel for every tile."""
 
     def __init__(self, vae: Any) -> None:
         self._vae, self._loads, self._cache = vae, [0] * dist.get_world_size(), None

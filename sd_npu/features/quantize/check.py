@@ -36,7 +36,10 @@ class _Sample:
             )
 
     def error(self, kernels: Kernels) -> float:
-        """Beyond rounding, and at most 1. It is 0 where the original overflows, which says nothing of the format."""
+        """The quantised layer's relative error on the sample, beyond rounding and at most 1.
+
+        It is 0 where the original overflows, which says nothing of the format.
+        """
         got, want = (
             self.weight.linear(kernels, self.x),
             self.product if self.bias is None else self.product + self.bias.float(),
@@ -56,7 +59,7 @@ class LayerCheck:
         self._samples: dict[HostWeight, tuple[_Sample, float]] = {}  # by what a layer shares with its twins
 
     def observing(self, run: Callable[[], Any]) -> Any:
-        """`run()`, during which each layer that is called is measured."""
+        """Returns `run()`, and measures each quantised layer that it calls."""
         token = observer.set(self._observe)
         try:
             return run()
@@ -68,7 +71,7 @@ class LayerCheck:
         self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.setup))
 
     def measure_again(self, layer: QuantizedLinear) -> None:
-        """On the same sample, now that the layer has another format."""
+        """Measures the layer on the same sample, now that it has another format."""
         self._measure(layer, self._samples[layer.host][0].x)
 
     def _observe(self, layer: QuantizedLinear, x: Tensor, output: Tensor) -> Tensor:
@@ -90,7 +93,10 @@ class LayerCheck:
         return self._exceeds(layer, sample.error(self._verified_on(layer, sample)))
 
     def try_kernels(self, layer: QuantizedLinear, like: Tensor) -> None:
-        """Before any layer is called: an older CANN may lack an operator that this torch_npu has."""
+        """Checks the layer's kernels on made-up values, before any layer is called.
+
+        An older CANN may lack an operator that this torch_npu has.
+        """
         values = torch.arange(2 * layer.in_features, device=like.device, dtype=torch.float32).sin()
         self._verified_on(layer, _Sample(layer, values.view(2, -1).to(layer.placement.dtype)))
 

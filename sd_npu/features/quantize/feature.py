@@ -38,7 +38,7 @@ def _loaded_in(modules: Iterable[nn.Module]) -> list[QuantizedLinear]:
 
 
 def as_loaded(options: Options, found: Found) -> Options:
-    """The options, with the formats of whatever `load_quantized` has made: that has no other weights."""
+    """The options, with the formats of any model from `load_quantized`, which has no other weights."""
     if _loaded_in(found.text_encoders):
         options = replace(options, quantize_text_encoder=True)
     if not (formats := {layer.format for layer in _loaded_in(found.blocks)}):
@@ -55,14 +55,17 @@ def _eligible_in(module: nn.Module, format: WeightFormat, keep_dense: str) -> li
 
 
 def block_layers(found: Found, format: WeightFormat) -> list[Any]:
-    """Those of the denoisers that are quantised. A model that was loaded so has made its choice."""
+    """The linear layers of the denoisers' blocks to quantise. A model that was loaded quantised keeps its choice."""
     loaded = {x for model in found.models if _loaded_in([model]) for x in model.modules()}
     eligible = (_eligible_in(x, format, (spec or DenoiserSpec).keep_dense) for x, spec in found.blocks.items())
     return [x for layers in eligible for x in layers if x not in loaded or isinstance(x, QuantizedLinear)]
 
 
 def text_layers(found: Found) -> list[Any]:
-    """Those of the text encoders. T5 keeps some in float32 beside float16, which would overflow."""
+    """The linear layers of the text encoders to quantise.
+
+    Any that T5 keeps in float32 beside float16 are left out, since they would overflow.
+    """
     layers = []
     for encoder in found.text_encoders:
         stack = (x for x, owner in found.parts.items() if owner is encoder and x._modules)

@@ -21,7 +21,10 @@ observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | Non
 
 
 def _as_buffers(encoded: Encoded, format: WeightFormat) -> dict[str, nn.Parameter]:
-    """Wraps them as Parameters, since a captured graph copies every other input on each call."""
+    """Lays the encoded tensors out for their device, and wraps them as Parameters.
+
+    A captured graph copies every other input on each call.
+    """
     return {name: nn.Parameter(x, False) for name, x in format.laid_out(encoded).items()}
 
 
@@ -34,7 +37,10 @@ class QuantizedLinear(HostLinear):
     def state_for(  # type: ignore[override]
         cls, layer: HostLinear, format: WeightFormat, session: Session, encoded: Encoded | None = None
     ) -> dict[str, Any]:
-        """`encoded` is the weight in that format, if it is at hand: kept from before, or read from a file."""
+        """The `__dict__` that the layer has once it is quantised to that format.
+
+        `encoded` is the weight in that format, if it is at hand: kept from before, or read from a file.
+        """
         if isinstance(layer, QuantizedLinear) and layer.format.tensors == format.tensors:
             return vars(layer) | {"format": format, "session": session}
         like = layer.placement
@@ -47,7 +53,7 @@ class QuantizedLinear(HostLinear):
 
     @classmethod
     def load(cls, layer: Any, format: WeightFormat, saved: Encoded, dtype: torch.dtype) -> None:
-        """Makes a stock layer on the meta device one of these, from the tensors of a file. It has no original."""
+        """Turns a stock layer on the meta device into a quantised one, from a file's tensors. It has no original."""
         layer.__dict__, layer.__class__ = HostLinear.state_of(layer), HostLinear
         layer.host.original, layer.host.why_gone = None, LOADED
         layer.placement = torch.empty(0, dtype=dtype)

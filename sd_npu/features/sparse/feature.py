@@ -153,7 +153,10 @@ class SparseSelfAttention(Feature):
 
 
 def _checked(ladder: Ladder, blocks: Blocks, scale: float) -> Tensor:
-    """The kernel's result. At a new size, some of its rows are first held against plain torch on the same blocks."""
+    """Runs the block attention kernel.
+
+    At a new size, some rows are first checked against plain torch on the same blocks.
+    """
     rows = blocks.kept.shape[1]
     chosen = slice((rows - 1) % (stride := max(1, rows // _BLOCKS_CHECKED)), rows, stride)  # the last among them
 

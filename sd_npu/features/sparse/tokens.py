@@ -15,7 +15,7 @@ from ...ops.sparse.attention import Tokens
 
 
 def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
-    """The tokens of all prompts, and those of the latent or 0. Some models' grids take a host sync to read."""
+    """The number of tokens in all prompts, and that in the latent or 0. Some models' grids take a host sync to read."""
     prompts = (tree_leaves(call.arguments.get(name)) for name in call.spec.prompts)
     lengths = (
         [x.shape[-2] for x in each if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1]
@@ -32,14 +32,20 @@ def _picture_first(positions: Tensor, picture: range) -> Tensor:
 
 
 def _on_ranks(ranks: Any, lengths: Sequence[int], picture: range, device: torch.device) -> Tokens:
-    """After Ulysses' exchange the ranks' pieces follow each other, and the queries still have their padding."""
+    """The order of the tokens after Ulysses' exchange.
+
+    The ranks' pieces then follow each other, and the queries still have their padding.
+    """
     positions = ranks.attended_positions(lengths)
     queries, keys = (_picture_first(x, picture).to(device) for x in (positions, positions[positions >= 0]))
     return Tokens(queries, keys, len(picture))
 
 
 def _between_texts(total: int, text: int, latent: int) -> range:
-    """Models join their text before the picture or after it, so as many tokens stay dense at both ends."""
+    """The range of tokens that must be the picture's.
+
+    Models join their text before the picture or after it, so as many tokens stay dense at both ends.
+    """
     ends = max(0, min(text, total - latent))
     return range(ends, total - ends)
 
@@ -62,7 +68,10 @@ def masks_the_picture(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
 
 
 def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:
-    """None if it is no self-attention. `text` and `latent` serve a block that has no fused form."""
+    """The order of an attention's tokens with the picture's first, or None if it is no self-attention.
+
+    `text` and `latent` are token counts, which serve a block that has no fused form.
+    """
     total, device = query.shape[1], query.device
     if (shard := call.shard) is not None:
         streams = _streams(call.patch.fused, shard.whole, role)

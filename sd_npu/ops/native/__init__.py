@@ -39,13 +39,13 @@ def instruction_set(dtype: torch.dtype) -> str:
 
 
 def load_in_fp32(name: str, dtype: torch.dtype, *flags: str) -> ctypes.CDLL:
-    """One of the files that store `dtype` and compute in fp32."""
+    """Builds and loads one of the C++ files that store `dtype` and compute in fp32."""
     vectors = "-mavx512bw" if cpu.has_avx512() else "-mavx2"
     return load_library(name, [vectors, "-mf16c", *flags, f"-DELEMENT={dtype_name(dtype)}"])
 
 
 def declare(kernels: ctypes.CDLL, *functions: tuple[str, Any, list[Any]]) -> ctypes.CDLL:
-    """Each is a name, a result type and argument types."""
+    """Declares the signatures of a library's functions, each given as a name, a result type and argument types."""
     madvise = ("madvise", ctypes.c_int, [c_void_p, ctypes.c_size_t, ctypes.c_int])  # libc's, through our library
     for name, result, arguments in (*functions, madvise):
         function = getattr(kernels, name)
@@ -79,7 +79,10 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
 
 
 def with_huge_pages(tensor: Tensor, kernels: ctypes.CDLL) -> Tensor:
-    """For a new tensor: faulting in 4 KB pages costs more than an elementwise kernel that fills them."""
+    """Asks for huge pages for a new tensor, and returns it.
+
+    Faulting in 4 KB pages costs more than an elementwise kernel that fills them.
+    """
     skip = -tensor.data_ptr() % _HUGE_PAGE
     length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
     if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):

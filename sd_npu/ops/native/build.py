@@ -36,7 +36,7 @@ def _compile(source: Path, flags: Sequence[str], output: Path) -> None:
 
 
 def _store(content: bytes, path: Path) -> None:
-    """Atomically, since other processes may be looking for the same file."""
+    """Writes a file atomically, since other processes may be looking for it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

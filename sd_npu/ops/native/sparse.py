@@ -35,7 +35,7 @@ def cluster(features: Tensor, group: int) -> Tensor:
 def block_attention(
     query: Tensor, key: Tensor, value: Tensor, kept: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float
 ) -> Tensor:
-    """`keys` and `values` are the summaries."""
+    """Attends to the kept blocks of keys and to the summaries, which are `keys` and `values`."""
     inputs = [x.contiguous() for x in (query, key, value, kept, keys, values, bias)]
     kernels, threads, out = library(query.dtype), torch.get_num_threads(), torch.empty_like(inputs[0])
     (heads, queries, head_size), length, summaries = query.shape, key.shape[1], keys.shape[1]

@@ -21,7 +21,7 @@ _VALUES_ON_A_CARD, _VALUES_ON_A_CPU = 1 << 27, 1 << 22
 
 
 class Tokens(NamedTuple):
-    """The numbers of all queries and of all keys, with those of the `picture` first. The others stay dense."""
+    """The indices of all queries and of all keys, with those of the `picture` first. The others stay dense."""
 
     queries: Tensor
     keys: Tensor
@@ -59,7 +59,10 @@ def _importance(query: Tensor, means: Tensor, weights: Tensor, key_scores: Tenso
 
 
 def _kept_at(importance: Tensor, densities: list[float]) -> Tensor:
-    """(densities, heads, query blocks, key blocks). A head spends its blocks where they are needed, not row by row."""
+    """The blocks to keep at each density: bool (densities, heads, query blocks, key blocks).
+
+    A head spends its blocks where they are needed, not row by row.
+    """
     ranked = importance.flatten(1).sort(descending=True).values
     ranked = F.pad(ranked, (0, 1), value=-1.0)
     return importance > torch.stack([ranked[:, int(x * importance[0].numel())] for x in densities])[..., None, None]

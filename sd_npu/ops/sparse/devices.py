@@ -21,7 +21,7 @@ _ASCEND_HEAD_SIZES, _ASCEND_HEADS = (64, 128), 256
 
 
 def _with_head_size(blocks: Blocks, size: int) -> Blocks:
-    """Zeros change no score, and the result's can be cut off."""
+    """Pads the heads with zeros to that size. Zeros change no score, and the result's can be cut off."""
     names, lacking = ("query", "key", "value", "summary_keys", "summary_values"), size - blocks.query.shape[-1]
     return blocks._replace(**{name: F.pad(getattr(blocks, name), (0, lacking)) for name in names if lacking})
 
@@ -42,7 +42,10 @@ def _on_cpu(k: SparseKernels, blocks: Blocks, scale: float) -> Tensor:
 
 
 def _summaries_on_ascend(k: SparseKernels, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
-    """Blocks of queries pass for heads that share their keys, since a bias may be one row for each head."""
+    """Attention over the summaries, and its log-sum-exp.
+
+    Blocks of queries pass for heads that share their keys, since a bias may be one row for each head.
+    """
     shared, outputs, sums = (blocks.summary_keys[:, None], blocks.summary_values[:, None]), [], []
     queries = blocks.query.unflatten(1, (-1, BLOCK))
     for query, bias in zip(queries.split(_ASCEND_HEADS, 1), blocks.bias.split(_ASCEND_HEADS, 1), strict=True):
@@ -71,7 +74,10 @@ def _on_ascend(k: SparseKernels, blocks: Blocks, scale: float) -> Tensor:
 
 @functools.cache
 def _flex_attention(device: str) -> Callable[..., Any]:
-    """It skips blocks only when it is compiled. Uncompiled, it lets the tests run this path on a CPU."""
+    """FlexAttention, compiled on CUDA, since only then does it skip blocks.
+
+    Uncompiled, it lets the tests run this path on a CPU.
+    """
     from torch.nn.attention.flex_attention import flex_attention
 
     return torch.compile(flex_attention, fullgraph=True) if device == "cuda" else flex_attention

@@ -72,7 +72,10 @@ class SparseKernels(KernelTable):
 
     @operator
     def block_attention(self, blocks: Blocks, scale: float) -> Tensor:
-        """It masks, one block of queries at a time, so it takes linear memory but dense attention's time."""
+        """Attends to the kept blocks of keys and to the summaries.
+
+        It masks, one block of queries at a time, so it takes linear memory but dense attention's time.
+        """
         keys = torch.cat([blocks.key, blocks.summary_keys], 1)[None]
         values = torch.cat([blocks.value, blocks.summary_values], 1)[None]
         results = []

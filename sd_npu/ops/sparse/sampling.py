@@ -5,6 +5,9 @@ from torch import Tensor
 
 
 def spread_over(total: int, count: int, device: torch.device) -> Tensor:
-    """`count` of `total` numbers. Steps of the golden ratio meet no period of a grid, as an even stride would."""
+    """Picks `count` indices spread over `total`.
+
+    Steps of the golden ratio meet no period of a grid, as an even stride would.
+    """
     places = (torch.arange(1, count + 1, device=device, dtype=torch.float32) * 0.618034).frac()
     return (places * (total - 1)).long()
