@@ -44,7 +44,10 @@ def _root(context: typer.Context, version: Annotated[bool, typer.Option("--versi
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    """Ours as one line. The libraries' are addressed to programmers, not to the user of a command."""
+    """Prints a `FallbackWarning` as one line, and other warnings only under SD_NPU_DEBUG.
+
+    The libraries' warnings are addressed to programmers, not to the user of a command.
+    """
     if issubclass(category, FallbackWarning) or os.environ.get("SD_NPU_DEBUG"):
         warn(str(message).removeprefix("sd_npu: "))
 

@@ -60,7 +60,7 @@ class Destination:
         self.read_record()
 
     def read_record(self) -> dict[str, dict[str, Any]]:
-        """What each file was drawn from, by its name."""
+        """The record's entry for each file, by its name: what it was drawn from."""
         if not self.record.exists():
             return {}
         try:
@@ -81,7 +81,10 @@ class Item:
 
 
 class Batch:
-    """A list of prompts, and their files. One is finished only if the record has its very bytes for this request."""
+    """A list of prompts and their output files.
+
+    A file counts as finished only if the record has its very bytes for this request.
+    """
 
     def __init__(self, destination: Destination, suffix: str, prompts: Sequence[str], seed: int, settings: str) -> None:
         self._destination, self._settings = destination, settings
@@ -106,7 +109,7 @@ class Batch:
         return [item.file not in self._finished for item in self.items]
 
     def set_aside_outdated(self) -> int:
-        """Moves away the files that would pass for this list's, and are not. Returns how many. None is lost."""
+        """Moves files that would pass for this list's, and are not, to `outdated`. Returns how many. None is lost."""
         names = {*self._destination.read_record(), *(item.file for item in self.items)} - set(self._finished)
         files = [file for name in sorted(names) if (file := self._destination.folder / name).is_file()]
         for file in files:
@@ -117,7 +120,7 @@ class Batch:
         return len(files)
 
     def save(self, item: Item, content: bytes) -> None:
-        """Writes the record first, so that no finished file is ever missing from it."""
+        """Writes the item's file and records it. The record goes first, so that it never lacks a finished file."""
         self._destination.folder.mkdir(parents=True, exist_ok=True)
         self._finished[item.file] = self._entry(item, content)
         self._write_record()

@@ -24,7 +24,7 @@ _SECONDS_FOR_A_MODE = 1800
 
 
 def _run_mode(device: str, dtype: str, kernels: str, graph: str) -> Iterator[dict[str, Any]]:
-    """A result for each case, even if the process dies on the way."""
+    """Runs the self-test in one graph mode, and yields a result for each case, even if its process dies on the way."""
     setting: dict[str, Any] = {"graph": graph}
     waiting = ["start"]
     for result in results_of("self_test", device, dtype, kernels, graph, timeout=_SECONDS_FOR_A_MODE):

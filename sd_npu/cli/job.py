@@ -27,7 +27,10 @@ from .terminal import warn
 
 
 def _described(value: Any) -> Any:
-    """A picture by its pixels, and files by their place, size and time: weights are too large to read for this."""
+    """A stand-in for `value` in the fingerprint's JSON.
+
+    A picture goes by its pixels, and files by their path, size and time: weights are too large to read for this.
+    """
     if isinstance(value, Image.Image):
         return [value.size, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, Path):
@@ -54,18 +57,21 @@ class Job:
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        """Of the files that it can be written to. The first is the default."""
+        """The file suffixes that the output can be saved under. The first is the default."""
         if self.source.frames_per_token is None:
             return tuple(STILLS)
         return (*VIDEOS, *(STILLS if self.request.get(self.source.frames_argument or "") == 1 else ()))
 
     @property
     def first_step(self) -> str:
-        """What makes it slow."""
+        """The progress bar's label for the first step, which says what makes that step slow."""
         return "compiling and checking" if self.options.compile and self.exported is None else "checking"
 
     def fingerprint(self) -> str:
-        """A digest of all that decides the output but the prompt and the seed. Where the weights are kept does not."""
+        """A digest of all that decides the output, except the prompt and the seed.
+
+        Options that only say where the weights are kept are left out.
+        """
         options = replace(self.options, parallel=None, offload_modulation=False, verify=True, memory=None)
         facts = {
             "model": self.source.paths(),
@@ -78,7 +84,10 @@ class Job:
         return hashlib.sha256(json.dumps(facts, default=_described, sort_keys=True).encode()).hexdigest()
 
     def load(self, bars: Progress, stock: bool = False) -> Engine:
-        """The pipeline on its device, accelerated. If `stock`, only as far as it needs to fit."""
+        """Loads the pipeline onto its device, accelerated, and returns its engine.
+
+        With `stock`, it is accelerated only as far as it needs to fit.
+        """
         task, place = (
             bars.add_task("Loading", total=1),
             (self.source, self.device, self.dtype, self.loras, self.offload),
@@ -107,7 +116,7 @@ class Job:
         return encode(drawing.frames(), suffix, self.fps, drawing.audio)
 
     def warn_of_ignored(self, suffix: str) -> None:
-        """Says what will have no effect, or will be lost in a file of that kind."""
+        """Warns if --guidance will have no effect, or if a file with this suffix will lose the sound."""
         source = self.source
         lacks_embedding = "true_cfg_scale" in source.arguments and source.config.get("guidance_embeds") is False
         if "guidance_scale" in self.request and (lacks_embedding or source.settings.get("is_distilled")):

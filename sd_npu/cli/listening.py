@@ -7,7 +7,7 @@ from ..errors import OptionError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """It is done first, so that a port that is taken is found before a model is loaded."""
+    """Opens a listening socket. Call it first, so that a port that is taken is found before a model is loaded."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host.strip("[]"), port), family=family)

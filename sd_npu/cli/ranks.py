@@ -16,7 +16,7 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def is_first() -> bool:
-    """The rank that speaks and writes."""
+    """Whether this process is rank 0, the one that prints and writes files."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -44,7 +44,10 @@ def _launch(cards: int) -> None:
 
 
 def _launch_patiently(cards: int) -> None:
-    """Passes signals on, and waits. On the main thread, the launcher would kill the ranks half a minute after one."""
+    """Launches the ranks, passes signals on to them, and waits for them to end.
+
+    The launcher runs on another thread: on the main one, it would kill the ranks half a minute after a signal.
+    """
     import psutil
 
     def pass_on(number: int, _: object) -> None:
@@ -61,7 +64,10 @@ def _launch_patiently(cards: int) -> None:
 
 
 def as_ranks(cards: int | None, device: str, shard_weights: bool = False, end_themselves: bool = False) -> int:
-    """The number of ranks, in each of them. A process that has to launch them ends with them."""
+    """Returns the number of ranks, or launches them if --cards asks for several and none is running.
+
+    A process that launches the ranks does not return: it exits when they end.
+    """
     started = int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else None
     if started is not None and cards not in (None, started):
         raise OptionError(f"--cards is {cards}, but torchrun has started {started} ranks")

@@ -66,7 +66,10 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
 
 
 def _agreed(job: Job, wanted: list[bool]) -> list[bool]:
-    """What any rank wants. Only the first sees the folder, and a rank that skipped alone would hang the others."""
+    """For each prompt, whether any rank wants it drawn.
+
+    Only the first rank sees the folder, and a rank that skipped a prompt alone would hang the others.
+    """
     if job.options.parallel is None or world_size() == 1:
         return wanted
     join_process_group(job.options.parallel.timeout, [job.device])

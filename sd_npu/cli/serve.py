@@ -35,7 +35,10 @@ def _require(extra: str, *modules: str) -> None:
 
 
 def _end_on_signals(queue: "Queue") -> None:
-    """The first lets what is running finish. The second stops that too."""
+    """Installs signal handlers that close the queue.
+
+    The first signal lets running requests end; a second stops them.
+    """
 
     def end(*_: Any) -> None:
         for ticket in queue.tickets if queue.is_closed else ():

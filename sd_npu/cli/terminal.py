@@ -1,4 +1,4 @@
-"""Progress and remarks go to stderr, so that stdout holds only results."""
+"""Progress bars, warnings and tables. Progress and remarks go to stderr, so that stdout holds only results."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ def progress_bars() -> Progress:
 
 
 def step_bars(bars: Progress, label: str, first_step: str) -> Callable[[int, int], None]:
-    """One bar until the first step has ended, and one for the steps."""
+    """Adds a bar for the first step and one for all the steps, and returns the callback that advances them."""
     starting = bars.add_task(f"{label}: {first_step}", total=None)
     stepping = bars.add_task(f"{label}: steps", total=None, start=False)
 
@@ -55,7 +55,10 @@ def step_bars(bars: Progress, label: str, first_step: str) -> Callable[[int, int
 
 
 def quieten_libraries() -> None:
-    """Their own bars and advice would bury ours. Call it before importing them; the user's settings win."""
+    """Turns down the libraries' logging, which would bury our output.
+
+    Call it before importing them. The user's own settings win.
+    """
     for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "error")
     os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "CRITICAL")  # it logs three lines for each file that fails

@@ -68,7 +68,10 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
 
 
 class Form:
-    """`defaults` has a value for each field that this pipeline takes, in the order of the page's API."""
+    """The page's fields for one model and device: their defaults, their ranges and their checks.
+
+    `defaults` has a value for each field that this pipeline takes, in the order of the page's API.
+    """
 
     def __init__(
         self,

@@ -34,7 +34,10 @@ def uploaded(payload: Any) -> Path | None:
 
 
 def refuse_all_but_uploads(app: gr.Blocks) -> None:
-    """Gradio would fetch any public URL that is given as a file, in any field and before any code of ours runs."""
+    """Makes the app refuse any file input that is not an upload.
+
+    Gradio would fetch any public URL that is given as a file, in any field and before any code of ours runs.
+    """
     preprocess = app.preprocess_data
 
     async def guarded(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
@@ -46,7 +49,10 @@ def refuse_all_but_uploads(app: gr.Blocks) -> None:
 
 
 def default_missing_fields(app: gr.Blocks) -> None:
-    """Fields are added at the end, so a program that posts an earlier release's list of them keeps working."""
+    """Makes the app fill in defaults for the trailing fields that a request leaves out.
+
+    Fields are added at the end, so a program that posts an earlier release's list of them keeps working.
+    """
     preprocess = app.preprocess_data
 
     async def filled(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
@@ -56,7 +62,10 @@ def default_missing_fields(app: gr.Blocks) -> None:
 
 
 def _without_relay(app: Any) -> Any:
-    """Gradio's file route would fetch any public URL, and pass it on."""
+    """Wraps an ASGI app to refuse paths that hold a URL.
+
+    Gradio's file route would fetch any public one, and relay it.
+    """
 
     async def serve(scope: Any, receive: Any, send: Any) -> None:
         names_a_url = scope["type"] == "http" and "://" in scope["path"]

@@ -42,7 +42,10 @@ _FOLD_ON_A_PHONE = """() => { if (innerWidth <= 1000) document.querySelector("#s
 
 
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
-    """`handler`, with these parameters after its own. Gradio names an endpoint's after its function's."""
+    """Adds parameters with these names to `handler`'s signature, and returns it.
+
+    Gradio names an endpoint's parameters after its function's.
+    """
     own = [x for x in inspect.signature(handler).parameters.values() if x.kind is not x.VAR_POSITIONAL]
     fields = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in names]
     handler.__signature__ = inspect.Signature([*own, *fields])  # type: ignore[attr-defined]
@@ -104,7 +107,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         return shown[:-1]
 
     async def compare_on_the_page(request: gr.Request, *values: Any) -> Any:
-        """It takes the place of the visitor's earlier request. Whatever fails, the last result stays."""
+        """Runs a comparison for the page, in place of the visitor's earlier one. If it fails, the last result stays."""
         stop(request)
         try:
             shown = await draw(request, values)

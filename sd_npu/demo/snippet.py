@@ -68,7 +68,7 @@ def _placing(source: ModelSource, loaded: Loaded) -> list[str]:
 
 
 def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
-    """The code for one wish. Whatever a visitor has typed goes through `repr`."""
+    """The Python code that draws one wish. Whatever a visitor has typed goes through `repr`."""
     source, request = form.source, {name: repr(value) for name, value in wish.request.items()}
     name = source.name if source.hub == "huggingface" else str(source.configs)
     model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)

@@ -40,7 +40,7 @@ class Comparison:
 
 
 def _shapes(request: dict[str, Any]) -> tuple[Any, ...]:
-    """What a compile or a first-call check may depend on."""
+    """A key for the parts of a request that a compile or a first-call check may depend on."""
     sizes = [request.get(name) for name in ("width", "height", "num_frames")]
     return *sizes, *request, request.get("guidance_scale", 0) > 1, getattr(request.get("image"), "size", None)
 
@@ -54,7 +54,10 @@ class Studio:
         self.queue.start_thread(partial(torch.get_device_module(device).set_device, device))
 
     def submit(self, wish: Wish, visitor: str | None, present: Callable[[Comparison], Any]) -> Ticket:
-        """The result is what `present` returns. That is part of the turn, or it would disturb the next one's timing."""
+        """Queues a comparison, and returns a ticket whose result is what `present` makes of it.
+
+        `present` runs within the request's turn, or it would disturb the next one's timing.
+        """
 
         def serve(ticket: Ticket) -> Any:
             try:

@@ -60,7 +60,7 @@ def _why_skipped(figures: dict[str, Any]) -> str:
 
 
 def caption(wish: Wish, is_toy: bool) -> str:
-    """The request that a result belongs to."""
+    """The HTML caption that says which request a result belongs to."""
     request, prompt = wish.request, wish.request.get("prompt")
     facts = [f"\u201c{shorten(prompt, 200, placeholder=' ...')}\u201d"] if prompt else []
     facts += ["{}\u00d7{}".format(*wish.size)] if wish.size else []

@@ -62,7 +62,7 @@ def _with_compiled_blocks(model: Any) -> nn.Module:
 
 
 def _with_torchao(model: nn.Module, ours: nn.Module, mode: str) -> nn.Module:
-    """A copy in which torchao has quantised the layers that we have."""
+    """A compiled copy of `model`, in which torchao has quantised the layers that are quantised in `ours`."""
     from torchao import quantization as ao
 
     config = ao.Int8DynamicActivationInt8WeightConfig if mode == "int8" else ao.Int8WeightOnlyConfig

@@ -9,7 +9,10 @@ from ..errors import OptionError, one_line
 
 
 def load_example(name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The callable returns (model, args), (model, kwargs) or (model, args, kwargs)."""
+    """Imports and calls `module:callable`, and returns the model, its args and its kwargs.
+
+    The callable returns (model, args), (model, kwargs) or (model, args, kwargs).
+    """
     module_name, _, attribute = name.rpartition(":")
     sys.path.insert(0, os.getcwd())  # as `python -m` would
     try:

@@ -1,4 +1,4 @@
-"""Time, memory and arithmetic of one call."""
+"""Measures the peak memory and the arithmetic of one call."""
 
 import gc
 import re

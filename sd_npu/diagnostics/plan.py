@@ -63,7 +63,7 @@ class Card:
 
     @property
     def budget(self) -> str:
-        """For `memory`."""
+        """The value of the `memory` option that fits this card."""
         room = USABLE * self.free
         return f"{math.floor(room / 1e9)}GB" if room >= 10e9 else spelt(USABLE * room)
 
@@ -80,7 +80,7 @@ class Choice:
 
     @property
     def losses(self) -> tuple[bool, ...]:
-        """The gravest first."""
+        """Whether the choice has each kind of quality loss, the gravest first: int4, any quantisation, VAE tiles."""
         return self.options.quantize == "int4-weights", self.options.quantize is not None, self.vae_tile is not None
 
     @property
@@ -97,7 +97,10 @@ class Choice:
 
 
 def best_of(choices: list[Choice]) -> Choice | None:
-    """Of those that fit and lose the least, and are about as fast as any, the one that asks the least of the host."""
+    """The choice to recommend, or None if none fits.
+
+    Of those that fit, lose the least and are about as fast as any, it is the one that asks the least of the host.
+    """
     fitting = [x for x in choices if x.fits]
     closest = [x for x in fitting if x.losses == min(y.losses for y in fitting)]
     fast = (x for x in closest if (x.step_seconds or 0) <= 1.03 * min(y.step_seconds or 0 for y in closest))
@@ -105,7 +108,7 @@ def best_of(choices: list[Choice]) -> Choice | None:
 
 
 class Planner:
-    """For one request to one model."""
+    """Models the memory and the step time of each way to run one request on one model."""
 
     def __init__(self, source: ModelSource, request: dict[str, Any], dtype: torch.dtype) -> None:
         self._source, self._request, self._dtype = source, request, dtype
@@ -120,7 +123,7 @@ class Planner:
 
     @property
     def _samples(self) -> int:
-        """In one call of the denoiser. Some pipelines give each branch of guidance a call of its own."""
+        """The batch size of one call of the denoiser. Some pipelines give each branch of guidance a call of its own."""
         source = self._source
         constants = () if source.workflow else inspect.unwrap(source.pipeline.__call__).__code__.co_consts
         calls_twice = "uncond" in constants or "true_cfg_scale" in source.arguments or bool(source.guider_config)
@@ -140,7 +143,7 @@ class Planner:
         return Tiling({}, max(needs, default=0))
 
     def _ways_to_decode(self, vae: Any) -> Iterator[Tiling]:
-        """Each is counted once, and only when it is asked for."""
+        """The tilings of the VAE's decode. The memory of each is counted once, and only when it is asked for."""
         if self._tilings is None:
             frames = self.tokens * self._source.pixels_per_token**2 // math.prod(self.size)
             latent = decode_inputs(vae, self.size[1], self.size[0], max(1, frames))["z"]
@@ -194,7 +197,10 @@ class Planner:
         return [(min(saved_in(source.denoiser), default=None), any(map(saved_in, encoders)))]
 
     def choices(self, card: Card, cards: int, memory: str | None = None) -> Iterator[Choice]:
-        """For each format: everything resident; and if that does not fit, or `memory` is given, streamed."""
+        """Yields each format's choice with all weights resident.
+
+        A streamed choice follows if that one does not fit, or if `memory` is given.
+        """
         for quantize, with_text in self._formats():
             layouts = (
                 [None] if cards == 1 else [self._source.layout(self._request, cards, shards=x) for x in (False, True)]
@@ -209,7 +215,7 @@ class Planner:
 def advice_on_memory(
     source: ModelSource, request: dict[str, Any], device: torch.device, dtype: torch.dtype, options: Options
 ) -> str:
-    """For a request that has just run out of it."""
+    """Advice for a request that has just run out of memory: the flags that are modelled to fit, if any."""
     card, cards = Card.of(device), options.parallel.ranks if options.parallel else 1
     planner = Planner(source, request, dtype)
     command = (

@@ -71,7 +71,7 @@ def _sd3(s: _Step) -> Inputs:
 
 
 def _qwen_image(s: _Step) -> Inputs:
-    """Its prompts are not padded: this is one of middling length."""
+    """Qwen-Image's inputs. Its prompts are not padded, so this one is of middling length."""
     shapes = [(1, s.rows, s.columns)] * (2 if s.config.zero_cond_t else 1)
     inputs = {"hidden_states": s.noise(len(shapes) * s.tokens, s.config.in_channels), "timestep": s.constant(0.5)}
     prompt = s.noise(s.text or 128, s.config.joint_attention_dim)
@@ -79,7 +79,7 @@ def _qwen_image(s: _Step) -> Inputs:
 
 
 def _qwen_image_21(s: _Step) -> Inputs:
-    """Any step but the first, which has left the prompt's keys and values behind."""
+    """Qwen-Image 2.1's inputs for any step but the first, which has cached the prompt's keys and values."""
     from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
     config, text = s.config, s.text or 128
@@ -98,7 +98,7 @@ def _qwen_image_21(s: _Step) -> Inputs:
 
 
 def _z_image(s: _Step) -> Inputs:
-    """Any further sample has a shorter prompt, as the negative one is."""
+    """Z-Image's inputs. Samples after the first have a shorter prompt, as the negative one is."""
     prompts = s.noise(s.text or 128, s.config.cap_feat_dim)
     return {
         "x": list(s.noise(s.config.in_channels, 1, 2 * s.rows, 2 * s.columns)),
@@ -153,7 +153,7 @@ def _ltx_2(s: _Step) -> Inputs:
 
 
 def _minimax_h3(s: _Step) -> Inputs:
-    """One sequence of text, sound and video. The sound is at a timestep of its own."""
+    """MiniMax-H3's inputs: one sequence of text, sound and video. The sound is at a timestep of its own."""
     config, text, sound = s.config, s.text or 128, 11 * s.frames  # two channels of 40 latents a second
     counts, places = (text, sound, s.tokens), torch.arange(text + sound + s.tokens, device=s.device)
     leading = torch.nn.functional.pad(places[: text + sound, None].float(), (0, 2))
@@ -192,7 +192,7 @@ def knows_inputs(cls: type) -> bool:
 def step_inputs(
     model: Any, rows: int, columns: int, frames: int = 1, batch: int | None = None, text: int | None = None
 ) -> Inputs:
-    """For frames x rows x columns tokens."""
+    """Random inputs for one denoising step of `model`, with frames x rows x columns tokens."""
     build = next(_BY_CLASS[x.__name__] for x in type(model).__mro__ if x.__name__ in _BY_CLASS)
     weight = max(model.parameters(), key=Tensor.numel)  # some small ones are kept in float32
     batch = batch or (2 if build is _sd3 else 1)

@@ -60,7 +60,10 @@ def _warm_up(
 
 
 def schedules(steps: int, computed: int) -> list[tuple[int, ...]]:
-    """Ways to place that many steps: a dense start, then even or growing gaps, which end at the last step or before."""
+    """Candidate schedules that compute `computed` of `steps` steps.
+
+    Each has a dense start, then even or growing gaps, which end at the last step or before.
+    """
     found = []
     for dense, growth, tail in product((1, max(2, computed // 4)), (1, 1.3, 1.6), (1, steps // computed)):
         chosen = list(range(dense))

@@ -70,7 +70,7 @@ RELEASES = {
 
 
 def pixels_per_token(model: Any) -> int:
-    """A token's side in the release that the model is one of, since only its pipeline's VAE could tell."""
+    """A token's side in pixels, taken from the release that the model matches: only its pipeline's VAE could tell."""
     width = model.config.get("in_channels")
     alike = [
         x for x in RELEASES.values() if x.cls == type(model).__name__ and x.config.get("in_channels", width) == width

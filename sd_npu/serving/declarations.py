@@ -1,4 +1,4 @@
-"""What neither a pipeline's signature nor its configs tell, by the start of the name of its class."""
+"""Facts about pipelines that neither their signatures nor their configs tell, keyed by class name prefix."""
 
 from dataclasses import dataclass
 
@@ -29,5 +29,5 @@ _DECLARATIONS = {
 
 
 def declaration_of(pipeline: type) -> Declaration:
-    """The first that matches."""
+    """The first declaration whose prefix matches the pipeline's class name, or the default one."""
     return next((x for start, x in _DECLARATIONS.items() if pipeline.__name__.startswith(start)), Declaration())

@@ -48,7 +48,10 @@ class Drawing:
 
 
 class _StepClock(tqdm):
-    """In place of the pipeline's progress bar, which is the one thing that all pipelines tell of each step."""
+    """A stand-in for the pipeline's progress bar, which calls `after_step` after each step.
+
+    The bar is the one thing that all pipelines tell of each step.
+    """
 
     def __init__(self, after_step: Callable[[int, int], None], iterable: Any = None, total: int | None = None) -> None:
         super().__init__(iterable, total=total, disable=True)
@@ -90,7 +93,7 @@ def _audio(pipe: Any, output: Any, label: str) -> Audio | None:
 
 
 def _call(pipe: Any, request: dict[str, Any], seed: int, progress_bar: Callable[..., tqdm]) -> tuple[Any, Any]:
-    """The batch of pixels, and the whole output. The pipeline is left as it was."""
+    """Calls the pipeline, and returns the batch of pixels and the whole output. The pipeline is left as it was."""
     accepted = pipe.default_call_parameters if is_modular(pipe) else inspect.signature(pipe.__call__).parameters
     # Noise from the CPU, so that a seed gives the same start on every device.
     settings = {"generator": torch.Generator("cpu").manual_seed(seed), "output_type": "np"}

@@ -46,7 +46,7 @@ class Order:
 
 
 def _plain(error: Exception) -> Error:
-    """What a client is told. It has no traceback, which would hold the request's tensors."""
+    """Turns an exception into the error that a client is told. It has no traceback, which would hold tensors."""
     if is_out_of_memory(error):
         return OutOfMemoryError("the server ran out of memory: try a smaller size, or fewer frames")
     if isinstance(error, Error):

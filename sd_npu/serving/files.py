@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """Those that are not blank."""
+    """Reads a text file's non-blank lines, stripped. Without `encoding`, it is guessed."""
     try:
         content = path.expanduser().read_bytes()
         text = content.decode(encoding) if encoding else from_bytes(content, cp_isolation=_ENCODINGS).best()
@@ -62,7 +62,7 @@ def check_writable(path: Path, suffixes: Collection[str]) -> None:
 
 
 def check_room(path: Path) -> None:
-    """Writes a little beside `path`, and removes it."""
+    """Checks that a file can be written beside `path`, by writing a small one and removing it."""
     with _draft(path, bytes(_PROBE_BYTES)):
         pass
 

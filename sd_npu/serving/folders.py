@@ -30,7 +30,7 @@ def is_quantized(folder: Path) -> bool:
 
 
 def is_modular(folder: Path) -> bool:
-    """Whether the modular index counts. A classic one beside it wins, if it names a classic pipeline."""
+    """Whether the folder loads by its modular index. A classic index beside it wins, if it names a classic pipeline."""
     if not (folder / MODULAR_INDEX).is_file():
         return False
     return not (folder / INDEX).is_file() or str(read_json(folder / INDEX).get("_class_name")).endswith(
@@ -39,7 +39,7 @@ def is_modular(folder: Path) -> bool:
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    """In the classic form, where each part is its library and its class."""
+    """Reads the folder's index, classic or modular, in the classic form: each part is its library and its class."""
     if not is_modular(folder):
         return read_json(folder / INDEX)
     index = read_json(folder / MODULAR_INDEX)
@@ -95,7 +95,7 @@ def lacking_config(folder: Path) -> str | None:
 
 
 def has_vocabulary(part: Path) -> bool:
-    """Without one, transformers builds a tokenizer to which every word is unknown."""
+    """Whether a tokenizer's folder has a vocabulary. Without one, transformers takes every word as unknown."""
     return any(all(any(part.glob(pattern)) for pattern in files) for files in _VOCABULARIES)
 
 

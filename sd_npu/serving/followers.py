@@ -24,7 +24,10 @@ def _or_lost() -> Iterator[None]:
 
 
 class Followers:
-    """Every rank makes the same calls. The messages go over gloo, so an idle rank keeps no card busy."""
+    """The messages that keep a server's ranks in step.
+
+    Every rank makes the same calls. The messages go over gloo, so an idle rank keeps no card busy.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -32,7 +35,10 @@ class Followers:
         self._requests, self._endings = (dist.new_group(None, timedelta(seconds=timeout), "gloo") for _ in range(2))
 
     def share(self, message: Any = None) -> Any:
-        """The first rank's message. All take part, so that it learns of one that is gone."""
+        """Returns the first rank's message on every rank.
+
+        All take part, so that the first learns of one that is gone.
+        """
         messages = [None] * dist.get_world_size()
         with _or_lost():
             dist.all_gather_object(messages, message, self._requests)

@@ -24,7 +24,7 @@ _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
 def local_or_hub(name: str, what: str) -> str:
-    """A path that exists, or something shaped like a hub id."""
+    """Returns `name` if it is a path that exists or is shaped like a hub id, and refuses it otherwise."""
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return path
@@ -34,7 +34,7 @@ def local_or_hub(name: str, what: str) -> str:
 
 
 def local_or_hub_file(name: str) -> str:
-    """For --transformer: a file that exists, or something shaped like owner/name/file."""
+    """Checks and returns a --transformer: a file that exists, or something shaped like owner/name/file."""
     path = os.path.expanduser(name)
     if not name.lower().endswith(_SINGLE_FILES):
         why = ": other formats can run code when loaded" if name.lower().endswith(_PICKLES) else ""
@@ -112,7 +112,7 @@ def _fetch(
     lacking_in: Callable[[Path], str | None],
     ignored: list[str] = _VARIANTS,
 ) -> Path:
-    """The folder with those files of the model. What is in the cache serves if the hub does not."""
+    """Fetches the model's files that match `patterns`, and returns their folder. The cache serves if the hub fails."""
     if os.path.exists(name):
         if lacking := lacking_in(Path(name)):
             raise OptionError(f"{name} cannot be used: {lacking}")
@@ -139,7 +139,7 @@ def fetch_configs(name: str, hub: HubChoice) -> Path:
 
 
 def _fetch_models(name: str, hub: HubChoice, small: list[str], subfolders: list[str]) -> Path:
-    """A variant is fetched only for a model that has no other weights."""
+    """Fetches the weights in these subfolders. A variant is fetched only for a model that has no other weights."""
 
     def lacking(folder: Path) -> str | None:
         return lacking_weights([folder / x for x in subfolders])
@@ -154,12 +154,12 @@ def _fetch_models(name: str, hub: HubChoice, small: list[str], subfolders: list[
 
 
 def fetch_weights(name: str, hub: HubChoice, configs: Path, skipped: Collection[str] = ()) -> Path:
-    """The folder, with the weights of each part but the `skipped` ones."""
+    """Fetches the weights of each part but the `skipped` ones, and returns the model's folder."""
     return _fetch_models(name, hub, _SMALL_FILES, ["" if x == configs else x.name for x in models_in(configs, skipped)])
 
 
 def fetch_file(name: str, hub: HubChoice) -> Path:
-    """A local file, or the hub's owner/name/file."""
+    """The path of a local file, or of a hub's owner/name/file, which it fetches."""
     if os.path.isfile(name):
         return Path(name)
     owner, model, file = name.split("/", 2)
@@ -171,7 +171,7 @@ def fetch_file(name: str, hub: HubChoice) -> Path:
 
 
 def fetch_part(name: str, hub: HubChoice, subfolder: str, with_weights: bool) -> Path:
-    """The folder of one part, which a modular folder points to."""
+    """Fetches one part that a modular folder points to, and returns that part's folder."""
     small, lacking = (
         [f"{subfolder}/*.{suffix}".lstrip("/") for suffix in SMALL_SUFFIXES],
         f"{subfolder or 'it'} is missing",
@@ -188,7 +188,10 @@ def folder_of_part(configs: Path, hub: HubChoice, part: str, with_weights: bool 
 
 
 def locate_lora(name: str, hub: HubChoice) -> Path:
-    """Its file or folder. One from Hugging Face is named after its revision, and may have no weights yet."""
+    """The LoRA's file or folder.
+
+    A folder from Hugging Face is named after its revision, and may have no weights yet.
+    """
     if os.path.exists(name):
         return Path(name)
     if hub == "huggingface":
@@ -198,6 +201,9 @@ def locate_lora(name: str, hub: HubChoice) -> Path:
 
 
 def fetch_lora(name: str, hub: HubChoice) -> str:
-    """What `load_lora_weights` takes. It picks its one file from Hugging Face itself."""
+    """Finds a LoRA, and returns the name or path to give `load_lora_weights`.
+
+    A Hugging Face id stays an id: that method picks and fetches its one file itself.
+    """
     found = locate_lora(name, hub)  # a wrong name is then found before the model loads
     return name if hub == "huggingface" or os.path.exists(name) else str(found)

@@ -51,7 +51,7 @@ def check_lora(name: str) -> None:
 
 
 def experts_for(lora: Lora, components: Sequence[str]) -> list[str]:
-    """The transformers that it goes into. Empty for a model that has no second one."""
+    """The names of the transformers that the LoRA goes into. Empty for a model that has no second one."""
     present = [name for name in EXPERTS.values() if name in components] if EXPERTS["low"] in components else []
     if lora.expert == "both":
         return present
@@ -66,7 +66,10 @@ def _experts_in(pipe: Any, lora: Lora) -> list[str]:
 
 @contextmanager
 def _as_the_transformer(pipe: Any, expert: str | None) -> Iterator[None]:
-    """diffusers' loader looks at the first expert even to load the second, and a model may have the second alone."""
+    """Makes `expert` the pipeline's only transformer, within the context.
+
+    diffusers' loader looks at the first expert even to load the second, and a model may have the second alone.
+    """
     before = dict(vars(pipe))
     vars(pipe).update({} if expert is None else dict.fromkeys(EXPERTS.values()) | {"transformer": before[expert]})
     try:
@@ -100,7 +103,7 @@ def _naming(lora: Lora) -> Iterator[None]:
 
 
 def require_removable(pipe: Any, lora: Lora) -> None:
-    """Refuses one for which diffusers would change the model itself: it replaces norms, and widens layers."""
+    """Refuses a LoRA that could not be unloaded, as diffusers would replace norms or widen layers to load it."""
     experts = _experts_in(pipe, lora)
     with _naming(lora), _as_the_transformer(pipe, next(iter(experts), None)):
         for key, x in _state(pipe, lora.name).items():

@@ -66,7 +66,7 @@ class LoraShelf:
         return self._loaded[key]
 
     def activate(self, loras: Sequence[Lora]) -> None:
-        """Turns these on, and other requests' off. They must be no more than are kept loaded."""
+        """Turns these LoRAs on, and other requests' off. They must be no more than are kept loaded."""
         wanted = dict(self._fixed)
         for lora in loras:
             adapter = self._adapter_of(lora)
@@ -77,7 +77,7 @@ class LoraShelf:
             self._active = wanted
 
     def in_text_encoders(self) -> Hashable:
-        """Those of the active ones that change a prompt's embedding, with their scales."""
+        """The active adapters that change a prompt's embedding, with their scales."""
         encoders = [x for name, x in self._models.items() if not name.startswith(("transformer", "unet"))]
         own = {adapter for model in encoders for adapter in getattr(model, "peft_config", ())}
         return tuple(item for item in (self._active or {}).items() if item[0] in own)

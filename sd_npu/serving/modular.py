@@ -56,7 +56,10 @@ def _loops(blocks: Any) -> Iterator[Any]:
 
 
 def progress_bar_owners(pipe: Any) -> list[Any]:
-    """A classic pipeline itself, or a modular one's loops. Its `blocks` would be a copy."""
+    """The objects that own the progress bars: a classic pipeline itself, or a modular one's loops.
+
+    It reads `_blocks`, since `blocks` would be a copy.
+    """
     return list(_loops(pipe._blocks)) if is_modular(pipe) else [pipe]
 
 

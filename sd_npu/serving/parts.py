@@ -25,7 +25,7 @@ from .skeletons import some
 
 
 def class_of(library: str, name: str) -> Any:
-    """None for a class that neither library has. Code that comes with a model is never imported."""
+    """The named class of diffusers or transformers, or None. Code that comes with a model is never imported."""
     home = {"diffusers": diffusers, "transformers": transformers}.get(library) or getattr(
         diffusers.pipelines, library, None
     )
@@ -37,14 +37,14 @@ def is_model_class(cls: Any) -> bool:
 
 
 def without_video(processor: Any) -> Any:
-    """The processor's class, for text and pictures alone. Its part for videos needs torchvision, and is never used."""
+    """A subclass of the processor for text and pictures alone. Its video part needs torchvision, and is never used."""
     attributes = [name for name in processor.get_attributes() if name != "video_processor"]
     members = {"get_attributes": classmethod(lambda _: attributes), "__module__": processor.__module__}
     return type(processor.__name__, (processor,), members)
 
 
 def require_libraries(name: str, cls: Any) -> None:
-    """transformers has a placeholder for a class whose libraries are missing, which fails only when it is used."""
+    """Refuses a class whose libraries are missing. transformers' placeholder for it would fail only when used."""
     if missing := vars(cls).get("_backends"):
         advice = "install the release that matches your torch" if "torchvision" in missing else "install it"
         raise UnsupportedError(f"this model's {name}, a {cls.__name__}, needs {' and '.join(missing)}: {advice}")
@@ -77,7 +77,7 @@ def require_fit(name: str, config: str, model: Any, missing: Collection[str], un
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
-    """That of most of a model's values in its files."""
+    """The dtype that most of a model's values have in its files."""
     dtypes, counts = {"BF16": torch.bfloat16, "F16": torch.float16}, Counter[str]()
     for file in weight_files(folder):
         with safe_open(file, "np") as tensors:
@@ -87,7 +87,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
 
 
 def dtype_of_part(cls: Any, dtype: Any) -> Any:
-    """Wan's VAE runs in float32, as its authors advise."""
+    """The dtype to load a part in: `dtype`, except that Wan's VAE runs in float32, as its authors advise."""
     return torch.float32 if dtype and getattr(cls, "__name__", None) == "AutoencoderKLWan" else dtype
 
 

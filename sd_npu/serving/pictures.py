@@ -35,7 +35,7 @@ def _on_white(picture: Image.Image, alpha: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip a deep picture to white."""
+    """Scales a 16-bit or floating-point picture to 8 bits. Pillow's own conversion would clip it to white."""
     if picture.mode != "F" and not picture.mode.startswith("I"):
         return picture
     import numpy as np
@@ -57,7 +57,7 @@ def _in_srgb(picture: Image.Image) -> Image.Image:
 
 
 def _redrawn_part(mask: Image.Image) -> Image.Image:
-    """White where the mask is transparent. One that is nowhere so is taken as it is."""
+    """Turns a transparent mask into one that is white where it was transparent. An opaque mask is taken as it is."""
     alpha = mask.convert("RGBA").getchannel("A") if mask.has_transparency_data else None
     return mask if alpha is None or alpha.getextrema()[0] == 255 else ImageOps.invert(alpha)
 
@@ -70,7 +70,7 @@ def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIX
 
 
 def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int, is_mask: bool = False) -> Image.Image:
-    """Upright and in 8-bit sRGB, on white where it is transparent."""
+    """Decodes a picture: upright, in 8-bit sRGB, and on white where it is transparent."""
     too_large = OptionError(f"the picture {name} is too large: the limit is {max_pixels // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
@@ -106,7 +106,7 @@ def read_video(path: Path) -> list[Image.Image]:
 
 
 def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> bytes:
-    """In this process: forking one that has threads, to start ffmpeg, can hang."""
+    """Encodes an H.264 .mp4 in this process: forking one that has threads, to start ffmpeg, can hang."""
     import av
 
     with av.open(encoded := io.BytesIO(), "w", "mp4") as video:
@@ -131,7 +131,7 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> byt
 def encode(
     frames: Sequence[Image.Image], suffix: str, fps: int, audio: Audio | None = None, quality: int = 95
 ) -> bytes:
-    """Only an .mp4 has the sound, and only a .png or a .webp stays transparent."""
+    """Encodes frames as a file with this suffix. Only an .mp4 has the sound; only a .png or .webp stays transparent."""
     if frames[0].mode == "RGBA" and suffix.lower() not in (".png", ".webp"):
         frames = [_on_white(frame, frame.getchannel("A")) for frame in frames]
     if suffix.lower() == ".mp4":

@@ -41,7 +41,10 @@ def _taking_a_picture(pipeline: Any, index: dict[str, Any], with_mask: bool) -> 
 
 
 def choose_pipeline(saved: Any, index: dict[str, Any], inputs: Collection[str]) -> tuple[Any, Workflow | None]:
-    """The class, and its workflow if that is modular. `inputs` has diffusers' usual names, such as `image`."""
+    """The pipeline class for these inputs, and its workflow if it is modular.
+
+    `inputs` has diffusers' usual names, such as `image`.
+    """
     pipeline = saved
     if issubclass(saved, diffusers.ModularPipeline):
         classic = _CLASSIC.get(saved.__name__.removesuffix("ModularPipeline"))

@@ -25,7 +25,7 @@ class UnavailableError(Error):
 
 @dataclass(eq=False)
 class Ticket:
-    """One request's place. It is kept until the model is really free, also after `stop`."""
+    """One request's place in the queue. It is kept until the model is really free, also after `stop`."""
 
     work: Callable[["Ticket"], Any] | None
     owner: str | None = None
@@ -37,7 +37,7 @@ class Ticket:
     started_at: float | None = None
 
     def advance(self, done: float, stage: str = "") -> None:
-        """Records the work's progress. This is where a stopped request ends."""
+        """Records the work's progress, or raises `StoppedError` if the request has been stopped."""
         if self.is_stopped:
             raise StoppedError("the request was stopped")
         self.done, self.stage = done, stage
@@ -48,7 +48,7 @@ class Ticket:
 
 
 class Queue:
-    """Requests run in their order, on whichever threads call `run_next`."""
+    """A bounded queue of requests, which run in their order on whichever threads call `run_next`."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.is_closed = limit, False
@@ -106,7 +106,7 @@ class Queue:
         threading.Thread(target=take_turns, daemon=True).start()
 
     def close(self) -> None:
-        """Takes no more, and cancels those that wait. A signal handler may call it."""
+        """Refuses new requests, and cancels those that wait. A signal handler may call it."""
         self.is_closed = True
         for ticket in self.tickets:
             ticket.result.cancel()

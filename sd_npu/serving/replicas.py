@@ -20,7 +20,10 @@ _TRIES = 3  # a request that ends so many replicas is itself the cause
 
 
 class Replica:
-    """The model has a thread of its own, so that Serve's checks of health are answered during a request."""
+    """One copy of the model, as a Ray Serve deployment.
+
+    The model has a thread of its own, so that Serve's health checks are answered during a request.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -57,7 +60,10 @@ def needs(device: str, count: int, resources: dict[str, float]) -> tuple[str, di
 
 
 class Replicas:
-    """With no address it starts a Ray of its own on this host: with no dashboard, no usage reports, and a token."""
+    """Runs requests on `count` replicas of the model, on Ray Serve.
+
+    With no address it starts a Ray of its own on this host: with no dashboard, no usage reports, and a token.
+    """
 
     def __init__(self, recipe: Recipe, count: int, address: str | None) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -86,7 +92,7 @@ class Replicas:
             raise
 
     def warm_up(self) -> dict[str, Any]:
-        """Each has warmed up by itself."""
+        """Returns one replica's warm-up report. Each has warmed up by itself as it started."""
         return dict(self._handle.report.remote().result())
 
     def _run_once(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
@@ -103,7 +109,7 @@ class Replicas:
         return item
 
     def run(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
-        """A request whose replica dies starts again on another."""
+        """Draws the orders on a replica. If that replica dies, the request starts again on another."""
         from ray.exceptions import RayActorError
 
         for _ in range(_TRIES):
@@ -114,7 +120,7 @@ class Replicas:
         raise Error(f"{_TRIES} replicas have died on this request")
 
     def _running(self) -> int | None:
-        """None if Ray no longer has them."""
+        """The number of running replicas, or None if Ray no longer has them."""
         from ray import serve
         from ray.exceptions import RayError
 

@@ -19,7 +19,10 @@ Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and vide
 
 
 def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
-    """`given` by the names that the pipeline knows. It refuses what that lacks, and what it would miss."""
+    """The further pictures and videos, under the pipeline's names for them.
+
+    It refuses an input that the pipeline does not take, and a request that lacks one that it needs.
+    """
     own, name = source.arguments, source.pipeline.__name__
     inputs = {"mask" if x == "mask_image" and x not in own and "mask" in own else x: y for x, y in given.items()}
     if unknown := [x for x in inputs if x not in own or x in _FLAGS]:
@@ -100,7 +103,10 @@ def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str
 
 
 def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, Any]:
-    """Where guidance in two passes has a scale of its own, --guidance means that once there is a negative prompt."""
+    """Adapts a request to a pipeline that has `true_cfg_scale`, the scale of two-pass guidance.
+
+    --guidance means that scale once there is a negative prompt.
+    """
     own_scale = source.arguments.get("true_cfg_scale")
     if own_scale is None:
         return request
@@ -132,7 +138,10 @@ def build_request(
     fps: int | None = None,
     **given: Any,
 ) -> dict[str, Any]:
-    """The arguments of the call. `given` has diffusers' usual names, and None leaves a default."""
+    """Checks a request, and returns the keyword arguments of the pipeline's call.
+
+    `given` has diffusers' usual names, and None leaves a default.
+    """
     name, pictures = source.pipeline.__name__, _pictures(source, pictures)
     inputs = _further_inputs(source, inputs or {})
     if pictures and source.picture_argument in inputs:

@@ -49,5 +49,5 @@ def require_shift(source: "ModelSource") -> None:
 
 
 def shifted(scheduler: Any, shift: float) -> Any:
-    """A copy with that shift. Each class reads the one of these names that it knows."""
+    """A copy of the scheduler with that flow shift. Each class reads whichever of the two names it knows."""
     return scheduler.from_config(scheduler.config, shift=shift, flow_shift=shift)

@@ -46,7 +46,7 @@ def require_single_file_support(cls: Any) -> None:
 
 
 def _read(file: Path) -> Weights:
-    """By its format's own reader. diffusers would unpickle a file whose suffix it does not know."""
+    """Reads a file's tensors with its format's own reader. diffusers would unpickle one with an unknown suffix."""
     try:
         return load_gguf_checkpoint(str(file)) if file.suffix.lower() == ".gguf" else load_file(file)
     except (OSError, ValueError, IndexError, KeyError, SafetensorError) as error:
@@ -54,7 +54,7 @@ def _read(file: Path) -> Weights:
 
 
 def _renamed(file: Path, weights: Weights, empty: Any) -> Weights:
-    """By the names that diffusers has for them."""
+    """The file's denoiser weights, under the names that diffusers has for them."""
     own = {key.removeprefix(_PREFIX): x for key, x in weights.items() if key.startswith(_PREFIX)} or weights
     if scales := list(filter(_SCALES.search, own)):
         raise UnsupportedError(
@@ -73,7 +73,7 @@ def _renamed(file: Path, weights: Weights, empty: Any) -> Weights:
 
 
 def _unpacked_outside_linears(weights: Weights, empty: nn.Module) -> Weights:
-    """diffusers unpacks a GGUF tensor only in a linear layer. Any other would be run on its raw bytes."""
+    """Dequantises the GGUF tensors outside linear layers, which diffusers would run on their raw bytes."""
     from diffusers.quantizers.gguf.utils import dequantize_gguf_tensor
 
     linear = {f"{name}.weight" for name, layer in empty.named_modules() if isinstance(layer, nn.Linear)}
@@ -89,7 +89,7 @@ def _restore_float32(model: Any, weights: Weights, empty: Any) -> None:
 
 
 def load_single_file(file: Path, cls: Any, config: Path, dtype: torch.dtype) -> Any:
-    """`config` is the folder with the denoiser's config.json."""
+    """Loads a denoiser of class `cls` from one file. `config` is the folder with its config.json."""
     with init_empty_weights():
         empty = cls.from_config(cls.load_config(config))
     weights, wanted = _renamed(file, _read(file), empty), empty.state_dict()

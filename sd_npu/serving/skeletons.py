@@ -24,7 +24,7 @@ def skeleton(cls: Any, folder: Path) -> Any:
 
 
 def dtype_as_loaded(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
-    """That which `from_pretrained` gives the weight of that name: a model keeps some in float32."""
+    """The dtype that `from_pretrained` gives the weight of that name: a model keeps some in float32."""
     wide = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16 or not isinstance(model, transformers.PreTrainedModel):
         wide += getattr(model, "_keep_in_fp32_modules", None) or ()

@@ -50,7 +50,7 @@ def quieten_loaders() -> None:
 
 
 def _denoisers(classes: dict[str, Any]) -> dict[str, DenoiserSpec]:
-    """By the name of the component."""
+    """The spec of each denoiser among the classes, by the name of its component. ControlNets are left out."""
     return {name: spec for name, cls in classes.items() if cls and (spec := spec_of(cls)) and not spec.is_controlnet}
 
 
@@ -78,7 +78,10 @@ class ModelSource:
         inputs: Collection[str] = (),
         single_files: Sequence[str] = (),
     ) -> "ModelSource":
-        """`inputs` names the further pictures and videos that requests will have."""
+        """Fetches and checks a model's configs, and picks its pipeline, without loading any weights.
+
+        `inputs` names the further pictures and videos that requests will have.
+        """
         if folders.is_quantized(configs := fetch_configs(name, hub)):
             manifest.read(configs)
         if not (configs / folders.INDEX).is_file() and not folders.is_modular(configs):
@@ -111,7 +114,7 @@ class ModelSource:
         return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
 
     def taking(self, inputs: Collection[str]) -> "ModelSource":
-        """The same parts, in the pipeline that takes these pictures."""
+        """A source with the same parts, for the pipeline that takes these pictures."""
         if not inputs:
             return self
         pipeline, workflow = choose_pipeline(self.pipeline, folders.read_index(self.configs), inputs)
@@ -123,7 +126,7 @@ class ModelSource:
         return sibling
 
     def sharing_parts_of(self, pipe: Any) -> Any:
-        """Its pipeline, on the models of a sibling. diffusers' `from_pipe` would cast them."""
+        """Builds this source's pipeline on the models of `pipe`, a sibling. diffusers' `from_pipe` would cast them."""
         if type(pipe) is self.pipeline:
             return pipe
         return self.pipeline(**self.absent | self.settings | {name: getattr(pipe, name) for name in self.parts})
@@ -144,7 +147,7 @@ class ModelSource:
 
     @cached_property
     def guider_config(self) -> Mapping[str, Any]:
-        """Empty unless a guider stands for the pipeline's `guidance_scale`."""
+        """The config of the guider that stands for the pipeline's `guidance_scale`. Empty if there is none."""
         if "guidance_scale" in parameters_of(self.pipeline, self.workflow):
             return {}
         if "guider" in self.parts:
@@ -153,12 +156,15 @@ class ModelSource:
 
     @cached_property
     def own_steps(self) -> int | None:
-        """How many steps it takes whatever it is asked, where the model comes with its noise levels."""
+        """The fixed number of steps of a model that comes with its own noise levels. None for any other."""
         return len(folders.read_index(self.configs).get("sample_sigmas") or ()) or None
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        """The pipeline's, with their defaults. A guider's scale counts as one: `draw` hands it over."""
+        """The arguments of the pipeline's call, with their defaults.
+
+        A guider's scale counts as one: `draw` hands it over.
+        """
         parameters = parameters_of(self.pipeline, self.workflow).values()
         named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
         arguments = {x.name: x.default for x in named if x.name != "self"}
@@ -167,7 +173,7 @@ class ModelSource:
         return arguments | ({"num_inference_steps": self.own_steps} if self.own_steps else {})
 
     def _constant(self, name: str) -> Any:
-        """What a modular pipeline tells of itself before it has any weights."""
+        """An attribute that a modular pipeline has before it has any weights. None for a classic pipeline."""
         return getattr(self.workflow.empty, name, None) if self.workflow else None
 
     @property
@@ -199,7 +205,7 @@ class ModelSource:
 
     @property
     def pixels_per_token(self) -> int:
-        """On each side, as far as the configs tell."""
+        """The pixels on each side of a token, as far as the configs tell."""
         patch = self.config.get("patch_size") or 1
         return pixels_per_latent(self.vae_config) * self.spec.packing * (patch if isinstance(patch, int) else patch[-1])
 
@@ -210,13 +216,13 @@ class ModelSource:
 
     @property
     def frames_per_token(self) -> int | None:
-        """None for a model of still pictures."""
+        """The frames that one latent frame stands for. None for a model of still pictures."""
         takes_video = any(name == "video" or name.endswith("_video") for name in self.arguments)
         return frames_per_latent(self.vae_config) if self.frames_argument or takes_video else None
 
     @property
     def frame_rule(self) -> FrameRule | None:
-        """None for a model of still pictures."""
+        """The rule for the numbers of frames that the model can draw. None for a model of still pictures."""
         if (packed := self.frames_per_token) is None:
             return None
         seconds = self._constant("min_duration"), self._constant("max_duration")
@@ -231,7 +237,7 @@ class ModelSource:
 
     @property
     def fps(self) -> int:
-        """The model's own."""
+        """The model's own frame rate."""
         told = (self.arguments.get("frame_rate"), self._constant("fps"))
         return round(next((x for x in told if isinstance(x, (int, float))), self.declared.fps))
 
@@ -255,11 +261,11 @@ class ModelSource:
 
     @property
     def label(self) -> str:
-        """Its name, for clients: a hub id, or the last part of a path."""
+        """The model's name for clients: a hub id, or the last part of a path."""
         return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
 
     def spelling_of(self, prompt: str) -> str:
-        """The prompt itself, for any model but the toy."""
+        """The prompt as the model gets it: respelt for the toy if it understands it, and otherwise unchanged."""
         return (self.is_toy and tiny_flux_prompt(prompt)) or prompt
 
     @property
@@ -283,7 +289,7 @@ class ModelSource:
         return size_at(ratio, area, self.size_multiple)
 
     def tokens(self, request: dict[str, Any]) -> int:
-        """Of the picture or video that it asks for."""
+        """The number of tokens in the picture or video that the request asks for."""
         asked = {**self.arguments, **request}
         area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
         frames = asked.get(self.frames_argument or "") or asked.get("segment_frame_length") or self.default_frames
@@ -291,21 +297,27 @@ class ModelSource:
         return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
 
     def branches(self, request: dict[str, Any]) -> int:
-        """2 with classifier-free guidance."""
+        """The number of guidance branches in a step: 2 with classifier-free guidance, and otherwise 1."""
         asked = {**self.arguments, **request}
         if "true_cfg_scale" in asked:
             return 1 + (asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None)
         return 1 + ("negative_prompt" in asked and asked["guidance_scale"] > 1)
 
     def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True, shards: bool = False) -> Parallel:
-        """The one that the cost model finds quickest for this request. Ranks that share weights all share tokens."""
+        """The parallel layout that the cost model finds quickest for this request.
+
+        Ranks that share weights all share tokens.
+        """
         if not self.spec.splits_tokens:
             return Parallel(batch=ranks, shard_weights=shards)
         work = Workload.of(self.config, self.tokens(request), 1 if shards else self.branches(request))
         return replace(best_layout(work, ranks, allows_ring), shard_weights=shards)
 
     def runnable_dtype(self, dtype: torch.dtype, flag: str) -> torch.dtype:
-        """`dtype`, which --dtype `flag` stands for. Early pipelines hand it to NumPy, which has no bfloat16."""
+        """The dtype to run in: `dtype`, unless it is bfloat16 and the pipeline hands it to NumPy, which has none.
+
+        Early pipelines do. They get float32 if `flag`, the value of --dtype, is auto, and are refused otherwise.
+        """
         names = inspect.unwrap(self.pipeline.__call__).__code__.co_names
         if dtype != torch.bfloat16 or "numpy" not in names or "float" in names:
             return dtype
@@ -332,7 +344,7 @@ class ModelSource:
         return {name: x for name, x in index.items() if name in accepted and not isinstance(x, list)}
 
     def fetch(self) -> Path:
-        """The folder, with the weights of those of its parts that will run."""
+        """Fetches the weights of the parts that will run, and returns the model's folder."""
         unused = folders.classes_in(folders.read_index(self.configs)).keys() - self.parts.keys()
         return fetch_weights(self.name, self.hub, self.configs, {*unused, *self.files})
 
@@ -344,14 +356,14 @@ class ModelSource:
         return [index, *parts, *(fetch_file(file, self.hub) for _, file in sorted(self.files.items()))]
 
     def load(self, dtype: torch.dtype) -> Any:
-        """The pipeline, for a command: with no progress bars of its own."""
+        """Loads the pipeline for a command, with its own progress bars off."""
         quieten_loaders()
         for owner in progress_bar_owners(pipe := self.assemble(dtype)):
             owner.set_progress_bar_config(disable=True)
         return pipe
 
     def assemble(self, dtype: Any) -> Any:
-        """The pipeline. A quantised one needs no dtype."""
+        """Loads the parts, and builds the pipeline from them. A quantised one needs no dtype."""
         parts, classes, dtypes = self.absent, self.parts, self.dtypes(dtype)
         for name, file in self.files.items():  # first: one that does not fit is refused before more is fetched
             parts[name] = load_single_file(fetch_file(file, self.hub), classes.pop(name), self.folder(name), dtype)

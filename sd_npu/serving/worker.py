@@ -117,7 +117,7 @@ class Worker:
         return Result(drawings, seconds, self.engine.prompts.hits - hits, report(self.engine.pipe).to_dict())
 
     def follow(self) -> None:
-        """On any rank but the first: runs what that runs, until it ends."""
+        """Runs whatever the first rank runs, until that rank ends. Every other rank calls it."""
         while self._followers and (message := self._followers.share()) != _END:
             try:
                 self.engine.require_device() if message == _IDLE else self._in_step(message, lambda _: None)

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class Equivalent(NamedTuple):
-    """Expressions of x and y (real, 4-D, of one shape), mask (bool, that shape) and F (torch.nn.functional)."""
+    """An expression that has a problem on an NPU, and its replacement.
+
+    Both are in terms of x and y (real, 4-D, of one shape), mask (bool, that shape) and F (torch.nn.functional).
+    """
 
     original: str
     replacement: str

@@ -24,7 +24,7 @@ Run = Callable[[], Any]
 
 
 def _class(library: str, name: str) -> Any:
-    """A config names the code to run, so only the two libraries are taken at their word."""
+    """Imports the class that a config names, from diffusers or transformers only: any other could run foreign code."""
     is_pipeline_folder = library.isidentifier() and (Path(diffusers.pipelines.__path__[0]) / library).is_dir()
     if library in ("diffusers", "transformers") or is_pipeline_folder:
         module = import_module(f"diffusers.pipelines.{library}" if is_pipeline_folder else library)
@@ -43,7 +43,7 @@ def _component(cls: Any, source: str, folder: str | None) -> Any:
 
 
 def _to_meta(module: nn.Module) -> None:
-    """As `.to("npu")` would, under the trace, which keeps the buffers' values."""
+    """Moves a module to the meta device, in place of `.to("npu")`. Under the trace, buffers keep their values."""
     for inner in module.modules():
         inner._buffers.update({name: x.to(META) for name, x in inner._buffers.items() if x is not None})
         weights = {name: x for name, x in inner._parameters.items() if x is not None and not x.is_meta}
@@ -77,7 +77,10 @@ def _lone_model(source: str, size: tuple[int, int]) -> tuple[list[nn.Module], Ru
 
 
 def from_configs(source: str, size: tuple[int, int]) -> Callable[[], Run]:
-    """The result is called under the trace, to move the model to the device."""
+    """Builds a pipeline or a model from its configs, and returns a function to call under the trace.
+
+    That function moves the model to the device, and returns the call to audit.
+    """
     npu_device()
     try:
         modules, run = (_lone_model if Path(source, "config.json").is_file() else _pipeline)(source, size)
@@ -93,7 +96,10 @@ def from_configs(source: str, size: tuple[int, int]) -> Callable[[], Run]:
 
 
 def from_callable(name: str) -> Run:
-    """Call it under the trace, since building a model is where CUDA is most often named."""
+    """Builds the model of a `module:callable` on meta tensors, and returns the call to audit.
+
+    Call this under the trace, since building a model is where CUDA is most often named.
+    """
     with init_empty_weights(include_buffers=False):
         model, args, kwargs = load_example(name)
     for part in getattr(model, "components", {"": model}).values():

@@ -67,7 +67,10 @@ def _stopped_at(error: Exception) -> str:
 
 
 def audit(support: Support, place: Callable[[], Callable[[], Any]]) -> dict[str, Any]:
-    """`place` puts a model on the device, and returns a call of it."""
+    """Traces a model, and returns its operators and problems, ready for JSON.
+
+    `place` puts the model on the device, and returns a call of it.
+    """
     trace, result = Trace(support.kernels or frozenset()), _header(support)
     if not support.loads:
         result["not_checked"].append("code that runs only where torch_npu can be imported, which it cannot be here")
@@ -91,7 +94,10 @@ def audit(support: Support, place: Callable[[], Callable[[], Any]]) -> dict[str,
 
 
 def audit_operator(support: Support, spelling: str) -> dict[str, Any]:
-    """Of torch.polar, F.silu, Tensor.roll, aten.add.Tensor, aten::add or torch.linalg.norm."""
+    """Reports how an NPU runs one operator, ready for JSON.
+
+    `spelling` is such as torch.polar, F.silu, Tensor.roll, aten.add.Tensor, aten::add or torch.linalg.norm.
+    """
     words = [word for word in re.split(r"\.|::", spelling.strip()) if word.isidentifier()]
     names = ["_".join(words[-2:]), *words[-1:]] if words else []
     found = next(filter(None, map(overloads, names)), None)

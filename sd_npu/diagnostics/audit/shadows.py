@@ -29,7 +29,10 @@ class Shadows:
         return all(not x.is_meta or x in self._values for x in tensors_of(*trees))
 
     def on_cpu(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """A value that is not known is taken as all ones: no mask hides anything, and no check for zero fails."""
+        """Runs `operator` on the CPU, on the real values of its meta inputs.
+
+        A value that is not known is taken as all ones: no mask hides anything, and no check for zero fails.
+        """
 
         def real(x: Any) -> Any:
             if isinstance(x, Tensor) and x.is_meta:
@@ -44,7 +47,7 @@ class Shadows:
                 self._values[output] = value
 
     def follow(self, operator: Any, args: Any, kwargs: Any, outputs: Any) -> None:
-        """After `operator` has run on meta tensors."""
+        """Updates the known values after `operator` has run on meta tensors."""
         results = [x for x in tensors_of(outputs) if x.is_meta]
         is_noise = torch.Tag.nondeterministic_seeded in operator.tags or "empty" in operator.__name__
         if results and not is_noise and self.knows(args, kwargs) and all(x.numel() <= _LARGEST for x in results):

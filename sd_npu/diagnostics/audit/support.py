@@ -36,7 +36,10 @@ def _siblings(operator: OpOverload, *names: str) -> list[OpOverload]:
 
 
 class Support:
-    """Make it before importing diffusers, which fails on a torch_npu that is there and cannot load."""
+    """Tells how the installed torch_npu runs each operator, eagerly and in a GE graph.
+
+    Make it before importing diffusers, which fails on a torch_npu that is there and cannot load.
+    """
 
     def __init__(self) -> None:
         wheel, self.version = Wheel.installed(), package_version("torch_npu")

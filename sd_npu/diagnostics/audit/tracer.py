@@ -47,7 +47,10 @@ def _model_line() -> Line:
 
 
 def has_kernel(operator: OpOverload, key: str) -> bool:
-    """In the dispatcher. The operator's own method also counts kernels that only tracing uses."""
+    """Whether the dispatcher has a kernel for `operator` under this dispatch key.
+
+    The operator's own method would also count kernels that only tracing uses.
+    """
     known = torch._C._dispatch_has_kernel(operator.name())
     return known and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
@@ -129,7 +132,10 @@ class Trace(TorchDispatchMode):
 
 @functools.cache
 def npu_device() -> torch.device:
-    """Makes "npu" a device name for the rest of the process, which is why an audit is a command and no function."""
+    """Returns the device npu:0, and registers a stub backend for it if torch has none.
+
+    "npu" stays a device name for the rest of the process, which is why an audit is a command and not a function.
+    """
     if not hasattr(torch, "npu"):
         module = types.ModuleType("npu")
         answers = {"is_available": False, "is_initialized": False, "_is_in_bad_fork": False, "device_count": 0}
@@ -141,7 +147,7 @@ def npu_device() -> torch.device:
 
 
 class _AsNpu(TorchFunctionMode):
-    """Meta tensors say that they are on an NPU, so that code which asks takes its NPU branch."""
+    """Makes meta tensors say that they are on an NPU, so that code which asks takes its NPU branch."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()

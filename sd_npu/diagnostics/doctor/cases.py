@@ -135,7 +135,7 @@ def block(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Modul
 
 
 def quantized(format: WeightFormat, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, EncodedWeight, Tensor]:
-    """An input, a layer in that format, and in float64 the weight that it stands for."""
+    """An input, a layer quantised in that format, and the layer's dequantised weight in float64."""
     x, weight, bias = _inputs("stream weight vector", device, dtype)
     encoded = format.encode(weight, x)
     decoded = format.decode({name: y.cpu() for name, y in encoded.items()}).double()
@@ -143,7 +143,7 @@ def quantized(format: WeightFormat, device: torch.device, dtype: torch.dtype) ->
 
 
 def sparse_blocks(device: torch.device, dtype: torch.dtype) -> Blocks:
-    """Rows of queries that keep no block, some, and all."""
+    """Inputs for sparse attention, with rows of queries that keep no block, some, and all."""
     qkv = [x[0].transpose(0, 1) for x in _inputs("heads heads heads", device, dtype)]
     picture, summaries = [x[:, :_IMAGE].contiguous() for x in qkv], [x[:, _IMAGE:].contiguous() for x in qkv[1:]]
     kept = torch.arange(_IMAGE // BLOCK) < torch.tensor([0, 1, 3, 4])[:, None]

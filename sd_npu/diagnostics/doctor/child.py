@@ -31,7 +31,10 @@ def _cause_of_death(status: int, errors: str, timeout: float) -> str:
 def results_of(
     module: str, *arguments: str, timeout: float, environment: Mapping[str, str] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """What the child sends, as it comes. If it does not end well, a last result says why under "died"."""
+    """Runs a module of this package in a child process, and yields what it sends, as it comes.
+
+    If the child does not end well, a last result says why under "died".
+    """
     # Not `-m`, which would import whatever lies in the current folder.
     code = f"import sys; sys.path[0] = sys.argv.pop(1); from {__package__}.{module} import main; main(*sys.argv[1:])"
     command = [sys.executable, "-c", code, str(Path(__file__).parents[3]), *arguments]

@@ -48,7 +48,10 @@ def _probe(**environment: str) -> Probe:
 
 
 def probe() -> Probe:
-    """Where torch_npu breaks `import torch`, that is kept under "autoload", and the rest is probed without it."""
+    """Imports the stack in a child process, and returns each stage's findings or error.
+
+    Where torch_npu breaks `import torch`, that error is kept under "autoload", and the rest is probed without it.
+    """
     stages = _probe()
     if "error" in stages["torch"] and stack.package_version("torch_npu"):
         without = _probe(TORCH_DEVICE_BACKEND_AUTOLOAD="0")

@@ -29,5 +29,8 @@ def scrub(text: str) -> str:
 
 
 def scrubbed(record: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """`keys` hold free text. The rest is ours, and must survive a user who is called "npu"."""
+    """A copy of `record` with folders, addresses and names taken out of the free text under `keys`.
+
+    The other values are ours, and must survive a user who is called "npu".
+    """
     return record | {key: scrub(record[key]) for key in keys if record.get(key)}

@@ -49,14 +49,17 @@ def _torchair() -> dict[str, Any]:
 
 
 def _cann_compiler() -> dict[str, Any]:
-    """Eager operators start it lazily or never, so a card can work for weeks without what it imports."""
+    """Imports the packages that CANN's compiler needs.
+
+    Eager operators start the compiler lazily or never, so a card can work for weeks without them.
+    """
     for name in ("attr", "decorator", "psutil", "scipy", "tbe"):
         import_module(name)
     return {}
 
 
 def _root_cause(error: BaseException) -> str:
-    """torch and torch_npu both wrap the loader's message in advice of their own."""
+    """The message of the innermost cause. torch and torch_npu both wrap the loader's in advice of their own."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return one_line(error)

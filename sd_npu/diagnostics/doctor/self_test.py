@@ -79,7 +79,7 @@ class _Trial:
         return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
 
     def quantized(self, mode: str) -> dict[str, Any]:
-        """A layer, with and without a GELU, against the weight that its rounded values stand for."""
+        """Tests a quantised layer, with and without a GELU, against a float64 run on its dequantised weight."""
         kernels, format = select_kernels(self.kernels, self.device, self.dtype), FORMATS[mode]
         x, layer, weight = cases.quantized(format, self.device, self.dtype)
 

@@ -38,7 +38,7 @@ class Desk:
 
 
 async def result_of(ticket: Ticket) -> Result:
-    """The request is stopped if this is cancelled."""
+    """Waits for the ticket's result. Cancelling the wait stops the request."""
     ended, loop = asyncio.Event(), asyncio.get_running_loop()
     ticket.result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(ended.set))
     try:

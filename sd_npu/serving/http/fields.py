@@ -24,7 +24,7 @@ _LORA_PART = re.compile(r"lora(?:\[\d*\])?\[(\w+)\]")  # how OpenAI's client wri
 
 
 class LoraField(BaseModel):
-    """A `path` is never read: the name alone decides."""
+    """One LoRA of a request. A `path` is never read: the name alone decides."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -102,7 +102,10 @@ def _from_form(form: FormData) -> tuple[dict[str, Any], Uploads]:
 
 
 async def read_fields(request: Request, kind: type[Kind]) -> tuple[Kind, Uploads]:
-    """Closing the request frees the uploads."""
+    """Reads and validates a request's fields and uploads, from JSON or a form.
+
+    Closing the request frees the uploads.
+    """
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         given, uploads = _from_form(await request.form(max_files=MAX_PICTURES + 2, max_fields=100))
     else:

@@ -30,7 +30,7 @@ async def _unless_the_client_leaves(request: Request, ticket: Ticket) -> Result:
 
 
 def _reply(fields: ImageFields, orders: list[Order], result: Result) -> Response:
-    """A URL holds the picture itself, so the server keeps nothing."""
+    """Encodes the pictures in OpenAI's reply. A URL holds the picture itself, so the server keeps nothing."""
     format, data = fields.output_format.replace("jpg", "jpeg"), []
     for order, drawing in zip(orders, result.drawings, strict=True):
         text = base64.b64encode(encode(drawing.frames(), f".{format}", 1, quality=fields.output_compression)).decode()

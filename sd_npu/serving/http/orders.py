@@ -36,7 +36,10 @@ def _at_most(value: int | None, limit: int, param: str, unit: str) -> None:
 
 
 def _pictures(uploads: Uploads) -> tuple[list[Image.Image], dict[str, Any]]:
-    """Those of `image`, and the others by the pipelines' names. Together they keep to the limit of one."""
+    """Decodes the uploads: the pictures of `image`, and the others by the pipelines' names for them.
+
+    Together they must keep to the pixel limit of one upload.
+    """
     decoded: dict[str, list[Image.Image]] = {}
     for name, files in uploads.items():
         if len(files) > 1 and name != "image":
@@ -95,7 +98,7 @@ class Orders:
         return lora
 
     def _settings(self, fields: Fields, source: ModelSource) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those for `build_request`, and those that go to the pipeline as they are."""
+        """The request's settings, split into those for `build_request` and those that the pipeline gets as they are."""
         own = source.arguments
         _at_most(fields.num_inference_steps, self.limits.steps, "num_inference_steps", "steps")
         steps = fields.num_inference_steps

@@ -18,7 +18,10 @@ Job = dict[str, Any]  # as the API shows it
 
 
 class VideoStore:
-    """One server at a time has the folder. A file that it cannot read is left alone."""
+    """Keeps video jobs and their files in a folder, which it locks against other servers.
+
+    A file that it cannot read is left alone.
+    """
 
     def __init__(self, folder: Path, kept_s: float) -> None:
         self.folder, self._kept_s, self._jobs = folder, kept_s, dict[str, Job]()
@@ -62,7 +65,7 @@ class VideoStore:
         save_file(stored, self.content(job).with_suffix(".json"))
 
     def add(self, facts: Job) -> Job:
-        """Its id starts with the time, which keeps the order."""
+        """Stores and returns a new, queued job. Its id starts with the time, so ids sort by age."""
         job = {"id": f"video_{time.time_ns():016x}{secrets.token_hex(12)}", "object": "video", **facts}
         job |= {"status": "queued", "progress": 0, "created_at": int(time.time())}
         job |= dict.fromkeys(("completed_at", "expires_at", "error"))
@@ -71,7 +74,7 @@ class VideoStore:
         return job
 
     def end(self, job: Job, **facts: Any) -> None:
-        """It has failed if `facts` has an error. Otherwise its content must be there."""
+        """Ends a job: as failed if `facts` has an error, and otherwise as completed, for which its video must exist."""
         now = time.time()
         job |= {"status": "failed"} if "error" in facts else {"status": "completed", "progress": 100}
         job |= {"completed_at": int(now), "expires_at": int(now + self._kept_s), **facts}
@@ -83,7 +86,7 @@ class VideoStore:
         self.content(job).with_suffix(".json").unlink(missing_ok=True)
 
     def jobs(self) -> dict[str, Job]:
-        """By id. Those that have expired are deleted."""
+        """The jobs by id, after deleting those that have expired."""
         for job in [x for x in self._jobs.values() if x["expires_at"] is not None and x["expires_at"] <= time.time()]:
             self.delete(job)
         return self._jobs

@@ -24,7 +24,7 @@ _EXPIRE_EVERY_S = 60
 
 
 class Videos:
-    """A model of still pictures has no store, and so no jobs."""
+    """The /v1/videos routes and their unfinished jobs. A model of still pictures has no store, and so no jobs."""
 
     def __init__(self, desk: Desk, store: VideoStore | None) -> None:
         self._desk, self._store = desk, store
@@ -32,7 +32,7 @@ class Videos:
 
     @asynccontextmanager
     async def running(self, _: Any) -> AsyncIterator[None]:
-        """For the server's life. At its end the job that runs is finished."""
+        """The app's lifespan: deletes expired jobs while the server runs, and waits for the open ones at its end."""
 
         async def expire() -> None:
             while True:

@@ -1,4 +1,4 @@
-"""`load_quantized`."""
+"""`load_quantized`: loads a quantised folder as an accelerated pipeline or model."""
 
 import os
 from pathlib import Path

@@ -20,7 +20,10 @@ def _digest_of_json(content: Any) -> str:
 
 
 def _facts_of(file: Path) -> dict[str, Any]:
-    """Text goes by what it says, since git and editors change its line ends."""
+    """A file's checksum for the manifest, with its size if it is binary.
+
+    Text is hashed by what it says, since git and editors change its line ends.
+    """
     if file.suffix == ".json":
         return {"sha256": _digest_of_json(read_json(file))}
     if file.suffix in (".txt", ".jinja"):

@@ -25,7 +25,7 @@ _ALIGNMENT = 64  # that of torch's own tensors. A CPU's products round different
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Its own, as the stock module has them."""
+    """The module's own parameters and buffers, as the stock module has them."""
     own = module._parameters | ({} if isinstance(module, HostLinear) else module._buffers)
     own = own | ({"weight": module.weight} if isinstance(module, HostLinear) else {})
     return {name: x for name, x in own.items() if x is not None}
@@ -36,7 +36,7 @@ def _key(path: str, name: str) -> str:
 
 
 def _shapes(model: nn.Module) -> dict[str, Any]:
-    """Of the tensors that a stock checkpoint holds."""
+    """The shape of each tensor that a stock checkpoint of the model holds, by key."""
     return {
         _key(path, name): x.shape
         for path, module in model.named_modules(remove_duplicate=False)
@@ -51,7 +51,10 @@ def _cast(model: Any, path: str, module: nn.Module, name: str, x: Tensor, dtype:
 
 
 def _in_files(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Those whose size would put the next one out of alignment come last, in a file of their own."""
+    """Groups the tensors into batches, one for each file.
+
+    Those whose size would put the next one out of alignment come last, in a file of their own.
+    """
     batch, odd = dict[str, Tensor](), dict[str, Tensor]()
     for key, x in tensors:
         own = x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -64,7 +67,10 @@ def _in_files(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
 
 
 def _save_aligned(tensors: dict[str, Tensor], file: Path) -> None:
-    """The values follow the header, whose length is known only once it has been written."""
+    """Saves the tensors with the header padded so that their values are aligned.
+
+    The header's length is known only once it has been written, so the file may be written twice.
+    """
     save_file(tensors, file, {"padding": ""})
     header = file.stat().st_size - sum(x.nbytes for x in tensors.values())
     if missing := -header % _ALIGNMENT:
@@ -138,7 +144,10 @@ def _format_of(entry: dict[str, Any], folder: Path) -> WeightFormat:
 
 
 def read_model(cls: Any, folder: Path, content: dict[str, Any], dtype: torch.dtype | None) -> Any:
-    """`content` is the folder's manifest. With no `dtype` the model is as it was saved."""
+    """Loads one quantised model, with its tensors mapped from the folder's files.
+
+    `content` is the folder's manifest. With no `dtype` the model is as it was saved.
+    """
     model, dtype = skeleton(cls, folder), None if dtype is None or dtype_name(dtype) == content["dtype"] else dtype
     files = (folder / name for name in content["files"] if name.endswith(".safetensors"))
     saved, made = {key: x for file in files for key, x in load_file(file).items()}, dict[str, Tensor]()

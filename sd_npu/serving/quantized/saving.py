@@ -72,7 +72,7 @@ def _convert_model(
     name: str, cls: Any, source: Path, folder: Path, mode: str, with_text: bool, dtype: torch.dtype,
     announce: Callable[[str, int, int], None],
 ) -> int:  # fmt: skip
-    """Returns how many layers it has quantised."""
+    """Writes one stock model's quantised form to `folder`, and returns how many layers it has quantised."""
     model = load_part(name, cls, source, stored_dtype(source))  # in that dtype it stays mapped
     found = Found.within(model)
     to_encode = dict.fromkeys(block_layers(found, FORMATS[mode]), FORMATS[mode])
