@@ -42,7 +42,7 @@ def __getattr__(name: str) -> bool:
 
 
 def adapt_to_accelerator_device() -> None:
-    """Process-wide, on an NPU: "cuda" comes to mean the NPU, and operators are not compiled one by one."""
+    """On an NPU, makes "cuda" mean the NPU and stops operators being compiled one by one, for the whole process."""
     if has_npu():
         npu = load_torch_npu().npu
         from torch_npu.contrib import transfer_to_npu  # noqa: F401  (importing it is the switch)
@@ -60,7 +60,7 @@ def init_distributed_adapter() -> None:
 
 
 def deterministic_on() -> None:
-    """Process-wide: deterministic kernels, and every generator seeded with 42. Call it before any other work."""
+    """Turns on deterministic kernels and seeds every generator with 42, process-wide. Call it before any other work."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if has_npu():
         os.environ.update(HCCL_DETERMINISTIC="true", CLOSE_MATMUL_K_SHIFT="1")
@@ -90,12 +90,12 @@ def adapter_gelu(x: Tensor) -> Tensor:
 
 
 def adapter_norm(self: Any, x: Tensor) -> Tensor:
-    """To be used as the forward of a module that has `weight` and `eps`."""
+    """RMSNorm, to be used as the forward of a module that has `weight` and `eps`."""
     return ops.rms_norm(x, self.weight, self.eps)
 
 
 def adapter_rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In x's dtype on an NPU, and elsewhere in the weight's."""
+    """RMSNorm. The result is in x's dtype on an NPU, and elsewhere in the weight's."""
     if x.device.type == "npu":
         return ops.rms_norm(x, weight, eps)
     out = ops.rms_norm(x.to(torch.promote_types(x.dtype, weight.dtype)), weight, eps)

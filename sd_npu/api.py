@@ -78,7 +78,7 @@ def _apply(changes: list[Change], found: Found) -> None:
 
 
 def planned(target: Any, options: Options) -> tuple[Session, Found, list[Change]]:
-    """All that `accelerate` would do to the target. It changes nothing."""
+    """Plans all that `accelerate` would do to the target, and changes nothing."""
     found = Found.within(target)
     session = Session(as_loaded(options, found), FEATURES)
     plan_patches(found, session)
@@ -156,9 +156,10 @@ def restore(target: Target) -> Target:
 
 
 def free_originals(target: Target) -> Target:
-    """Gives up the host memory in which the weights of quantised layers wait, for good.
+    """Frees, for good, the original weights that quantised layers keep on the host.
 
-    Call it after a first request, whose check needs them. So do `restore`, saving and fusing a LoRA, which then refuse.
+    Call it after a first request, whose check needs them. `restore`, saving and fusing a LoRA need them too, and refuse
+    afterwards.
     """
     found = Found.within(target)
     if not (layers := [module for module in found.modules if isinstance(module, QuantizedLinear)]):

@@ -48,7 +48,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def about(field: str) -> Iterator[None]:
-    """Blames that field of a request for any error of ours inside, so that the server can name it."""
+    """Blames `field` of a request for any `Error` raised inside, so that the server can name it."""
     try:
         yield
     except Error as error:

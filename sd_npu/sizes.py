@@ -22,7 +22,10 @@ def to_size(size: Size) -> tuple[int, int]:
 
 
 def to_sizes(sizes: Iterable[Size] | Size) -> list[tuple[int, int]]:
-    """A bare pair could be one size or two, so it is refused."""
+    """The distinct (width, height) pairs of one size or several.
+
+    A bare pair could be one size or two, so it is refused.
+    """
     if isinstance(sizes, tuple) and len(sizes) == 2 and all(isinstance(side, int) for side in sizes):
         raise OptionError(f"sizes={sizes} is ambiguous: write [{sizes}] for one size, or {list(sizes)} for two")
     wanted = [
@@ -34,7 +37,10 @@ def to_sizes(sizes: Iterable[Size] | Size) -> list[tuple[int, int]]:
 
 
 def require_multiple(size: tuple[int, int], multiple: int) -> None:
-    """Pipelines would quietly round the size, or fail after loading."""
+    """Raises unless both sides are multiples of `multiple`.
+
+    Pipelines would quietly round the size, or fail after loading.
+    """
     if any(side % multiple for side in size):
         width, height = (max(multiple, round(side / multiple) * multiple) for side in size)
         raise OptionError(
@@ -43,7 +49,7 @@ def require_multiple(size: tuple[int, int], multiple: int) -> None:
 
 
 def size_at(ratio: float, area: float, multiple: int) -> tuple[int, int]:
-    """The nearest size to that width over height and that area, no longer than 4 to 1."""
+    """The size nearest to `ratio` (width over height) and `area`, with a ratio of at most 4 to 1."""
     ratio = min(max(ratio, 1 / 4), 4)
     width, height = (max(1, round(math.sqrt(area * x) / multiple)) * multiple for x in (ratio, 1 / ratio))
     return width, height
@@ -63,14 +69,14 @@ class FrameRule:
         return range(math.ceil(least) + (self.offset - math.ceil(least)) % self.step, int(most) + 1, self.step)
 
     def at_most(self, frames: int) -> int:
-        """The longest that is no longer, or else the shortest."""
+        """The longest valid length up to `frames`, or else the shortest."""
         return self._clamped(frames - (frames - self.offset) % self.step)
 
     def nearest(self, frames: int) -> int:
         return self._clamped(round((frames - self.offset) / self.step) * self.step + self.offset)
 
     def require(self, frames: int) -> None:
-        """Pipelines would quietly round, or fail after loading."""
+        """Raises unless `frames` is a valid length. Pipelines would quietly round, or fail after loading."""
         if frames not in self.lengths:
             span = f", from {self.lengths[0]} to {self.lengths[-1]}" if self.limits else ""
             raise OptionError(
@@ -83,7 +89,11 @@ class FrameRule:
 
 
 def require_frames(frames: int, rule: FrameRule | int | None) -> None:
-    """A number is how many frames a video VAE packs into one, after the first. None is a model of still pictures."""
+    """Raises unless the model can draw that many frames.
+
+    A number as `rule` is how many frames a video VAE packs into one, after the first. None is a model of still
+    pictures.
+    """
     if rule is None:
         raise OptionError("--frames is for video models")
     (FrameRule(rule) if isinstance(rule, int) else rule).require(frames)

@@ -31,12 +31,12 @@ def switch_cache(pipe: Any, choice: CacheChoice | Cache | None) -> None:
 
 
 def streaming_only(options: Options) -> Options | None:
-    """What a pipeline needs of them to fit its device while it is `temporarily_stock`."""
+    """The options that a pipeline still needs to fit its device while it is `temporarily_stock`, or None."""
     return None if options.memory is None else Options(compile=False, memory=options.memory)
 
 
 def back_to_stock(pipe: Any, options: Options) -> None:
-    """`restore`, but for what it needs to fit."""
+    """Restores the pipeline, but keeps any weight streaming that it needs to fit its device."""
     restore(pipe) if (kept := streaming_only(options)) is None else accelerate(pipe, **vars(kept))
 
 

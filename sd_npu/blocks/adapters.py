@@ -27,16 +27,17 @@ class LowRank(NamedTuple):
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Module]:
-    """PEFT's wrappers count as such, and what they hold does not."""
+    """The linear layers in `module`. PEFT's wrappers count as such, and what they hold does not."""
     if isinstance(base_of(module), nn.Linear):
         return [module]
     return [layer for child in module.children() for layer in _linear_layers(child)]
 
 
 class BlockAdapters:
-    """They take one of three forms up to rank 128: on the block's attention alone, or on all its layers in two ranks.
+    """A block's active LoRAs, padded to a few shapes so that calls can share a graph.
 
-    A layer that has no adapter of its own gets zeros.
+    Up to rank 128 they take one of three forms: on the block's attention alone, or on all its layers in two ranks. A
+    layer that has no adapter of its own gets zeros.
     """
 
     def __init__(self, block: nn.Module) -> None:
@@ -59,7 +60,7 @@ class BlockAdapters:
         return base_of(layer) if layer in self._active else layer
 
     def of(self, layer: nn.Module) -> LowRank | None:
-        """What to add to the base layer's result."""
+        """The layer's adapters, to add to its base layer's result. None if they do not cover it."""
         if layer not in self._covered:
             return None
         base: Any = base_of(layer)

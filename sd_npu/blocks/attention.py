@@ -19,7 +19,7 @@ class AttentionSite:
 
 
 class Attention(Protocol):
-    """Tensors are (batch, tokens, heads, head size). It is traced into the block's graph."""
+    """Computes attention on (batch, tokens, heads, head size) tensors. It is traced into the block's graph."""
 
     def __call__(self, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, site: AttentionSite) -> Tensor: ...
 

@@ -27,12 +27,18 @@ class Splitter(Protocol):
 
 
 def run_block(block: "FusedBlock", ctx: BlockContext, streams: tuple[Tensor, ...]) -> Any:
-    """The function that is compiled. Weights arrive inside `block`, as inputs of the graph."""
+    """Runs a fused block's forward: the function that is compiled.
+
+    Weights arrive inside `block`, as inputs of the graph.
+    """
     return block.forward(replace(ctx), *streams)  # a copy, or the graph would return what the block keeps in it
 
 
 class FusedBlock(ABC):
-    """A bound block copies nothing. Its class names each stock argument by its role."""
+    """A stock block's forward, written on the fused operators.
+
+    Binding one copies no weights. Its class names each stock argument by its role.
+    """
 
     stock: ClassVar[type[nn.Module]]
     processor: ClassVar[type]
@@ -55,11 +61,11 @@ class FusedBlock(ABC):
 
     @abstractmethod
     def forward(self, ctx: BlockContext, *streams: Any) -> Any:
-        """The part that is compiled."""
+        """Computes the updated streams. This is the part that is compiled."""
 
     @staticmethod
     def obstacle(block: Any) -> str | None:
-        """A setting of the block that only its stock forward honours."""
+        """Why the block must run stock: a setting that only its stock forward honours. None if it has none."""
         return None
 
     @staticmethod
@@ -138,7 +144,10 @@ class FusedBlock(ABC):
         graph: Callable[..., Any] | None = None,
         attention: Attention = DENSE,
     ) -> Any:
-        """Runs on a stock block's arguments. RoPE tables and masks are prepared once for all blocks of `forward`."""
+        """Runs the block on a stock block's arguments.
+
+        RoPE tables and masks are prepared once for all blocks of `forward`.
+        """
         streams = self.enter(arguments)
         if graph is not None:  # it would be compiled again for a stream that is a view
             streams = tuple([stream.detach() for stream in streams])

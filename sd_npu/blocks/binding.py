@@ -33,7 +33,7 @@ _LAYER_NORMS = (nn.LayerNorm, normalization.FP32LayerNorm)
 
 
 def is_traceable(module: nn.Module) -> bool:
-    """Whether it is free of hooks and unknown code, whose Python a graph would run once and then never again."""
+    """Whether the module is free of hooks and unknown code, whose Python a graph would run once and never again."""
     return all(
         type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not is_dropping(inner)
         for inner in descendants(module)

@@ -52,7 +52,7 @@ class ForwardContext:
         self._prepared: dict[Hashable, tuple[tuple[Tensor, ...], list[int], Any]] = {}
 
     def once(self, key: Hashable, sources: tuple[Tensor, ...], prepare: Callable[[], Any]) -> Any:
-        """`prepare()`, run again only if one of its `sources` may have been replaced or edited in place."""
+        """Caches `prepare()`, and runs it again only if one of `sources` may have been replaced or edited in place."""
         if self.meets_other_code and sources:
             return prepare()
         versions = [] if torch.compiler.is_compiling() else [x._version for x in sources if not x.is_inference()]

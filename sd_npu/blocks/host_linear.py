@@ -45,14 +45,15 @@ def _host_parameter(x: Tensor, requires_grad: bool) -> nn.Parameter:
 
 
 def _copy(weight: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:
-    """One that is made during a request must not be an inference tensor ever after."""
+    """Copies a weight into a new parameter, which is no inference tensor even if it is made during a request."""
     with torch.inference_mode(False), torch.no_grad():
         return nn.Parameter(weight.to(device, dtype, copy=True), weight.requires_grad)
 
 
 class HostLinear(nn.Linear):
-    """A stock layer becomes one in place. This class itself sends the weight to the device for each call.
+    """A linear layer whose weight is kept on the host.
 
+    A stock layer becomes one in place. This class itself sends the weight to the device for each call.
     `state_dict`, `load_state_dict`, `.to` and pickling behave as on the stock layer.
     """
 
@@ -82,7 +83,7 @@ class HostLinear(nn.Linear):
         return vars(layer)
 
     def settings(self) -> dict[str, Any]:
-        """Those with which `state_for` would make this layer again."""
+        """The settings with which `state_for` would make this layer again."""
         return {}
 
     def stock_attributes(self) -> dict[str, Any]:
@@ -104,14 +105,17 @@ class HostLinear(nn.Linear):
         return self.host.require_original()
 
     def catch_up(self) -> None:
-        """Brings what it keeps on the device up to date with an edited weight."""
+        """Brings what the layer keeps on the device up to date with an edited weight."""
 
     def dense_weight(self) -> Tensor:
         return self.original().to(self.placement.device)
 
     @property
     def revision(self) -> Hashable:
-        """A value that changes with the weight. Nothing counts an edit through `.data`, so it holds some values."""
+        """A value that changes with the weight.
+
+        It samples the weight too, as nothing counts an edit through `.data`.
+        """
         original = self.host.original
         if original is None or type(original) not in (nn.Parameter, Tensor) or original.is_meta:
             return self.host.writes

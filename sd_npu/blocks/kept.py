@@ -27,7 +27,10 @@ def _all_values(mappings: Iterable[Any]) -> list[Any]:
 
 
 class KeptBinding:
-    """It holds no large weight and no module, so whatever is offloaded or replaced is freed at once."""
+    """A block's cached binding, with what is needed to tell whether it still holds.
+
+    It holds no large weight and no module, so whatever is offloaded or replaced is freed at once.
+    """
 
     def __init__(self, module: nn.Module, key: Hashable, block: FusedBlock, binder: Binder) -> None:
         modules = descendants(module)
@@ -41,7 +44,10 @@ class KeptBinding:
         self._modules = [weakref.ref(x, lambda _: kept.clear()) for x in modules]
 
     def _read(self, modules: list[Any]) -> tuple[list[Any], list[Any]]:
-        """What must be the same object, and what must be equal. Children, weights and hooks go by address and type."""
+        """A snapshot of the modules: what must stay the same object, and what must stay equal.
+
+        Children, weights and hooks go by address and type.
+        """
         attributes, others = list(map(vars, modules)), (*self._processors, *self._homes)
         containers = list(chain.from_iterable(map(_containers, attributes)))
         members = _all_values(containers)

@@ -166,7 +166,10 @@ class CalledProjection:
 
 @dataclass
 class Modulation:
-    """diffusers' AdaLayerNorm classes. They project the timestep to 2, 3, 6 or 9 vectors, and return what it does."""
+    """The fused form of diffusers' AdaLayerNorm classes.
+
+    It projects the timestep to 2, 3, 6 or 9 vectors, and returns what the stock module does.
+    """
 
     linear: AnyLinear
     norm: AdaNorm

@@ -92,7 +92,7 @@ class WeightView(Tensor):
 
 
 class FreedWeightView(WeightView):
-    """That of a quantised layer whose original is gone: it is decoded when it is read, and refuses to be written."""
+    """The weight of a quantised layer whose original is gone. It is decoded when read, and cannot be written."""
 
     _decode: Callable[[], Tensor]
 

@@ -75,8 +75,9 @@ class _Captures:
 
 
 def _without_alias_check(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """The vendor's attention returns its `out` buffers, and its schema does not say so.
+    """Wraps `compiled` so that it runs with torch's check for aliasing in custom operators off.
 
+    The vendor's attention returns its `out` buffers, and its schema does not say so.
     torch looks for that in a graph's first call with the check on. It warns, or raises where CI is set.
     """
     if not hasattr(autograd_config, "check_custom_op_aliasing"):

@@ -20,7 +20,10 @@ _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
 
 def _with_float_of(source: Any, twin: Any) -> Any:
-    """Dynamo passes a Python float that varies as a tensor. Each new stand-in forgets which float that is."""
+    """Returns `twin`, marked with the Python float that `source` stands for, if any.
+
+    Dynamo passes a Python float that varies as a tensor. Each new stand-in forgets which float that is.
+    """
     if isinstance(memo := getattr(source, "item_memo", None), torch.SymFloat):
         twin.item_memo = memo
     return twin
@@ -39,7 +42,10 @@ def examples(graph: GraphModule) -> list[Any]:
 
 
 def pin_floats(graph: GraphModule) -> None:
-    """Under `dynamic=True` even an epsilon is an input, and no kernel takes it so. Has Dynamo start again without."""
+    """Has Dynamo start again with the graph's float inputs as constants.
+
+    Under `dynamic=True` even an epsilon is an input, and no kernel takes it so.
+    """
     if torch._dynamo.config.assume_static_by_default:
         return
     memos = (getattr(x.meta.get("example_value"), "item_memo", None) for x in graph.graph.find_nodes(op="placeholder"))
@@ -66,7 +72,10 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
 
 
 def with_inputs_of(graph: GraphModule, new: GraphModule, kept: Callable[[Any], list[Any]] = list) -> GraphModule:
-    """Hands on what Dynamo knows of each input: above all whether it is a weight, whose address a capture relies on."""
+    """Copies what Dynamo knows of each input from `graph` to `new`, and returns `new`.
+
+    Above all that is whether it is a weight, whose address a capture relies on.
+    """
     before, after = (x.graph.find_nodes(op="placeholder") for x in (graph, new))
     for old, node in zip(kept(before), after, strict=True):
         node.meta.update({key: old.meta[key] for key in ("tensor_dict",) if key in old.meta})
@@ -118,12 +127,12 @@ def is_random(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """For a graph that writes to no tensor: whether the node must run, though nothing uses its result."""
+    """Whether the node must run even if nothing uses its result, in a graph that writes to no tensor."""
     return node.op != "call_function" or is_random(node) or node.meta.get("val") is None
 
 
 def innermost_line(traceback: str) -> str:
-    """Outside torch."""
+    """The traceback's innermost line outside torch, as "file:line: code"."""
     frames = re.findall(r'File "(.+)", line (\d+).*\n *(.*)', traceback)
     lines = [f"{file}:{number}: {code}" for file, number, code in frames if not file.startswith(_TORCH_FOLDER)]
     return lines[-1] if lines else "an unknown line"

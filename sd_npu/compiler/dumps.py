@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 
 class Dump:
-    """With no folder it does nothing."""
+    """Writes one graph's dumps and debug log to a folder of its own. With no `root` it does nothing."""
 
     def __init__(self, root: str | None, label: str) -> None:
         self.folder = None
@@ -30,7 +30,7 @@ class Dump:
 
     @contextmanager
     def listening_to(self, logger: logging.Logger) -> Iterator[None]:
-        """The vendor's debug log goes to the file, and not to the terminal."""
+        """Sends a vendor's debug log to the dump's file, and not to the terminal."""
         if self.folder is None:
             yield
             return

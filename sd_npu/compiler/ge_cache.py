@@ -20,7 +20,10 @@ def folder() -> Path:
 
 
 def _digest(recipe: object) -> str:
-    """Each rank has its own entries: a compiled collective names its rank, and a damaged entry is deleted."""
+    """A hash of `recipe`, the chip, the rank and the installed software.
+
+    Each rank has its own entries: a compiled collective names its rank, and a damaged entry is deleted.
+    """
     npu = load_torch_npu().npu
     chip = npu.get_device_name(0) if npu.is_available() else ""
     rank = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
@@ -28,7 +31,10 @@ def _digest(recipe: object) -> str:
 
 
 def key_for(recipe: object) -> str:
-    """GE trusts the key and checks nothing else, so `recipe` must hold all that shapes the compiled graph."""
+    """The cache key of a graph.
+
+    GE trusts the key and checks nothing else, so `recipe` must hold all that shapes the compiled graph.
+    """
     key = _digest(recipe)
     if (keys := _new_keys.get()) is not None:
         keys.append(key)
@@ -36,7 +42,7 @@ def key_for(recipe: object) -> str:
 
 
 def files_of(key: str) -> list[Path]:
-    """Without the entry's lock, which another process may be holding."""
+    """The files of a cache entry, without its lock, which another process may be holding."""
     return [file for file in folder().glob(f"{key}*") if file.suffix != ".lock"]
 
 

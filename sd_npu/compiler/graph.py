@@ -25,7 +25,10 @@ def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Graph:
-    """Compiles for the first shapes it sees, and again, with that axis dynamic, when one changes."""
+    """A function under torch.compile.
+
+    It compiles for the first shapes that it sees, and again, with that axis dynamic, when one changes.
+    """
 
     takes_kernels = True  # as an argument, so other kernels only mean another compile
 

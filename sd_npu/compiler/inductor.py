@@ -29,7 +29,10 @@ def _is_whole(library: Path) -> bool:
 
 @functools.cache
 def _discard_broken_libraries(folder: str) -> None:
-    """A crash or a full disk leaves half a library. Inductor would load it and die, or give up on vector code."""
+    """Deletes the truncated libraries in Inductor's cache.
+
+    A crash or a full disk leaves half a library. Inductor would load it and die, or give up on vector code.
+    """
     for library in Path(folder).glob("??/*.so"):
         with suppress(OSError):  # which includes finding the lock taken: another process is still writing it
             if not _is_whole(library):
@@ -38,7 +41,10 @@ def _discard_broken_libraries(folder: str) -> None:
 
 
 def register_back_end(device: torch.device) -> None:
-    """torch_npu registers its own only from inside torch.compile's "inductor", which we go round."""
+    """Registers torch_npu's Inductor back end, if the device is an NPU.
+
+    torch_npu does so only from inside torch.compile's "inductor", which we go round.
+    """
     if device.type == "npu":
         import_module("torch_npu.utils._dynamo").register_inductor_npu()
 

@@ -40,7 +40,7 @@ class Ranks(Protocol):
         """A tensor that passes for the whole stream, and is gathered when it has to be."""
 
     def cannot_split(self, why: str) -> None:
-        """Is told that a graph runs whole on every rank."""
+        """Records why a graph runs whole on every rank."""
 
 
 running_ranks: ContextVar[Ranks] = ContextVar("sd_npu_ranks")

@@ -18,7 +18,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _tensors_into(node: Node) -> list[Node]:
-    """Its inputs but for sizes. A view that is one of a list has the list's."""
+    """The node's inputs, without sizes. A view that is one of a list has the list's inputs."""
     sources = [x for x in node.all_input_nodes if not isinstance(value(x), (SymInt, int))]
     return [y for x in sources for y in (_tensors_into(x) if isinstance(value(x), (list, tuple)) else [x])]
 
@@ -36,10 +36,16 @@ def _same_for_all(graph: Graph, shared: Collection[Node]) -> set[Node]:
 
 
 class Prologue:
-    """`rest` is the graph without it, whose inputs are those of `inputs_of_rest`."""
+    """The part of a graph that is the same for all blocks.
+
+    `rest` is the graph without it, whose inputs are those of `inputs_of_rest`.
+    """
 
     def __init__(self, graph: GraphModule, shared: Sequence[int]) -> None:
-        """`shared` are the places of the inputs that it may depend on. The graph must write to no tensor."""
+        """Splits `graph`, which must write to no tensor.
+
+        `shared` are the places of the inputs that the prologue may depend on.
+        """
         self.shared, self.rest = shared, aten.copy_of(graph)
         nodes = self.rest.graph
         inputs = nodes.find_nodes(op="placeholder")

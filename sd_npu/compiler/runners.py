@@ -21,7 +21,7 @@ from .dumps import Dump
 
 @functools.cache
 def torch_obstacle() -> str | None:
-    """Why this torch runs the fused operators alone."""
+    """Why this torch is too old to compile graphs, or None."""
     version = stack.torch_before(stack.OLDEST_TORCH_FOR_GRAPHS)
     return version and f"graphs need torch {stack.OLDEST_TORCH_FOR_GRAPHS} or later, and this is {version}"
 
@@ -46,7 +46,10 @@ def device_of(inputs: list[Any]) -> torch.device:
 
 
 class _VendorGraph:
-    """Runs with its tensors' card current: the vendor's runners take that one, wherever the tensors are."""
+    """Runs a vendor's graph with its tensors' card current.
+
+    The vendor's runners use the current card, wherever the tensors are.
+    """
 
     def __init__(self, compiled: Callable[..., Any], device: torch.device) -> None:
         self._compiled, self._device, self._has_run = compiled, device, False
@@ -56,7 +59,7 @@ class _VendorGraph:
         return getattr(self._compiled, "limit", None)
 
     def run(self, *arguments: Any) -> Any:
-        """Reports a failure of the first call as one of compiling, since that is when CANN compiles."""
+        """Runs the graph. A failure of the first call is raised as a `GraphError`, since that is when CANN compiles."""
         try:
             with current_card(self._device):
                 output = self._compiled(*arguments)
@@ -75,7 +78,7 @@ def limit_of(lowered: Callable[..., Any]) -> str | None:
 
 @dataclass(frozen=True)
 class Runner:
-    """Lowers graphs with the module of its name. That is imported on use, since each takes seconds."""
+    """Lowers graphs with the module called `name`. That is imported on use, since each takes seconds."""
 
     name: str
     config: Any = None
@@ -96,7 +99,7 @@ class Runner:
             return str(error)
 
     def caveat(self) -> str | None:
-        """What makes it slower than it could be."""
+        """What makes this runner slower than it could be, or None."""
         folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
         if self.name != "inductor" or not re.search(r"""[\s'"]""", folder):
             return None

@@ -16,7 +16,10 @@ from .runners import Runner, limit_of
 
 
 def scalar_inputs(graph: GraphModule) -> list[int]:
-    """The places of the Python numbers. Dynamo passes a float as a tensor on the host, and reads it back."""
+    """The places of the inputs that are Python numbers.
+
+    Dynamo passes a float as a tensor on the host, and reads it back.
+    """
     inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
     values = ((index, node.meta.get("val", node.meta.get("example_value"))) for index, node in inputs)
     return [index for index, x in values if not isinstance(x, Tensor) or (x.is_cpu and x.ndim == 0 and x.item_memo)]  # type: ignore[attr-defined]
@@ -35,7 +38,10 @@ class _WithNumbers(Interpreter):
 
 
 class Specialised:
-    """`known` has what the graph's other traces have compiled, by its code."""
+    """A traced graph, compiled for the sizes and numbers of one call.
+
+    `known` has what the graph's other traces have compiled, by its code.
+    """
 
     def __init__(self, graph: GraphModule, runner: Runner, dump: Dump, known: dict[str, Any]) -> None:
         self.name, self.compiles = runner.name, 0

@@ -26,7 +26,7 @@ _READS_NO_VALUES = (aten.new_ones, aten.new_zeros, aten.new_empty, aten.new_full
 
 
 class Layout(NamedTuple):
-    """A tensor of which each rank has a piece: of each of the streams that are joined along an axis."""
+    """How a tensor is split among the ranks: each has a piece of each of the streams joined along an axis."""
 
     axis: int  # from the last
     lengths: tuple[Any, ...]
@@ -53,7 +53,10 @@ def _nodes_in(tree: Any) -> list[Node]:
 
 
 class SplitInterpreter(FusedInterpreter):
-    """Its streams may be stand-ins, and are returned as pieces. All other inputs and outputs are whole."""
+    """Runs or traces a fused graph on one rank's piece of the tokens.
+
+    Its streams may be stand-ins, and are returned as pieces. All other inputs and outputs are whole.
+    """
 
     def __init__(self, graph: Fused, parts: int, *more: Any) -> None:
         super().__init__(graph, *more)
@@ -79,13 +82,13 @@ class SplitInterpreter(FusedInterpreter):
         return x
 
     def _along(self, node: Node, axis: int) -> Layout:
-        """Its own layout, if that is along this axis; otherwise one in which it is a single stream."""
+        """The node's own layout, if that is along `axis`; otherwise one in which it is a single stream."""
         if (layout := self._layouts.get(node)) is not None and layout.axis == axis:
             return layout
         return Layout(axis, (self._as(node, None).shape[axis],))
 
     def _give(self, nodes: Any, layout: Layout | None) -> Layout | None:
-        """Hands them over in that layout, but for those that are broadcast along its axis."""
+        """Hands `nodes` to the running node in `layout`. Those that are broadcast along its axis stay whole."""
         for x in _nodes_in(nodes):
             has_tokens = layout is not None and len(shape(x)) >= -layout.axis and not is_one(shape(x)[layout.axis])
             self._given[x] = self._as(x, layout if has_tokens else None)
@@ -95,7 +98,7 @@ class SplitInterpreter(FusedInterpreter):
         return next((self._layouts[x] for x in _nodes_in(nodes) if x in self._layouts), None)
 
     def _input(self, node: Node) -> Any:
-        """A stream is cut at once, and so is whatever has a row or a number for each of its tokens."""
+        """An input's value, cut to this rank's piece if it is a stream or has a row or a number for each token."""
         x, sizes = super().run_node(node), shape(node)
         is_for_tokens = len(sizes) == (3 if is_float(node) else 1) and not isinstance(x, torch.nn.Parameter)
         axis = -2 if is_float(node) else -1
@@ -135,7 +138,7 @@ class SplitInterpreter(FusedInterpreter):
         return Layout(axis, tuple(length for x in layouts for length in x.lengths))  # type: ignore[union-attr]
 
     def _cut(self, node: Any, layout: Layout) -> Any:
-        """A slice or a split of the tokens, which is one of the pieces if it falls between the streams."""
+        """Runs a slice or a split of the tokens on this rank's piece. None unless it falls between the streams."""
         x, edges = self.env[node.args[0]], [0, *accumulate(layout.lengths)]
         given = map_arg(arguments(node), self.env.__getitem__)
         if calls(node, aten.split_with_sizes):
@@ -155,7 +158,7 @@ class SplitInterpreter(FusedInterpreter):
         return pieces[0] if calls(node, aten.slice) else pieces
 
     def _layout_of(self, node: Any) -> Any:
-        """The result's layout, having given the inputs that are to be pieces. None if it is computed whole."""
+        """The result's layout, or None if it is computed whole. It also hands over the inputs that are to be pieces."""
         args, target = node.args, node.target
         if target is fused.attention:
             return self._attention(node)

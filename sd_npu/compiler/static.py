@@ -16,7 +16,7 @@ is_warming: ContextVar[bool] = ContextVar("sd_npu_warming", default=False)
 
 @contextmanager
 def warming() -> Iterator[None]:
-    """The shapes that run inside are those that the user has named, which are worth a compile."""
+    """Marks the shapes that run inside as named by the user, and so worth a compile."""
     token = is_warming.set(True)
     try:
         yield
@@ -36,7 +36,10 @@ class StaticGraphs:
         admitted: set[Hashable],
         takes_kernels: bool,
     ) -> None:
-        """`identity` names the function across processes. `admitted` is shared with its other traces, if it has any."""
+        """Starts with no graphs.
+
+        `identity` names the function across processes. `admitted` is shared with its other traces, if it has any.
+        """
         self.runner, self.name, self.takes_kernels = runner, runner.name, takes_kernels
         self._device, self._build, self._identity, self._admitted = device, build, identity, admitted
         self._graphs: dict[Hashable, Any] = {}  # None for a shape that runs on fused operators

@@ -62,5 +62,5 @@ def default_backend() -> Backend:
 
 
 def by_name(graph: GraphModule, inputs: list[Any], **settings: Any) -> Any:
-    """What `backend="sd_npu"` finds, through an entry point."""
+    """Compiles with the default backend. It is what `backend="sd_npu"` finds, through an entry point."""
     return default_backend()(graph, inputs, **settings)

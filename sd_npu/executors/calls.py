@@ -41,7 +41,7 @@ class DenoiserCall:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """All of them by name, in the order of the signature."""
+        """All the call's arguments by name, in the order of the signature."""
         given = dict(zip(self.spec.parameters, self.args, strict=False)) | self.kwargs
         return {name: given[name] for name in self.spec.parameters if name in given} | given
 
@@ -72,7 +72,7 @@ class NeedsAllTokens(Exception):
 
 
 class Shard(Protocol):
-    """Says that a block's arguments are one rank's piece."""
+    """One rank's share of a block's call. A call that has one holds only that rank's piece of the arguments."""
 
     variant: Hashable  # sets its graphs apart
     sizes: Hashable  # of the whole call, which all ranks share
@@ -85,10 +85,10 @@ class Shard(Protocol):
         """The largest of each value over the ranks."""
 
     def attention(self, inner: LocalAttention, kernels: Kernels) -> Attention:
-        """`inner`, over the tokens of all ranks."""
+        """Wraps `inner` so that it attends over the tokens of all ranks."""
 
     def attention_alone(self, inner: LocalAttention, kernels: Kernels) -> Attention:
-        """For the check: the same arithmetic, with this rank's tokens taken for a whole sequence."""
+        """Attention for the check: the same arithmetic, with this rank's tokens taken for a whole sequence."""
 
 
 @dataclass
@@ -152,7 +152,7 @@ class Feature:
         return inner(call)
 
     def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        """For a layer of a model that is no denoiser, such as a text encoder."""
+        """Wraps the call of a layer of a model that is no denoiser, such as a text encoder."""
         return inner(call)
 
     def weight_group(self) -> Any:
@@ -163,11 +163,11 @@ class Feature:
         return values
 
     def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
-        """False while it has yet to look at the first call of one of these blocks."""
+        """Whether the feature has looked at the first call of each of these blocks that it needs to."""
         return True
 
     def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
-        """Its fields of the report on these modules."""
+        """The feature's fields of the report on these modules."""
         return {}
 
     def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:

@@ -30,7 +30,10 @@ def _meets_other_code(call: DenoiserCall) -> bool:
 
 
 class DenoiserPatch(Patch):
-    """Its blocks, and a UNet's layers, have patches of their own."""
+    """Passes a denoiser's call through the features, then runs its own forward.
+
+    Its blocks, and a UNet's layers, have patches of their own.
+    """
 
     def __init__(self, session: Session, family: str, spec: DenoiserSpec) -> None:
         Patch.__init__(self, session, family)
@@ -70,7 +73,7 @@ class DenoiserPatch(Patch):
 
 
 class TracedDenoiserPatch(DenoiserPatch, TracedPatch):
-    """A model with no family that is traced whole, as if it were one block."""
+    """The patch on a model with no family that is traced whole, as if it were one block."""
 
     def __init__(self, session: Session, spec: DenoiserSpec, module: nn.Module) -> None:
         TracedPatch.__init__(self, session, BY_PATTERNS, module)

@@ -104,7 +104,10 @@ class Found:
 
 
 def _unless_it_fails(session: Session, load: Any, argument: Any) -> Any:
-    """A family or a fused block. One that does not fit this diffusers costs only its own blocks their fused form."""
+    """Loads a family or a fused block, or logs a fallback and returns None.
+
+    One that does not fit this diffusers costs only its own blocks their fused form.
+    """
     try:
         return load(argument)
     except UnsupportedError as error:

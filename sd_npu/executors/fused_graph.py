@@ -77,7 +77,10 @@ def _setup_of(graph: GraphModule, inputs: list[Any]) -> Setup:
 
 
 class FusedGraph:
-    """Built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call."""
+    """One graph that Dynamo captured, which is fused, lowered, checked and run.
+
+    It is built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call.
+    """
 
     def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any], frame: Any) -> None:
         self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock, inputs), TORCH)
@@ -217,7 +220,10 @@ class FusedGraph:
         return (self._uncompiled if graph is None else graph.run)(*self._prepared(inputs))
 
     def _on_ranks(self, candidate: Candidate, inputs: Sequence[Any], ranks: Ranks) -> Candidate:
-        """The same call, among whose inputs are stand-ins. It is held against stock on all tokens."""
+        """Adapts the candidate to several ranks, where some inputs are stand-ins.
+
+        It is held against stock on all tokens.
+        """
 
         def run(kernels: Kernels, graph: Any) -> list[Any]:
             own = [x if index in self._streams else ranks.whole(x) for index, x in enumerate(inputs)]
@@ -245,7 +251,10 @@ class FusedGraph:
         return [*function(*copies), *(copies[index] for index in self._written)]
 
     def _reference(self, inputs: Sequence[Any], *patterns: Sequence[str]) -> GraphReference:
-        """The graph with those patterns, or with all, on plain torch kernels. With none, it is stock itself."""
+        """The check's reference: the graph with those patterns, or with all, on plain torch kernels.
+
+        With an empty list of them, it is stock itself.
+        """
         ladder, function = self.ladder, self._stock
         if patterns != ([],):
             function = FusedInterpreter(Fused(self._plain, *patterns), lambda _: (TORCH, ladder.fast_gelu)).run  # type: ignore[assignment]

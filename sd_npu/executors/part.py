@@ -15,4 +15,4 @@ class PartPatch(Patch):
         return self.session.through_features("around_part", call, BlockCall.stock)
 
     def rehearse(self, call: BlockCall) -> None:
-        """It never runs unnoticed: it may write to a cache."""
+        """Does nothing: the layer cannot run unnoticed, since it may write to a cache."""

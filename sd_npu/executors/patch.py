@@ -37,7 +37,10 @@ class Outcome:
 
 
 class Patch(ABC):
-    """It holds no reference to its module, so a copy of the model uses its own weights."""
+    """What runs in place of one module's stock forward.
+
+    It holds no reference to its module, so a copy of the model uses its own weights.
+    """
 
     # Whether a compiler that meets this module should trace its stock code, and not break its graph.
     yields_to_compilers: ClassVar[bool] = False

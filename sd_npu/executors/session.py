@@ -66,12 +66,12 @@ class Session:
         return Session(self.options, map(type, self.features))
 
     def set_features(self, features: list[Feature]) -> None:
-        """Outermost first."""
+        """Sets the session's features, given outermost first."""
         self.features, self.features_on = features, [feature for feature in features if feature.is_on]
         self.attention: LocalAttention = next((x.attention for x in self.features_on if x.attention), DENSE)
 
     def through_features(self, hook: str, call: Any, innermost: Callable[[Any], Any]) -> Any:
-        """Passes `call` through that method of each feature that is on."""
+        """Passes `call` through the method named `hook` of each feature that is on, and then to `innermost`."""
         for feature in reversed(self.features_on):
             innermost = functools.partial(getattr(feature, hook), inner=innermost)
         return innermost(call)
@@ -82,7 +82,10 @@ class Session:
 
     @property
     def is_from_accelerate(self) -> bool:
-        """False for `compile`, `Backend` and exports. They keep to the default kernels, and always want a graph."""
+        """Whether `accelerate` made this session.
+
+        Those of `compile`, `Backend` and exports keep to the default kernels, and always want a graph.
+        """
         return bool(self.features)
 
     @property
@@ -92,7 +95,7 @@ class Session:
 
     @property
     def kernel_choice(self) -> KernelChoice:
-        """`kernels`, where "auto" follows a graph of Ascend's, which runs on nothing but its kernels."""
+        """The `kernels` option, with "auto" as "ascend" if a graph of Ascend's is named, which runs on no others."""
         return "ascend" if self.options.kernels == "auto" and self.options.asks_for_ascend else self.options.kernels
 
     def kernels(self, setup: Setup) -> Kernels:
@@ -150,7 +153,10 @@ class Session:
         return None
 
     def can_compile(self, ladder: Ladder, runner: Runner) -> bool:
-        """If not, the ladder is told why. A runner on trial is asked later, since asking imports it."""
+        """Whether the runner can compile for this ladder.
+
+        If not, the ladder is told why. A runner on trial is asked later, since asking imports it.
+        """
         if not runner.is_on_trial and (why := runner.obstacle(ladder.setup.device)):
             ladder.drop_graph("compiler", why)
             return False
@@ -169,7 +175,7 @@ class Session:
         return Ladder(label, setup, kernels, self.options, self.log, on_drop=distrust, **settings)
 
     def race(self, ladder: Ladder, candidate: Candidate) -> None:
-        """For a block's ladder, at a shape that `warm_up` names: races its kernels, and hands out the winners."""
+        """Races the kernels of a block's ladder at a shape that `warm_up` names, and hands out the winners."""
         setup, run = ladder.setup, candidate.run_again
         if not (self.is_from_accelerate and self.choices.races and ladder.kernels.available):
             return

@@ -53,13 +53,16 @@ def _run(is_inside: bool, function: Callable[[], Any]) -> Any:
 
 
 def with_fused_layers(patch: Patch, x: Any, forward: Callable[[], Any]) -> Any:
-    """`forward()` of a VAE's half or a UNet whose input is x. Its outputs come back contiguous."""
+    """Runs `forward()` of a VAE's half or a UNet, whose input is x, with its layers fused where they can be.
+
+    The outputs of a fused run come back contiguous.
+    """
     patch.last = Outcome(layer_obstacle(x))
     return forward() if patch.last.left_stock else tree_map_only(Tensor, lambda y: y.contiguous(), _run(True, forward))
 
 
 class _ViewsMayCopy(TorchFunctionMode):
-    """Some VAEs take views that only the contiguous format allows."""
+    """Turns `view` into `reshape`, since some VAEs take views that only the contiguous format allows."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_reshaping = func is Tensor.view and not kwargs and not isinstance(args[-1], torch.dtype)
@@ -67,7 +70,7 @@ class _ViewsMayCopy(TorchFunctionMode):
 
 
 class VaePatch(Patch):
-    """On a VAE's encoder or decoder."""
+    """Runs a VAE's encoder or decoder with its layers fused."""
 
     yields_to_compilers = True
 
@@ -97,7 +100,7 @@ class _PendingNorm(LazyTensor):
 
 
 class LayerPatch(Patch):
-    """On a convolution, an upsampler or a norm."""
+    """Runs a convolution, an upsampler or a norm on the spatial kernels."""
 
     yields_to_compilers = True
 

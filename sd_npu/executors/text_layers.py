@@ -49,7 +49,7 @@ class TextLayerPatch(Patch):
 
 
 def describe_text_encoder(encoder: nn.Module) -> str:
-    """How its layers last ran. Empty if none is patched."""
+    """How the encoder's layers last ran. Empty if none is patched."""
     patches = {x: patch for x in encoder.modules() if isinstance(patch := patch_of(x), TextLayerPatch)}
     layers = Counter((text_encoders.layer_kind(x), patch.describe()) for x, patch in patches.items())
     return "; ".join(f"{count} x {kind} {how}" for (kind, how), count in layers.items())

@@ -37,7 +37,7 @@ _HOOKS = "it has hooks inside, which a graph would not follow"
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The function that is compiled."""
+    """Calls `function` on the unpacked arguments. This is the function that is compiled."""
     return function(*map(unpacked, args), **{name: unpacked(x) for name, x in kwargs.items()})
 
 
@@ -45,7 +45,10 @@ class Traced:
     """One function under torch.compile, with a compile budget of its own."""
 
     def __init__(self, session: Session, label: str, on_ranks: bool = False) -> None:
-        """`on_ranks`, it is given stand-ins, which nothing but one whole graph may see."""
+        """Sets up the compiled function.
+
+        With `on_ranks` it is given stand-ins, which nothing but one whole graph may see.
+        """
         self.session, self.label, self._on_ranks = session, label, on_ranks
         self._code = private_copy(_call)
         self._compiled = torch.compile(self._code, backend=backend_for(session, label), fullgraph=on_ranks)
@@ -113,7 +116,7 @@ def note_users_code(call: BlockCall) -> None:
 
 
 class TracedPatch(Patch):
-    """A block that is fused by graph patterns. Those of one class and shape share a compile."""
+    """Runs a block fused by graph patterns. Blocks of one class and shape share a compile."""
 
     UNCOMPILED = "Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled"
 
@@ -138,7 +141,10 @@ class TracedPatch(Patch):
         return hookless_twin(call.module)(*args, **kwargs)
 
     def _traced(self, call: BlockCall, inputs: TracedInputs, adapters: BlockAdapters | None) -> Traced:
-        """Calls that cannot share a graph have a compile budget each. Once a size has varied, all of them may."""
+        """The compiled function for this call.
+
+        Calls that cannot share a graph have a compile budget each. Once one size has varied, all sizes may.
+        """
         kind, on_ranks = (type(call.module), self._widths), call.ranks is not None
         variants = self.session.traced.setdefault(kind, _Variants(inputs.sizes))
         if variants.sizes != inputs.sizes:

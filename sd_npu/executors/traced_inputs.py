@@ -20,7 +20,7 @@ class ComplexTable(NamedTuple):
 
 
 def unpacked(x: Any) -> Any:
-    """Inside the graph: the argument that the block was called with."""
+    """Turns an argument, inside the graph, back into the one that the block was called with."""
     return as_complex(x.pairs) if isinstance(x, ComplexTable) else x
 
 
@@ -29,7 +29,10 @@ def _has_tokens(x: Any) -> bool:
 
 
 def _plainly_laid_out(x: Tensor) -> Tensor:
-    """A graph goes by the strides, even of an axis of one, and by the offset."""
+    """x with contiguous strides and no offset, if it is a stream of tokens.
+
+    A graph goes by the strides, even of an axis of one, and by the offset.
+    """
     if not _has_tokens(x) or not all(x.stride()):
         return x
     is_plain = x.stride() == (x.shape[1] * x.shape[2], x.shape[2], 1) and x.storage_offset() == 0
@@ -43,7 +46,10 @@ def _kind(x: Any) -> Any:
 
 
 def _mark_sizes(x: Tensor, batch: int, lengths: set[int]) -> None:
-    """Those that the next request may change. Dynamo would find each out with a compile of its own."""
+    """Marks as dynamic the axes of x that the next request may change.
+
+    Dynamo would find each out with a compile of its own.
+    """
     if x.ndim > 1 and x.shape[0] == batch:
         torch._dynamo.maybe_mark_dynamic(x, 0)
     axes = range(x.ndim - (x.is_floating_point() or x.is_complex()))  # a float's last axis is its width
@@ -62,7 +68,10 @@ class TracedInputs:
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], stand_in: Callable[[Any], Any] | None) -> "TracedInputs":
-        """For diffusers' own blocks, which neither write to their inputs nor mind their layout."""
+        """Brings a call's arguments into one form.
+
+        It is for diffusers' own blocks, which neither write to their inputs nor mind their layout.
+        """
         (leaves, tree), inputs = tree_flatten((args, kwargs)), cls((), {})
         top_level = {id(x) for x in (*args, *kwargs.values())}
 

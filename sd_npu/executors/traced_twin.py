@@ -24,7 +24,7 @@ _processors: dict[type, Any] = {}
 
 
 class _Node(nn.Module):
-    """In place of a linear layer, whose attributes it keeps for the code around it."""
+    """Stands in for a linear layer as one node of a graph. It keeps the layer's attributes for the code around it."""
 
     slot: int
     out_features: int
@@ -90,7 +90,7 @@ def _shared(processor: Any) -> Any:
 
 @dataclass
 class TracedTwin:
-    """The module itself, unless something inside it had to be swapped."""
+    """A module made fit for tracing. `module` is the original itself, unless something inside had to be swapped."""
 
     module: Any = None
     layers: list[nn.Module] = field(default_factory=list)  # by slot

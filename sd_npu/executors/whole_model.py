@@ -57,7 +57,7 @@ class _InlineBlock:
 
 
 def _run_model(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    """The function that is compiled."""
+    """Runs the whole model's forward. This is the function that is compiled."""
     output = type(model).forward(model, *args, **kwargs)
     model.__dict__["_sd_npu_forward"].forget()  # or the graph would return every table and mask too
     return output
@@ -84,7 +84,10 @@ def _with_latent(call: DenoiserCall, x: Tensor) -> DenoiserCall:
 
 
 class WholeModelPatch(DenoiserPatch):
-    """For compile="model". The uncompiled run checks the blocks against stock, and is the reference for the graph."""
+    """Runs a family's model as one graph, for compile="model".
+
+    The uncompiled run checks the blocks against stock, and is the reference for the graph.
+    """
 
     def run_model(self, call: DenoiserCall, compiles_blocks: bool = True) -> Any:
         session, setup = self.session, Setup.of(call.latent)

@@ -70,7 +70,7 @@ def hookless_twin(module: nn.Module) -> nn.Module:
 
 
 def holds_objects(tree: Any) -> bool:
-    """Whether it has more than tensors and plain values: a key-value cache, say, which a call may write to."""
+    """Whether the tree has more than tensors and plain values: a key-value cache, say, which a call may write to."""
     return not all(isinstance(leaf, (Tensor, *PLAIN_VALUES)) for leaf in tree_leaves(tree))
 
 

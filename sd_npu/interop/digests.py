@@ -61,7 +61,10 @@ def recorded() -> dict[str, dict[str, str]]:
 
 @functools.lru_cache(maxsize=256)
 def trust_in(function: Any) -> Trust:
-    """None stands for a helper that this release does not have."""
+    """Whether a function is the known one, has changed in diffusers, or was replaced by other code.
+
+    None stands for a helper that this release does not have.
+    """
     home = getattr(function, "__globals__", {}).get("__name__", "")
     if home.startswith(("torch.nn.", "torch_npu.")):  # torch's own layers keep their meaning
         return Trust.KNOWN

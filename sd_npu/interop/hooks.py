@@ -75,7 +75,7 @@ def slide_out(module: nn.Module) -> None:
 
 
 def follow_class(module: nn.Module, earlier: Iterable[type[nn.Module]]) -> None:
-    """Tells the hooks that the module has a new class, and other tensors, than as one of `earlier`."""
+    """Updates a module's hooks after its class has changed from one of `earlier`, and its tensors with it."""
     stale = [cls.forward for cls in earlier]
     for owner, name in _slots(module):
         if getattr(owner.get(name), "__func__", None) in stale:
@@ -86,7 +86,7 @@ def follow_class(module: nn.Module, earlier: Iterable[type[nn.Module]]) -> None:
 
 
 def _library_hooks(module: nn.Module) -> list[Any]:
-    """Accelerate's and diffusers', outermost first."""
+    """The module's hooks from accelerate and diffusers, outermost first."""
     registry, outer = module.__dict__.get("_diffusers_hook"), module.__dict__.get("_hf_hook")
     return [*reversed(getattr(registry, "hooks", {}).values()), *getattr(outer, "hooks", [outer] if outer else ())]
 
@@ -136,7 +136,10 @@ def compute_dtype(module: nn.Module) -> Any:
 
 
 def owner_of_weights(modules: Iterable[nn.Module], needs_values: bool) -> str | None:
-    """A hook that would not follow if a layer's tensors were replaced. `needs_values`: also one that hides them."""
+    """The kind of hook, if any, that would not follow if a layer's tensors were replaced.
+
+    With `needs_values`, one that hides their values counts too.
+    """
     for module in modules:
         if needs_values and is_offloaded_sequentially(module):
             return "sequential offloading"

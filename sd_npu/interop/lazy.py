@@ -37,7 +37,7 @@ class Rows:
 
 
 class LazyTensor(Tensor):
-    """Becomes the real tensor as soon as anything else computes with it: a hook, a processor, a stock block."""
+    """A tensor that is built only once something computes with it: a hook, a processor, a stock block."""
 
     compact: Any
     _build: Callable[[], Tensor]
@@ -97,7 +97,7 @@ def materialize(tree: Any) -> Any:
 
 
 def compact_form(x: Any) -> Any:
-    """The compact form, unless a hook has written to the real tensor."""
+    """A lazy tensor's compact form, or the real tensor if a hook has written to that. Any other x is unchanged."""
     if not isinstance(x, LazyTensor):
         return x
     return x.materialized if "materialized" in vars(x) and x.materialized._version else x.compact

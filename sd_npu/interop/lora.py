@@ -14,14 +14,14 @@ _SCALING_WRAPPER = apply_lora_scale()(lambda: None).__code__
 
 
 def applies_scale(forward: Any) -> bool:
-    """Whether it takes a LoRA scale among its arguments."""
+    """Whether the forward takes a LoRA scale among its arguments."""
     return getattr(forward, "__code__", None) is _SCALING_WRAPPER
 
 
 def call_with_scale_outside(
     forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[dict[str, Any]], Any]
 ) -> Any:
-    """`run(kwargs)`, which calls `forward(*args, **kwargs)` in a graph, with the LoRA scale applied here.
+    """Applies the LoRA scale around `run(kwargs)`, which calls `forward(*args, **kwargs)` in a graph.
 
     diffusers applies it by editing every LoRA layer around the forward. Traced, that edit gives a wrong graph.
     """
@@ -44,7 +44,7 @@ def base_of(layer: nn.Module) -> nn.Module:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether it is PEFT's wrapper around one of the model's layers."""
+    """Whether the module is PEFT's wrapper around one of the model's layers."""
     return "base_layer" in module._modules
 
 

@@ -26,7 +26,7 @@ def without_modes(run: Callable[[], Any]) -> Any:
 
 
 def with_modes(run: Callable[[], Any]) -> Any:
-    """Inside `without_modes`: runs under those that it has set aside."""
+    """Calls `run` under the dispatch modes that an enclosing `without_modes` has set aside."""
     if not (modes := _set_aside.get()):
         return run()
     with ExitStack() as stack:

@@ -89,7 +89,7 @@ class Loop(NamedTuple):
     planned: Sequence[Tensor] = ()  # what the model is given as each step's timestep, where the pipeline lists that
 
     def obstacle(self) -> str | None:
-        """Why its steps cannot be forecast."""
+        """Why the loop's steps cannot be forecast, or None."""
         scheduler, name = self.scheduler, type(self.scheduler).__name__
         if scheduler is None:
             return "no pipeline made this call: put a hand-written loop in sd_npu.cached_steps"
@@ -135,7 +135,7 @@ class Loop(NamedTuple):
 
 
 def _guidance(variables: dict[str, Any]) -> float | None:
-    """By the names that diffusers' pipelines give it in their `__call__`."""
+    """The scale of classifier-free guidance, if any, read from the locals of a diffusers pipeline's `__call__`."""
     is_guided = variables.get("do_classifier_free_guidance")
     with suppress(AttributeError, TypeError):  # a property, of a scale that may not be set
         is_guided = is_guided or variables["self"].do_classifier_free_guidance
@@ -148,7 +148,7 @@ def _guidance(variables: dict[str, Any]) -> float | None:
 
 
 def current_loop() -> Loop:
-    """That of the calling pipeline or of `cached_steps`, whichever began last."""
+    """The denoising loop of the calling pipeline or of `cached_steps`, whichever began last."""
     frame, declared = _pipeline_frame(), _declared.get()
     if declared is not None and frame in (None, declared[1]):
         return Loop(declared[0])

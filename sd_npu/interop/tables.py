@@ -98,7 +98,10 @@ class _LazyTables(TorchFunctionMode):
 
 
 def stop_catching_tables() -> None:
-    """At the first block. A graph would be traced through the mode, and every operator would pay for it."""
+    """Ends `catching_tables`, as the first block does.
+
+    A graph would be traced through the mode, and every operator would pay for it.
+    """
     if isinstance(mode := _get_current_function_mode(), _LazyTables):
         mode.__exit__(None, None, None)
 

@@ -30,7 +30,10 @@ def _embed_minimax(model: Any, embedder: Any, arguments: dict[str, Any], t: Tens
 
 
 def _grid_from_ids(config: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """The extent of the position ids of the picture that is drawn. Those of reference pictures have a frame above 0."""
+    """The token grid of the picture that is drawn, from its position ids.
+
+    Those of reference pictures have a frame above 0.
+    """
     ids = arguments["img_ids"].flatten(0, -2)
     rows, columns = ((ids[:, 1:3] + 1) * (ids[:, :1] == 0)).amax(0).tolist()
     return 1, int(rows), int(columns)
@@ -42,7 +45,7 @@ def _grid_from_shapes(config: Any, arguments: dict[str, Any]) -> tuple[int, int,
 
 
 def _grid_from_list(config: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """Of the first sample's last latent, which is the one that is drawn."""
+    """The token grid of the first sample's last latent, which is the one that is drawn."""
     first = arguments["x"][0]
     _, frames, height, width = (first[-1] if isinstance(first, list) else first).shape
     return frames, height // 2, width // 2

@@ -29,7 +29,7 @@ class InputEmbedder(ABC):
 
     @abstractmethod
     def run(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        """In place of the child's forward. It returns lazy tensors, which stock code can use too."""
+        """Runs in place of the child's forward. It returns lazy tensors, which stock code can use too."""
 
     @abstractmethod
     def inline(self, module: Any, given: Arguments) -> Callable[..., Any]:

@@ -75,7 +75,7 @@ def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> 
 
 
 def _convolution_of_one_frame(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> FusedLayer | None:
-    """Stock pads a copy of the picture."""
+    """The fused form of a causal convolution on a single frame. It spares the padded copy that stock makes."""
     width, _, height, _ = conv._padding
 
     def run(kernels: SpatialKernels, x: Tensor) -> Tensor:

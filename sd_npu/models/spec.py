@@ -53,7 +53,7 @@ class DenoiserSpec:
 
 
 def spec_of(cls: type) -> DenoiserSpec | None:
-    """None for a class that is no denoiser or ControlNet."""
+    """The spec of a denoiser's or a ControlNet's class, inferred and then declared. None for any other class."""
     names = [name for base in cls.__mro__ if (name := diffusers_name(base))]
     if not issubclass(cls, ModelMixin) or is_vae(cls) or any("MultiControlNet" in name for name in names):
         return None

@@ -64,7 +64,10 @@ class DistinctTimesteps(InputEmbedder):
 
 @dataclass
 class _Attention:
-    """Wan normalises q and k across all heads. Image to video attends to the text and to the picture, and adds."""
+    """Wan's attention, which normalises q and k across all heads.
+
+    Image to video attends to the text and to the picture, and adds the results.
+    """
 
     heads: int
     query: AnyLinear | None  # None where one layer gives all three
@@ -186,7 +189,7 @@ class Block(FusedBlock):
 
 
 class AnimateBlock(Block):
-    """diffusers has a copy of the block for Animate."""
+    """Wan's block for Animate, of which diffusers has a separate copy."""
 
     home = transformer_wan_animate
     stock, processor = home.WanTransformerBlock, home.WanAttnProcessor

@@ -38,7 +38,10 @@ class Parallel:
 
     @property
     def weight_shares(self) -> int:
-        """Those ranks share the weights that share tokens, since the others may be given other calls."""
+        """How many ranks the weights are sharded among.
+
+        They are the ranks that share tokens, since the others may be given other calls; if none do, those of the batch.
+        """
         return 1 if not self.shard_weights else self.ulysses * self.ring if self.ranks > self.batch else self.batch
 
     @property

@@ -135,7 +135,10 @@ class Reference:
         return noise if math.isfinite(sum(noise)) else _Distance(0, 0)
 
     def measure_noise(self) -> _Distance:
-        """Runs the reference a second time now. Otherwise that waits for a result which is not surely equal."""
+        """Measures the rounding noise now, by running the reference a second time.
+
+        Otherwise that waits for a result which is not surely equal.
+        """
         return self._noise
 
     def mismatch(self, output: Any) -> str | None:

@@ -30,7 +30,10 @@ def _size_of(shapes: Shapes) -> _Size:
 
 
 class Coverage:
-    """A pass speaks for calls of its case that are no larger: a kernel may go wrong only beyond some size."""
+    """Records which calls have passed the check.
+
+    A pass speaks for calls of its case that are no larger: a kernel may go wrong only beyond some size.
+    """
 
     def __init__(self) -> None:
         self._tried: dict[Hashable, dict[Hashable, list[_Size]]] = {}  # by case and module
@@ -51,7 +54,7 @@ class Coverage:
         self._proven.pop(case, None)
 
     def lacks(self, case: Hashable, module: Hashable, shapes: Shapes, modules: float, cases: float) -> bool:
-        """Whether this call is due, if that many modules are to be proven in each of that many cases."""
+        """Whether this call is due a check, if `modules` modules are to be proven in each of `cases` cases."""
         if (call := (case, module, shapes, modules, cases)) in self._covered:
             return False
         if not (is_due := self._lacks(*call)):

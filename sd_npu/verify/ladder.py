@@ -29,7 +29,10 @@ _TIMED_ROUNDS = 3
 
 
 def attempt(run: Callable[[], Any]) -> tuple[Any, str | None]:
-    """The result, or why there is none. Running out of memory says nothing of a path, so that is raised."""
+    """Calls `run`, and returns (result, None) or (None, why it failed).
+
+    Running out of memory says nothing of a path, so that is raised.
+    """
     try:
         return run(), None
     except GraphError as error:
@@ -128,7 +131,7 @@ class Ladder:
         return self._run(candidate) if output is None or rehearsal.differs else output
 
     def _meet_shape(self, candidate: Candidate, static: StaticGraphs) -> Any:
-        """The first call at a shape, which settles whether that gets a graph."""
+        """Runs the first call at a shape, and settles whether that shape gets a graph."""
         why = None if self.graph is None else static.why_not(candidate.shapes)
         if why is not None:
             self.log.note(f"Some shapes run on fused operators, because {why}")
@@ -167,7 +170,7 @@ class Ladder:
                 self._check(candidate)
 
     def change_kernels(self, kernels: Any) -> None:
-        """They are checked like any new ones."""
+        """Switches to other kernels, which are checked like any new ones."""
         self.kernels, self._coverage = kernels, Coverage()
         self.graph = self.graph if self.graph and self.graph.takes_kernels else None
 
@@ -178,7 +181,10 @@ class Ladder:
         self.graph = None
 
     def leave_stock(self, cause: str, why: str, error: type[Error] | None = None) -> None:
-        """With `error`, that is raised if the user has named a choice which stock would not honour."""
+        """Steps down to the last rung for good, and logs why.
+
+        With `error`, that is raised instead if the user has named a choice which stock would not honour.
+        """
         if error is not None and self.substitute is None:
             self.options.refuse_stock(f"{self.label}: {why}", error)
         self.log.fall_back(cause, f"{self.label}: running {self.substitute or 'stock'}, because {why}")
@@ -297,7 +303,10 @@ class Ladder:
         self.on_drop(self.kernels)
 
     def _check_graph(self, candidate: Candidate, uncompiled: Callable[[], Reference]) -> tuple[Any, bool]:
-        """The result, and whether the input could show anything. Ranks run the call equally often, come what may."""
+        """Checks the graph against the uncompiled run.
+
+        Returns the result, and whether the input could show anything. Ranks run the call equally often, come what may.
+        """
         graph = self._graph_for(candidate)
         if self._on_any_rank(candidate, graph is None)[0]:
             if graph is not None:

@@ -43,7 +43,10 @@ class Race:
         self._seen: set[Any] = set()
 
     def _rivals(self, operator: str) -> dict[str, Callable[..., Any]]:
-        """On Ascend plain torch is none: it may have no converter, or fall back to the host."""
+        """The kernels that may race for an operator, by name.
+
+        On Ascend plain torch is not among them: it may have no converter, or fall back to the host.
+        """
         kernels = self._kernels
         usable = (x for x in kernels.available if x.operator == operator and x.is_rival)
         rivals = {x.name: x.run for x in usable if x.name not in (*kernels.dropped, *self._barred)}

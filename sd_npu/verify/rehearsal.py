@@ -24,7 +24,7 @@ def rehearsing() -> Iterator[Rehearsal]:
 
 
 def must_be_exact() -> bool:
-    """For code that is about to approximate: whether a check is running. If so, the call is made again after it."""
+    """Whether a check is running, so that the caller must not approximate. If so, the call is made again after it."""
     if (rehearsal := _current.get()) is not None:
         rehearsal.differs = True
     return rehearsal is not None

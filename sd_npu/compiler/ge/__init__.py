@@ -21,7 +21,10 @@ _cards: list[int] = []  # the first is the one that GE has started on
 
 
 def _other_card(device: torch.device) -> int | None:
-    """GE serves one card in a process. The user's own graphs may have started it."""
+    """The card that GE has started on, if that is not `device`.
+
+    GE serves one card in a process, and the user's own graphs may have started it.
+    """
     started = getattr(sys.modules.get("torchair.core._backend"), "_cached_device_id", None)
     card = next(iter(_cards), device.index) if started is None else started
     return card if device.type == "npu" and card != device.index else None
@@ -48,7 +51,7 @@ def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...]) -> d
 
 
 def _discard_entry(cache: dict[str, str]) -> bool:
-    """Whether there was one."""
+    """Deletes the graph's entry in GE's cache, and returns whether there was one."""
     files = ge_cache.files_of(cache[_KEY]) if cache else []
     for file in files:
         file.unlink(missing_ok=True)
@@ -56,7 +59,10 @@ def _discard_entry(cache: dict[str, str]) -> bool:
 
 
 def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
-    """The user's config, with our look at the final graph after any pass of theirs. That fills `cache`."""
+    """A copy of the user's config, with a pass of ours after any of theirs.
+
+    That pass checks the final graph's converters, and fills `cache`.
+    """
     config = own_config("torchair", given)
     config.experimental_config.memory_efficiency = True  # or each graph keeps gigabytes of workspace for good
     # It rebuilds a run of views from the strides alone, and gets some wrong: a transposed tensor that is written to.
@@ -97,7 +103,7 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
         compiled = backend(graph, inputs)
 
     def run(*arguments: Any) -> Any:
-        """GE reads its cache at the first call."""
+        """Runs the graph. GE reads its cache at the first call, so if that fails, it drops the entry and retries."""
         try:
             output = compiled(*arguments)
         except RuntimeError as error:

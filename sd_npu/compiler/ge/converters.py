@@ -23,7 +23,10 @@ from ..vendor import load_vendor
 
 @torch.library.custom_op("sd_npu::interleaved_rotary", mutates_args=())
 def interleaved_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """An operator of our own, so that its converter replaces none of the vendor's, and cannot be replaced by one."""
+    """Applies interleaved RoPE.
+
+    It is an operator of our own, so that its converter replaces none of the vendor's, and cannot be replaced by one.
+    """
     return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave")
 
 
@@ -32,7 +35,10 @@ interleaved_rotary.register_fake(lambda x, cos, sin: x.new_empty(x.shape))
 
 @functools.cache
 def _registry() -> Any:
-    """With all of the vendor's converters in. Loaded later, they would overwrite anyone else's."""
+    """TorchAir's converter registry, with all of the vendor's converters loaded.
+
+    Loaded later, they would overwrite anyone else's.
+    """
     load_vendor("torchair")
     import_module("torchair._ge_concrete_graph.ge_converter.custom")
     return import_module("torchair._ge_concrete_graph.fx2ge_converter")
@@ -81,7 +87,7 @@ def _source(converter: Any) -> str:
 
 
 def has_converter(operator: OpOverload) -> bool:
-    """Most of the vendor's converters only raise."""
+    """Whether GE has a working converter for the operator. Most of the vendor's converters only raise."""
     converter = _converter(operator)
     if converter is None and operator.namespace not in ("aten", "prims"):
         with suppress(RuntimeError):  # TorchAir writes one if CANN has an operator of the same name
@@ -94,7 +100,7 @@ def sources(graph: GraphModule) -> list[str]:
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """torch's own, for the operators that have no converter."""
+    """torch's own decompositions, for the operators that have no converter."""
     table = {op: rule for op, rule in core_aten_decompositions().items() if isinstance(op, OpOverload)}
     return {op: rule for op, rule in table.items() if not has_converter(op)}
 
@@ -117,7 +123,11 @@ def require_all(graph: GraphModule) -> None:
 
 @contextmanager
 def naming_the_line() -> Iterator[None]:
-    """A converter may still refuse these arguments. FX appends the node and its origin to the error, lines below."""
+    """Turns a converter's error into an `UnsupportedError` that names the operator and its source line.
+
+    A converter that exists may still refuse its arguments. FX appends the node and its origin to the error, lines
+    below.
+    """
     try:
         yield
     except Exception as error:

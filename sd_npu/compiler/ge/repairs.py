@@ -16,7 +16,10 @@ from .converters import interleaved_rotary, is_users
 
 
 def _rotary(node: Node, given: dict[str, Any]) -> Any:
-    """On A2 and A3 the converter drops the mode, and rotates halves. On the 950 it drops the matrix."""
+    """Rewrites `npu_rotary_mul` so that its mode and its matrix survive conversion.
+
+    On A2 and A3 the converter drops the mode, and rotates halves. On the 950 it drops the matrix.
+    """
     x, cos, sin, *_ = given.values()
     cos, sin = cos.to(x.dtype), sin.to(x.dtype)  # the eager kernel casts them, and the converter does not
     mode, matrix = given.get("rotary_mode", "half"), given.get("rotate")
@@ -28,7 +31,7 @@ def _rotary(node: Node, given: dict[str, Any]) -> Any:
 
 
 def _gelu(node: Node, given: dict[str, Any]) -> Any:
-    """The converter drops `approximate`."""
+    """Rewrites GELU so that it keeps its form: the converter drops `approximate`."""
     kernels = Kernels(chip=current_chip())
     if "npu_gelu" in kernels.vendor_operators:
         return kernels.npu.npu_gelu(given["self"], approximate=given["approximate"])
@@ -38,7 +41,7 @@ def _gelu(node: Node, given: dict[str, Any]) -> Any:
 
 
 def _quant_matmul_gelu(node: Node, given: dict[str, Any]) -> Any:
-    """It has no converter. GE may fuse the two again."""
+    """Splits `npu_quant_matmul_gelu`, which has no converter, into a matmul and a GELU. GE may fuse them again."""
     kernels, dtype = Kernels(chip=current_chip()), node.meta["val"].dtype
     scales = {"scale": given["x2_scale"], "pertoken_scale": given["x1_scale"]}
     out = kernels.npu.npu_quant_matmul(given["x1"], given["x2"], **scales, bias=given["bias"], output_dtype=dtype)
@@ -46,7 +49,10 @@ def _quant_matmul_gelu(node: Node, given: dict[str, Any]) -> Any:
 
 
 def _fusion_attention(node: Node, given: dict[str, Any]) -> Any:
-    """The converter takes no BSND, which is BSH but for a view; and it discards a bias."""
+    """Rewrites `npu_fusion_attention` from BSND to BSH, and refuses a bias.
+
+    The converter takes no BSND, which is BSH but for a view; and it discards a bias.
+    """
     if given["pse"] is not None:
         raise UnsupportedError(f"GE would discard npu_fusion_attention's pse; it comes from {source_line(node)}")
     if given["input_layout"] != "BSND":
@@ -57,7 +63,10 @@ def _fusion_attention(node: Node, given: dict[str, Any]) -> Any:
 
 
 def _sdpa(node: Node, given: dict[str, Any]) -> Any:
-    """What is left of SDPA, such as additive masks, written out: the kernel it would pick has no converter."""
+    """Writes SDPA out in plain operators, since the kernel that it would pick has no converter.
+
+    Only the calls that were not fused are left by now, such as those with additive masks.
+    """
     query, key, value, mask = given["query"], given["key"], given["value"], given["attn_mask"]
     if given["enable_gqa"]:
         groups = query.shape[-3] // key.shape[-3]

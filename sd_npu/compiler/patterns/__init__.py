@@ -59,7 +59,10 @@ def _erase_if_unused(node: Node) -> None:
 
 
 def _replace(root: Node, match: Match) -> bool:
-    """False if the match reaches back past a write, where its inputs may have held other values."""
+    """Replaces `root` by the match, and returns whether it could.
+
+    It cannot if the match reaches back past a write, where its inputs may have held other values.
+    """
     leaves: set[Node] = set()
     torch.fx.map_arg(match.args, leaves.add)
     inside, seen = [root], set(leaves)

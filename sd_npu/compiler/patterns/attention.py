@@ -31,7 +31,10 @@ _PRODUCTS = (aten.matmul, aten.bmm)
 
 
 def _fit(query: Any, key: tuple[Any, ...], values: Any) -> bool:
-    """`key` is the keys' shape. Grouped heads and broadcast batches are not the plain attention that ops has."""
+    """Whether these are the operands of the plain attention that `ops` has: no grouped heads or broadcast batches.
+
+    `key` is the keys' shape.
+    """
     sizes = shape(query)
     if not (is_float(query) and is_float(values) and len(sizes) in (3, 4) and is_number(sizes[-1])):
         return False
@@ -39,7 +42,7 @@ def _fit(query: Any, key: tuple[Any, ...], values: Any) -> bool:
 
 
 def _is_constant(node: Any, axis: int) -> bool:
-    """Whether it is only broadcast along that axis, which counts from the last."""
+    """Whether the tensor is only broadcast along `axis`, which counts from the last."""
     if len(shape(node)) < -axis or is_one(shape(node)[axis]):
         return True
     if calls(node, *TRANSPOSES):
@@ -49,7 +52,7 @@ def _is_constant(node: Any, axis: int) -> bool:
 
 
 def _compact(mask: Any, before: Node) -> Any:
-    """Without the axes along which it is only broadcast."""
+    """The mask, cut to size 1 on the axes along which it is only broadcast."""
     axes = [x for x in range(-len(shape(mask)), 0) if _is_constant(mask, x) and not is_one(shape(mask)[x])]
     return functools.reduce(lambda x, axis: emit(before, aten.slice.Tensor, x, axis, 0, 1), axes, mask)
 
@@ -77,7 +80,7 @@ def _sdpa(node: Node) -> Match | None:
 
 
 def _readings_of_scores(node: Any) -> list[tuple[Any, Any]]:
-    """(scores before masking, mask), where a bool mask is True for what is left out."""
+    """Every way to read `node` as (scores before masking, mask). A bool mask is True for what is left out."""
     readings = [(node, None), *((scores, bias) for scores, bias in either_order(node, aten.add) if is_float(bias))]
     if calls(node, aten.masked_fill) and node.args[2] == -math.inf:
         readings.append(node.args[:2])
@@ -85,7 +88,10 @@ def _readings_of_scores(node: Any) -> list[tuple[Any, Any]]:
 
 
 def _factor(node: Any, dtype: torch.dtype) -> tuple[Any, float]:
-    """With its scale taken out, but never from before a narrowing cast: attention would then run in the wide type."""
+    """An operand of the scores' product, as (tensor, constant scale).
+
+    The scale is never taken from before a narrowing cast: attention would then run in the wide type.
+    """
     x, scale = unscaled(node, dtype)
     return (x, scale) if value(x).itemsize <= value(uncast(node)).itemsize else (uncast(node), 1.0)
 

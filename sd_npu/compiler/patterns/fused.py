@@ -63,7 +63,7 @@ def modulate(site: Site, x: Tensor, shift: Tensor | None, factor: Tensor) -> Ten
 
 
 def _is_one_row(factor: Tensor) -> bool:
-    """Whether all tokens of all samples share it. It can then be a norm's own weight, which saves a pass."""
+    """Whether all tokens of all samples share the factor. It can then be a norm's own weight, which saves a pass."""
     return all(size == 1 for size in factor.shape[:-1])
 
 
@@ -155,7 +155,7 @@ def _tables(
 
 
 def rope(site: Site, x: Tensor, tables: Sequence[Tensor], mode: RopeMode, heads_first: bool, width: int) -> Tensor:
-    """`width` is how many of each head's channels turn."""
+    """Applies RoPE to the first `width` channels of each head."""
     (x,) = site.widen(x)
     prepared = _tables(site, tables, x, x.shape[2 if heads_first else 1], mode, width, heads_first)
     if x.ndim == 3:

@@ -25,7 +25,7 @@ def _parts(node: Any, axis: int) -> list[Any]:
 
 
 def _partial_rope(node: Any) -> Match | None:
-    """RoPE on the first channels of each head, joined to the others."""
+    """Matches RoPE on the first channels of each head, joined to the other channels."""
     parts = node.args[0]
     if (
         len(parts) != 2

@@ -19,7 +19,7 @@ TRANSPOSES = (aten.transpose, aten.swapaxes, aten.swapdims)
 
 
 class Match(NamedTuple):
-    """The root node equals this function of `fused`, on these arguments."""
+    """What a pattern found: the root node equals this function of `fused`, on these arguments."""
 
     function: Callable[..., Tensor]
     args: tuple[Any, ...]
@@ -30,7 +30,7 @@ def value(node: Any) -> Any:
 
 
 def emit(before: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new node, ahead of that one."""
+    """Inserts a call of `operator` ahead of `before`, and returns the new node."""
     with before.graph.inserting_before(before):
         new = before.graph.call_function(operator, args, kwargs)
     given, named = map_arg((args, kwargs), value)
@@ -88,7 +88,7 @@ def uncast(node: Any, result: torch.dtype | None = None) -> Any:
 
 
 def operands(node: Any, operator: Any) -> tuple[Any, Any]:
-    """Of a plain add, sub, mul, div or pow; (None, None) for anything else."""
+    """The two operands, if `node` is a plain call of `operator` (add, sub, mul, div or pow). Else (None, None)."""
     if not calls(node, operator):
         return None, None
     given = arguments(node)

@@ -79,7 +79,7 @@ def _divisions_by_a_root(node: Any, dtype: torch.dtype) -> Iterator[tuple[Any, A
 
 
 def _is_a_row(node: Any, x: Any) -> bool:
-    """One value for each channel of x."""
+    """Whether `node` has just one value for each channel of x."""
     sizes = shape(node)
     fits = is_float(node) and 0 < len(sizes) <= len(shape(x))
     return fits and same(sizes[-1:], shape(x)[-1:]) and all(map(is_one, sizes[:-1]))
@@ -169,14 +169,14 @@ def _match_ada_layer_norm(node: Node, dtype: torch.dtype) -> Match | None:
 
 
 def _is_one_plus(node: Any, dtype: torch.dtype) -> bool:
-    """Whether it is 1 + scale, also where each token looks its own up."""
+    """Whether `node` is 1 + scale, also where each token looks its own up."""
     if calls(node := uncast(node, dtype), aten.unsqueeze, aten.index_select, aten.where):
         return _is_one_plus(node.args[-1 if calls(node, aten.where) else 0], dtype)
     return any(one == 1 for one, _ in either_order(node, aten.add))
 
 
 def _match_modulated_norm(node: Node, dtype: torch.dtype) -> Match | None:
-    """norm(x) * (1 + scale), with or without a shift, for RMSNorm too."""
+    """Matches norm(x) * (1 + scale), with or without a shift, for LayerNorm or RMSNorm."""
     products = () if _weighted_rms_norm(node, dtype) else either_order(node, aten.mul)  # the factor is then its weight
     unshifted = ((None, *factors) for factors in products)
     for shift, normed, factor in (*multiply_adds(node, dtype), *unshifted):

@@ -104,7 +104,10 @@ def _whole(node: Any, root: Node) -> Any:
 
 
 def _match(x: Node, tables: tuple[Any, ...], width: int, mode: RopeMode) -> Match | None:
-    """If the tables' last axis is `width`. The layout follows from their shape, or with one for each head from x's."""
+    """The RoPE match for x, if the tables' last axis is `width`.
+
+    The layout follows from the tables' shape, or from x if each head has its own.
+    """
     sizes = shape(tables[0])
     if not (0 < len(sizes) <= len(shape(x)) and same(sizes[-1:], [width]) and same(sizes, shape(tables[-1]))):
         return None
@@ -114,7 +117,7 @@ def _match(x: Node, tables: tuple[Any, ...], width: int, mode: RopeMode) -> Matc
 
 
 def _with_full_tables(node: Node, dtype: torch.dtype, width: int) -> Match | None:
-    """x * cos + turned(x) * sin"""
+    """Matches RoPE written as x * cos + turned(x) * sin."""
     for straight, turned, sin in multiply_adds(node, dtype):
         for x, cos in either_order(uncast(straight, dtype), aten.mul):
             if is_float(x) and is_float(cos) and is_float(sin) and same(shape(x), shape(node)):
@@ -132,7 +135,7 @@ def _unreshaped(node: Any, dtype: torch.dtype) -> Any:
 
 
 def _as_complex(node: Node, dtype: torch.dtype, width: int) -> Match | None:
-    """view_as_real(view_as_complex(x in pairs) * table)"""
+    """Matches RoPE written as view_as_real(view_as_complex(x in pairs) * table)."""
     real, rank = _unreshaped(node, dtype), len(shape(node))
     if not calls(real, aten.view_as_real) or not same(shape(real)[:-2], shape(node)[:-1]):
         return None
@@ -171,7 +174,10 @@ def _terms(node: Any, root: Node, dtype: torch.dtype) -> dict[tuple[Any, ...], A
 
 
 def _pair_by_pair(node: Node, dtype: torch.dtype, width: int) -> Match | None:
-    """a cos - b sin and b cos + a sin: side by side, interleaved, or along an axis of their own"""
+    """Matches RoPE written as a cos - b sin and b cos + a sin.
+
+    The two may be joined side by side, interleaved, or along an axis of their own.
+    """
     joined, half = _unreshaped(node, dtype), (*shape(node)[:-1], width // 2)
     if not calls(joined, aten.cat, aten.concat, aten.stack) or len(parts := joined.args[0]) != 2:
         return None

@@ -68,7 +68,10 @@ def _parts_of(node: Node, source: Node) -> dict[Node, Channels] | None:
 
 
 def split_linear(node: Node) -> dict[Node, Match]:
-    """A layer for each part, on a view of the weight. Kernels would first copy a part that is cut out of each token."""
+    """Matches a linear layer whose output is only read in parts, as a layer for each part.
+
+    Each uses a view of the weight. Kernels would first copy a part that is cut out of each token.
+    """
     if node.target is not fused.linear or len(shape(node)) != 3 or is_one(shape(node)[1]):
         return {}
     inputs, weight, bias, gelu = node.args

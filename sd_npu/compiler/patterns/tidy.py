@@ -28,7 +28,10 @@ def _drop_no_ops(graph: Graph) -> None:
 
 
 def _share_views(graph: Graph) -> None:
-    """Blocks reshape the same table or mask again and again. As one node, it is prepared once."""
+    """Merges identical views into one node.
+
+    Blocks reshape the same table or mask again and again; as one node, it is prepared once.
+    """
     known: dict[Any, Node] = {}
     for node in list(graph.nodes):
         if calls(node, aten.unsqueeze, aten.slice, aten.select, aten.view, aten.expand):
@@ -64,7 +67,7 @@ def _einsum_as_matmul(graph: Graph, node: Node) -> None:
 
 
 def _without_repeats(node: Any) -> Node | None:
-    """A mask that is copied for each query or head, as a view."""
+    """Rewrites a mask that is copied for each query or head as a view."""
     source: Any = node.args[0] if node.args else None
     is_repeat = calls(node, aten.repeat) and len(counts := node.args[1]) == len(shape(source))
     if is_repeat and all(count == 1 or is_one(size) for count, size in zip(counts, shape(source), strict=True)):
@@ -78,7 +81,7 @@ def _without_repeats(node: Any) -> Node | None:
 
 
 def _before_lookup(node: Any) -> Node | None:
-    """A function of rows that were looked up for each token is computed on the few rows, and then looked up."""
+    """Moves a pointwise function ahead of a lookup of rows for each token, so that it runs on the few rows."""
     if not calls(node, aten.add, aten.mul, aten.tanh, aten.silu) or node.all_input_nodes != [node.args[0]]:
         return None
     lookup, rest = node.args[0], node.args[1:]
@@ -92,7 +95,7 @@ def _before_lookup(node: Any) -> Node | None:
 
 
 def _before_transposing(node: Any) -> Node | None:
-    """A cast that narrows is moved ahead of the views that lead to it, next to the operator whose result it rounds."""
+    """Moves a narrowing cast ahead of the views that lead to it, next to the operator whose result it rounds."""
     if not (calls(node, aten.to, aten.type_as) and is_float(node) and is_float(source := node.args[0])):
         return None
     views: list[Node] = []
@@ -108,7 +111,7 @@ def _before_transposing(node: Any) -> Node | None:
 
 
 def _on_real_pairs(node: Any) -> Node | None:
-    """A complex table gains its axes while it is still real, so that RoPE can take it as that."""
+    """Moves an unsqueeze of a complex table ahead of `view_as_complex`, so that RoPE can take the real table."""
     if not (calls(node, aten.unsqueeze) and calls(node.args[0], aten.view_as_complex)):
         return None
     axis = node.args[1] % len(shape(node))
@@ -120,7 +123,10 @@ def _reads_strides(node: Node) -> bool:
 
 
 def tidy(graph: Graph) -> bool:
-    """Returns whether layouts are free to change: true unless the graph writes to a tensor or reads its strides."""
+    """Normalises the graph in place, and returns whether layouts are free to change.
+
+    They are unless the graph writes to a tensor or reads its strides.
+    """
     _drop_no_ops(graph)
     remove_writes(graph)
     if any(is_barrier(node) or _reads_strides(node) for node in graph.nodes):

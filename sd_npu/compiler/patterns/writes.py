@@ -12,7 +12,7 @@ from .nodes import calls, emit, is_last_axis, is_number, is_one, same, shape, va
 
 
 def is_barrier(node: Node) -> bool:
-    """No read may be moved past it: it writes to a tensor, or is not an operator (autocast, say) at all."""
+    """Whether no read may be moved past the node: it writes to a tensor, or is no operator (autocast, say)."""
     if node.op != "call_function":
         return False
     schema = getattr(node.target, "_schema", None)
@@ -31,7 +31,7 @@ def _out_of_place(node: Any) -> Any:
 
 
 def _write_out_of_place(graph: Graph) -> None:
-    """`x += y` on a tensor that nothing else can see is `x + y`."""
+    """Turns `x += y` and the like into `x + y`, where nothing else can see x."""
     aliases: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         seen = aliases[storage(node)]
@@ -76,7 +76,10 @@ def _slice_before_product(base: Node, part: Node, axis: int) -> Node:
 
 
 def _join_written_slices(base: Node) -> None:
-    """A new tensor whose slices are each written once, and that is read only afterwards, is those results joined."""
+    """Replaces a new tensor that is filled slice by slice with the written values, joined.
+
+    Each slice must be written once, and the tensor read only afterwards.
+    """
     writes = _written_slices(base)
     if len(writes) < 2 or (found := _runs(base, list(writes))) is None:
         return
@@ -111,7 +114,7 @@ def _join_written_slices(base: Node) -> None:
 
 
 def _drop_idle_autocasts(graph: Graph) -> None:
-    """Switching off an autocast that is off."""
+    """Removes the graph's autocast regions, if all of them only switch off an autocast that is off."""
     starts = graph.find_nodes(op="call_function", target=torch.amp.autocast_mode._enter_autocast)
     if all(len(x.args) > 2 and x.args[2] is False and not torch.is_autocast_enabled(x.args[0]) for x in starts):
         for node in [x for start in starts if start.users for x in (*start.users, start)]:
