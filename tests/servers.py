@@ -58,22 +58,13 @@ def served(model=None, lora_folder=None, store=None, options=None, **recipe):
 
 @contextmanager
 def command(*flags, log):
-    line = [
-        sys.executable,
-        "-m",
-        "sd_npu",
-        "serve",
-        "--port",
-        "0",
-        "--device",
-        "cpu",
-        "--api-key",
-        KEY,
-        *map(str, flags),
-    ]
+    line = [sys.executable, "-m", "sd_npu", "serve", "--port", "0", "--device", "cpu", "--api-key", KEY]
+    line += map(str, flags)
     with log.open("w") as errors, subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
         try:
-            found = re.search(r"(http://\S+)/v1", process.stdout.readline())
+            found = next(
+                filter(None, (re.search(r"(http://\S+)/v1", x) for x in process.stdout)), None
+            )  # gloo prints too
             assert found, log.read_text()
             yield connected(found[1], process=process)
         finally:

@@ -21,7 +21,7 @@ from ..features.memory.tiling import Tiling, tiling_within, tilings
 from ..features.parallel.cost import LINK, Workload, step_seconds
 from ..models.spatial import pixels_per_latent
 from ..options import Options
-from ..options.memory import spelt, to_bytes
+from ..options.memory import AUTO, spelt, to_bytes
 from ..options.parallel import Parallel
 from ..serving import folders
 from ..serving.parts import dtype_of_part, is_model_class
@@ -222,7 +222,7 @@ def advice_on_memory(
         f"`sd-npu plan {source.name} --card {card.name} --size {planner.size[0]}x{planner.size[1]}` has the choices"
     )
     # What was tried has failed, whatever the model says: other programs may hold some of the memory.
-    tried = planner.choice(options, card)
+    tried = planner.choice(replace(options, memory=card.budget) if options.memory == AUTO else options, card)
     budget = min(card.budget, spelt(0.8 * tried.device_bytes), key=to_bytes) if tried.fits else card.budget
     try:
         best = best_of([x for x in planner.choices(card, cards, budget) if x.options.memory])

@@ -1,4 +1,4 @@
-"""The README's table: each family with each feature, on the vendor's operators."""
+"""Each family with each feature, on the vendor's operators."""
 
 import pytest
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from importlib.util import find_spec
 
+import diffusers
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -55,7 +56,8 @@ def _only_the_command(request, monkeypatch):
 def _small_references(monkeypatch):
     """Qwen-Image 2.1 would enlarge every reference picture to a megapixel."""
     name = "diffusers.pipelines.qwenimage21.pipeline_qwenimage21.calculate_dimensions"
-    monkeypatch.setattr(name, lambda *_: (64, 64, None))
+    if hasattr(diffusers, "QwenImage21Pipeline"):
+        monkeypatch.setattr(name, lambda *_: (64, 64, None))
 
 
 def as_flags(arguments, folder):
