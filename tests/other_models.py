@@ -211,6 +211,8 @@ def today(name, **changes):
     cls, config = RELEASES[name][:2]
     if not hasattr(diffusers, cls):
         pytest.skip(f"this diffusers has no {cls}")
+    if name == "chroma" and diffusers.utils.is_torch_npu_available() and diffusers.__version__.startswith("0.40"):
+        pytest.skip("this diffusers cannot build Chroma where torch_npu is installed")
     return models.randomise(getattr(diffusers, cls)(**config | TODAY[name][0] | changes))
 
 

@@ -36,6 +36,8 @@ def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
     assert 1e-3 < error(run(model), run(stock)) < 0.04
     # Only the feed-forward's inner width is enough for the fused rotation.
     fused = {"npu_quant_matmul": 14, "npu_quant_matmul_gelu": 3, "npu_dynamic_quant": 7, "npu_rotate_quant": 3}
+    if not hasattr(torch_npu, "npu_rotate_quant"):
+        fused["npu_dynamic_quant"] += fused.pop("npu_rotate_quant")
     expected = {"npu_quant_matmul": 17, "npu_dynamic_quant": 10} if chip == "950" else fused
     assert {name: x for name, x in rig.calls.items() if "quant" in name} == (
         expected if mode == "int8" else {OPERATORS[mode]: 17}
@@ -70,6 +72,7 @@ def test_a_t5_in_float16_keeps_its_float32_layers(tmp_path):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("operator", ["npu_rotate_quant", "npu_quant_matmul_gelu"])
 def test_a_cann_that_lacks_a_fused_operator_costs_that_operator(operator, monkeypatch):
+    rig.require(operator)
     monkeypatch.setattr(Session, "kernel_choice", "ascend")  # as on a card, where none is named
     rig.faults[operator] = lambda *_: rig.need(False, "aclnn has no such operator")
     stock = make_model("flux", **ONE_OF_EACH).bfloat16()

@@ -19,6 +19,7 @@ from sd_npu.compiler import aten
 from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.step_inputs import step_inputs
 from sd_npu.executors.graph_lookup import sessions_of
+from tests.ascend.rig import kernels as rig
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary
 
@@ -61,6 +62,8 @@ def test_cost_of_a_block_at_1024_px(build, shape, kernels, megabytes):
 
 
 def test_cost_of_an_int8_block_with_the_rotation_included():
+    rig.require("npu_rotate_quant")
+
     def megabytes(*missing):
         with torch.device("meta"):
             block = FluxSingleTransformerBlock(3072, 24, 128).bfloat16()

@@ -8,6 +8,7 @@ import torch
 
 import sd_npu
 from sd_npu.devices import ascend
+from sd_npu.devices.stack import torch_before
 from sd_npu.ops.selection import select_kernels
 from sd_npu.verify import race
 from tests import models
@@ -24,6 +25,8 @@ OURS = {"joined_qkv": "mindiesd norm_rope_concat", "ada_layer_norm": "mindiesd a
 
 @pytest.fixture
 def mindiesd(monkeypatch):
+    if torch_before("2.10"):
+        pytest.skip("in the rig, MindIE-SD's plugin for this torch aborts as it loads")
     monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", os.environ.get("ASCEND_CUSTOM_OPP_PATH", ""))  # which it adds to
     monkeypatch.setitem(sys.modules, "mindiesd", mindiesd_kernels.load()[0])
     ascend.load_mindiesd.cache_clear()
@@ -88,6 +91,7 @@ def test_a_winner_with_no_converter_runs_on_fused_operators_and_is_left_out_of_a
     assert (summary(pipe)["kernel_choices"], summary(pipe)["blocks"][0]["graph"]) == ({}, "ge")
 
 
+@pytest.mark.skipif(bool(torch_before("2.10")), reason="the bounds are for the newer torch and its operators")
 @pytest.mark.parametrize(("family", "path"), [("flux", "single_transformer_blocks.1"), ("wan", "blocks.1")])
 def test_python_calls(family, path):
     def calls(model):

@@ -8,8 +8,9 @@ import os
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
-import torch_npu  # noqa: F401  (it defines the schemas)
+import torch_npu
 
 SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9391", "310P": "Ascend310P3", "950": "Ascend950PR_9599"}
 SOC_VERSIONS = {"A2": 223, "A3": 250, "310P": 202, "950": 260}
@@ -29,6 +30,11 @@ class ChipError(RuntimeError):
 
 def chip():
     return next(name for name, soc in SOC_NAMES.items() if soc == os.environ["RIG_SOC"])
+
+
+def require(operator):
+    if not hasattr(torch_npu, operator):
+        pytest.skip(f"this torch_npu has no {operator}")
 
 
 def need(condition, what):
