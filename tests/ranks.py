@@ -1,5 +1,6 @@
 """Runs a function in real processes that meet over gloo on loopback. They are forked, which saves the imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -8,6 +9,9 @@ import traceback
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
+
+# A copy must not collect its parent's garbage: a video encoder would wait for threads that stayed behind.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def free_port():
