@@ -30,7 +30,7 @@ def peak_bytes_of(run: Callable[[], Any], device: torch.device) -> int | None:
         trim_heap()  # or memory that an earlier call freed would count as already in use
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _resident_peak()
-    except (AttributeError, IndexError, OSError, TypeError):
+    except (IndexError, OSError, TypeError):
         run()
         return None
     run()

@@ -41,7 +41,7 @@ def test_a_real_width_model_runs_on_its_inputs(device):
     models.assert_same(models.run(models.accelerate(model), inputs), want)
 
 
-def test_a_call_is_made_even_where_its_memory_cannot_be_read(monkeypatch):
-    monkeypatch.setattr("ctypes.CDLL", lambda _: object())  # a libc that is not glibc
+def test_a_call_is_made_even_where_its_memory_cannot_be_read(monkeypatch, tmp_path):
+    monkeypatch.setattr(meters, "Path", lambda path: tmp_path / path.lstrip("/"))  # a system with no /proc
     calls = []
     assert (meters.peak_bytes_of(lambda: calls.append(1), torch.device("cpu")), calls) == (None, [1])

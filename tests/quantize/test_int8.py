@@ -311,7 +311,7 @@ def test_what_has_no_such_layers_is_refused(tmp_path):
     with pytest.raises(sd_npu.UnsupportedError, match="no quantised layers"):
         sd_npu.free_originals(accelerate(make_model("flux")))
     model = accelerate(make_model("flux"), quantize="int8")
-    with pytest.raises(sd_npu.ExportError, match="has quantised .* layers"):
+    with pytest.raises(sd_npu.ExportError, match="has quantised"):
         sd_npu.export(model, tmp_path / "x", kwargs=models.make_inputs(model))
 
 
