@@ -62,6 +62,24 @@ def test_stock_flux_through_the_backend():
     assert any("approximation" in note for note in summary(compiled)["notes"])
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (lambda x: x.permute(0, 2, 1).transpose(-1, 1) * 2, 0),
+        (lambda x: x.permute(1, 2, 0).permute(-1, 0, 1) * 2, 0),
+        (lambda x: x.permute(1, 2, 0).permute(1, 2, 0) * 2, 2),
+        (lambda x: x.transpose(0, 1).transpose(1, 2) * 2, 2),
+        (lambda x: (y := x.transpose(0, 1)).transpose(0, 1) - 2 * y, 1),
+    ],
+)
+def test_only_transposes_that_undo_each_other_are_dropped(function, left):
+    x = torch.arange(27.0).view(3, 3, 3)  # a cube, so that no shape gives a wrong order away
+    assert torch.compile(function, backend=sd_npu.Backend(graph="ge"), fullgraph=True)(x).equal(function(x))
+    (graph,) = engine.loaded
+    assert graph.types["Transpose"] == left
+
+
 def test_a_block_that_we_have_never_seen():
     stock = models.randomise(HomeMadeBlock())
     block = sd_npu.compile(copy.deepcopy(stock), graph="ge", gelu="exact")
@@ -283,4 +301,4 @@ def test_ge_compute_nodes_against_stock(kind, monkeypatch):
     sd_npu.accelerate(block, graph="ge")(*inputs)
     stock, backend, ours = (graph.compute_nodes for graph in engine.loaded)
     print(f"counted: {stock} GE compute nodes for stock, {ours} with accelerate, {backend} through the backend")
-    assert max(ours, backend) <= 0.6 * stock
+    assert max(ours, backend) <= 0.36 * stock

@@ -15,6 +15,7 @@ from ..runners import device_of
 from ..vendor import load_vendor, make_room_for_torchair, own_config
 from . import converters
 from .repairs import Repairs
+from .transposes import cancel_transposes
 
 _FOLDER, _KEY = "ge.graph_compiler_cache_dir", "ge.graph_key"
 _cards: list[int] = []  # the first is the one that GE has started on
@@ -59,9 +60,9 @@ def _discard_entry(cache: dict[str, str]) -> bool:
 
 
 def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
-    """A copy of the user's config, with a pass of ours after any of theirs.
+    """A copy of the user's config, with a pass of ours around any of theirs.
 
-    That pass checks the final graph's converters, and fills `cache`.
+    That pass drops needless transposes, checks the final graph's converters, and fills `cache`.
     """
     config = own_config("torchair", given)
     config.experimental_config.memory_efficiency = True  # or each graph keeps gigabytes of workspace for good
@@ -70,6 +71,7 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
     users_pass, own_options = config.post_grad_custom_post_pass.value, config.as_dict
 
     def inspect(graph: GraphModule, *rest: Any) -> None:
+        cancel_transposes(graph.graph)
         if users_pass is not None:
             users_pass(graph, *rest)
         converters.require_all(graph)
