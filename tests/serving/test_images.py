@@ -175,12 +175,12 @@ def test_a_bad_lora_is_refused_and_changes_nothing(toy, folder):
 
 def test_with_a_fixed_lora_and_every_option_that_moves_weights(folder):
     options = {"quantize": "int8", "offload_modulation": True, "memory": "40MB", "cache": "fast"}
-    with served(lora_folder=folder, options=options, loras=[Lora(str(folder / "b.safetensors"), 0.1)]) as server:
+    with served(lora_folder=folder, options=options, loras=[Lora(str(folder / "b.safetensors"), 1.0)]) as server:
         pipe, first = stock(), draw(server)
         for name in "ba":
             pipe.load_lora_weights(folder, weight_name=f"{name}.safetensors", adapter_name=name)
-        pipe.set_adapters(["b", "a"], [0.1, 0.3])
-        got, want = draw(server, lora={"name": "a", "scale": 0.3}), by_stock(pipe)
+        pipe.set_adapters(["b", "a"], [1.0, 2.0])  # strong enough to stand well clear of int8's rounding
+        got, want = draw(server, lora={"name": "a", "scale": 2.0}), by_stock(pipe)
         assert np.abs(got - want).mean() < np.abs(first - want).mean() / 5
         assert np.array_equal(draw(server), first)
         for cache, skips in ((None, True), ("off", False)):
