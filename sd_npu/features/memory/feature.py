@@ -1,6 +1,5 @@
 """Puts a target's blocks under a budget, and passes each call through the pool of its device."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +20,17 @@ from .inventory import Inventory
 from .plan import Plan, Stage, plan_for
 from .pool import Pool, refuse_offloading
 from .shares import refuse_while_sharded
-from .tiling import Tiling, budgeting_of, key_of, replaced_method, set_budgeting, set_for_a_call, tiling_within, tilings
+from .tiling import (
+    Tiling,
+    budgeting_of,
+    input_first,
+    key_of,
+    replaced_method,
+    set_budgeting,
+    set_for_a_call,
+    tiling_within,
+    tilings,
+)
 from .unit import Unit, unit_of
 
 
@@ -123,8 +132,7 @@ class Memory(Feature):
     around_part = around_block
 
     def _around_vae(self, vae: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        bound = inspect.signature(getattr(vae, method)).bind(*args, **kwargs)
-        args, kwargs = bound.args, bound.kwargs  # the input comes first, also if it was given by name
+        args, kwargs = input_first(vae, method, args, kwargs)
         stock = partial(getattr(type(vae), method), vae, *args, **kwargs)
         if self.inventory is None or not args or not isinstance(x := args[0], Tensor) or not Setup.of(x).has_values:
             return stock()

@@ -26,6 +26,16 @@ class Tiling(NamedTuple):
     pixels: int | None = None  # on a tile's side
 
 
+def input_first(vae: nn.Module, method: str, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call's arguments with the input first, also if it was given by name."""
+    if args:
+        return args, kwargs
+    own = getattr(type(vae), method)
+    own = inspect.getclosurevars(own).nonlocals.get("method", own)  # diffusers 0.40's decorator hides the signature
+    bound = inspect.signature(own).bind(vae, **kwargs)
+    return bound.args[1:], bound.kwargs
+
+
 def tilings(vae: Any, method: str, args: Any, kwargs: Any, is_checked: bool) -> Iterator[Tiling]:
     """The ways to make this call, from the VAE's own to its smallest tiles."""
     x, scale = args[0], pixels_per_latent(vae.config)
