@@ -29,6 +29,7 @@ class Drawing:
     steps_s: list[float]  # the first includes prompt encoding, and any compiling and checking
     skipped: list[bool]
     audio: Audio | None = None
+    warnings: tuple[str, ...] = ()  # what changed the result, such as a prompt that was cut. They quote no prompt
 
     @property
     def size(self) -> tuple[int, int]:
