@@ -24,6 +24,10 @@ class ExportError(Error):
     """An export cannot be made, is damaged, or does not fit this model, input or machine."""
 
 
+class LostError(Error):
+    """A rank or the device is gone, so the process has to end."""
+
+
 class GraphError(Exception):
     """A function could not be compiled, and nothing of it has run. The ladder handles it, so users never see it."""
 

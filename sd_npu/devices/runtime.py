@@ -1,5 +1,6 @@
-"""A device at work: its name, its clock and how it rounds."""
+"""A device at work: its name, its clock, how it rounds, and whether it still computes."""
 
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..errors import LostError, is_out_of_memory, one_line
 from . import ascend, cpu
 
 
@@ -16,6 +18,29 @@ def device_name(device: torch.device) -> str:
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
+
+
+def _computes(device: torch.device) -> bool:
+    value = secrets.randbits(30)  # not a constant, which the last probe's block of memory would still hold
+    return torch.full((1,), value, dtype=torch.int32, device=device).add(1).item() == value + 1
+
+
+def require_alive(device: torch.device) -> None:
+    """Raises `LostError` unless the device still computes. Call it after swallowing an error, and before replying.
+
+    After one failed launch, torch_npu raises once, then skips every operator, and results are stale memory.
+    That one error may say "out of memory", so it earns a second probe. If that too finds no memory, it is raised.
+    """
+    for is_last in (False, True):
+        try:
+            if _computes(device):
+                return
+            raise LostError(f"the device {device} has stopped computing after a failed launch: restart the process")
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise LostError(f"the device {device} no longer answers: {one_line(error)}") from error
+            if is_last:
+                raise
 
 
 def seconds_of(run: Callable[[], Any], device: torch.device) -> float:

@@ -5,14 +5,16 @@ import gc
 import logging
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from ..compiler.static import warming
+from ..devices.runtime import require_alive
 from ..errors import Error, OptionError, about, is_out_of_memory, one_line
+from ..errors import LostError as LostError
 from ..options.cache import Cache, CacheChoice
 from ..switching import switch_cache
 from .drawing import Drawing, draw
@@ -28,10 +30,6 @@ Result = TypeVar("Result")
 
 class OutOfMemoryError(Error):
     """One request has needed too much. The next can run."""
-
-
-class LostError(Error):
-    """A rank or the device is gone, so the process has to end."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,9 @@ class Engine:
                 vars(pipe)["scheduler"] = shifted(pipe.scheduler, order.flow_shift)
             if order.warms_up:
                 undo.enter_context(warming())
-            return draw(pipe, order.request, order.seed, label, on_step)
+            drawing = draw(pipe, order.request, order.seed, label, on_step)
+        require_alive(self.device)
+        return drawing
 
     def contained(self, work: Callable[[], Result]) -> Result:
         """Runs `work`. If that fails, it leaves the pipeline fit for the next request, and raises an error of ours."""
@@ -109,8 +109,6 @@ class Engine:
         raise failure
 
     def require_device(self) -> None:
-        try:
-            torch.ones(1, device=self.device).item()
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise LostError(f"the device {self.device} no longer answers: {one_line(error)}") from error
+        """Raises `LostError` if the device is gone."""
+        with suppress(RuntimeError):  # too full to tell: the probe after the next drawing will
+            require_alive(self.device)
