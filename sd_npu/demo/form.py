@@ -109,7 +109,7 @@ class Form:
             **{name: choices[0] for name, choices in CHOICES.items() if name != "attention"},
             "offload_modulation": False,
             "verify": True,
-            "attention": "dense",  # a new field goes last
+            "attention": "dense",
         }
         # The least, the most, and the step.
         self.ranges: dict[str, tuple[float, float, float]] = {

@@ -23,7 +23,7 @@ from ..serving.pictures import encode
 from ..serving.queue import StoppedError, Ticket
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
-from .guards import NO_RELAY, as_messages, default_missing_fields, refuse_all_but_uploads, uploaded
+from .guards import NO_RELAY, as_messages, refuse_all_but_uploads, uploaded
 from .page import lay_out
 from .snippet import Loaded, snippet
 from .studio import Comparison, Studio
@@ -160,7 +160,6 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         app.unload(stop)
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
     refuse_all_but_uploads(app)
-    default_missing_fields(app)
     return app.queue(max_size=4 * studio.queue.limit + 16)
 
 

@@ -40,11 +40,10 @@ def run_snippet(client, folder, monkeypatch, **fields):
     exec(client.predict(api_name="/python", **QUICK | fields), {})
 
 
-def test_attention_is_offered_and_a_list_of_fields_from_before_it_still_works(toy, connect):
-    assert "attention='sparse'" in connect(toy).predict(api_name="/python", attention="sparse")
-    *earlier, last = toy.form.defaults.items()
-    answer = httpx.post(f"{toy.address}gradio_api/run/python", json={"data": [x for _, x in earlier]})
-    assert (last[0], "sd_npu.accelerate(pipe)" in answer.json()["data"][0]) == ("attention", True)
+def test_attention_is_offered_and_fields_that_a_client_leaves_out_take_their_defaults(toy, connect):
+    client = connect(toy)
+    assert "sd_npu.accelerate(pipe, attention='sparse')" in client.predict(api_name="/python", attention="sparse")
+    assert "sd_npu.accelerate(pipe)" in client.predict(api_name="/python", seed=1)
 
 
 @pytest.mark.slow
