@@ -133,7 +133,7 @@ def _description(ladders: Sequence[Ladder]) -> tuple[Any, ...]:
         return ()
     first = min(ladders, key=lambda ladder: (ladder.setup.device.type == "cpu", ladder.setup.dtype.itemsize))
     runner = first.last_runner if all(x.graph and x.last_runner != "none" for x in ladders) else "none"
-    dtype, gelu = dtype_name(first.setup.dtype), "fast" if first.fast_gelu else "exact"
+    dtype, gelu = dtype_name(first.setup.dtype), "fast" if any(x.fast_gelu for x in ladders) else "exact"
     return str(first.setup.device), dtype, first.kernels.name, runner, gelu, all(ladder.checked for ladder in ladders)
 
 
@@ -180,7 +180,11 @@ def build_report(target: Any) -> Report:
 
     notes = [note for session in sessions for note in session.log.notes]
     if any(ladder.fast_gelu for ladder in ran) or any(session.options.gelu == "fast" for session in sessions):
-        notes.append("GELU is fast_gelu, x * sigmoid(1.702 x): an approximation. gelu='exact' keeps the model's own")
+        is_named = any(session.options.gelu == "fast" for session in sessions)
+        where = "" if is_named else ", in the blocks that still pass the check with it"
+        notes.append(
+            f"GELU is fast_gelu, x * sigmoid(1.702 x){where}: an approximation. gelu='exact' keeps the model's own"
+        )
     notes += [note for feature in features for note in feature.notes(list(names), ran)]
     notes += sorted({why for ladder in ran for why in ladder.kernels.declined})
 

@@ -16,7 +16,7 @@ from .. import __version__
 from ..api import accelerate, report
 from ..compiler.static import warming
 from ..devices.choice import dtype_name
-from ..devices.runtime import device_name, seconds_of
+from ..devices.runtime import device_name, require_alive, seconds_of
 from ..errors import Error, one_line
 from ..executors.backend import Backend
 from ..executors.calls import first_float
@@ -132,6 +132,7 @@ def run_benchmark(
         start_up = _compiler_start_up(device)
         compiled.first_call = start_up + seconds_of(compiled.step, device)
     except Exception as error:  # no compiler, or no Inductor for this device: the other two are still worth timing
+        require_alive(device)
         contenders.remove(compiled)
         skipped[COMPILED] = one_line(error)
     announce(f"First call: {OURS}")
@@ -146,6 +147,7 @@ def run_benchmark(
             peer.first_call = start_up + seconds_of(peer.step, device)
             contenders.append(peer)
         except Exception as error:  # it is no dependency of ours
+            require_alive(device)
             skipped[TORCHAO] = one_line(error)
     if backend:
         announce(f"First call: {BACKEND}")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from ..compiler.dumps import Dump
 from ..errors import OptionError
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
 from .fused_graph import FusedGraph
@@ -45,7 +46,11 @@ class Backend:
         frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
         owner = frame.f_locals.get("self")
         label = self._label or (type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name)
-        fused = FusedGraph(self._session, label, graph, inputs, frame.f_code)
+        dump = Dump(self._session.options.debug, label)
+        build = functools.partial(FusedGraph, self._session, label, graph, inputs, frame.f_code, dump)
+        fused = build(fast_gelu=self._session.options.gelu == "fast")
+        if fused.could_take_fast_gelu:
+            fused.with_fast_gelu = build(fast_gelu=True)
         self._session.fused_graphs.setdefault(frame.f_code, []).append(fused)
         return fused.__call__
 

@@ -10,6 +10,7 @@ from ..blocks.base import Arguments, FusedBlock, run_block
 from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext
 from ..blocks.kept import KeptBinding
+from ..devices.runtime import require_alive
 from ..devices.setup import Setup
 from ..errors import Error, is_out_of_memory, one_line
 from ..interop.copies import hookless_twin
@@ -98,6 +99,8 @@ class FusedBlockPatch(TracedPatch):
         try:
             return twin(**arguments)
         except Exception as error:  # where stock cannot run on this device, the fused block does
+            if (setup := Setup.of(arguments[self.fused.latent])).has_values:
+                require_alive(setup.device)
             if isinstance(error, Error) or is_out_of_memory(error):
                 raise
         for layer in twin.modules():
@@ -141,14 +144,22 @@ class FusedBlockPatch(TracedPatch):
             raise NeedsAllTokens("has hooks, offloaded layers or other code inside, which may need all tokens")
         if not binder.traceable:
             note_users_code(call)
-        ladder = self._ladder(call, block, binder, arguments)
-        return ladder.run(self._candidate(call, block, binder, arguments, ladder))
+        bound, setup = (call, block, binder, arguments), Setup.of(arguments[block.latent])
+        if session.tries_fast_gelu(session.kernels(setup)):
+            ladder = self._ladder(*bound, setup, fast_gelu=True)
+            is_open = id(module) not in ladder.without_fast_gelu
+            if is_open and ladder.admits_fast_gelu(candidate := self._candidate(*bound, ladder)):
+                return ladder.run(candidate)
+        ladder = self._ladder(*bound, setup, fast_gelu=session.options.gelu == "fast")
+        return ladder.run(self._candidate(*bound, ladder))
 
-    def _ladder(self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments) -> Ladder:
-        session, setup = self.session, Setup.of(arguments[block.latent])
+    def _ladder(
+        self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments, setup: Setup, fast_gelu: bool
+    ) -> Ladder:
+        session = self.session
         embedding, rows = block.conditioning(arguments)
         variant = [block.mask(arguments) is not None, rows is not None, embedding.ndim, type(call.attention)]
-        settings: dict[str, Any] = {"fast_gelu": session.uses_fast_gelu(session.kernels(setup)), "race": session.race}
+        settings: dict[str, Any] = {"fast_gelu": fast_gelu, "race": session.race}
         if call.shard is not None:
             variant.append(call.shard.variant)
             settings["cases"] = _SIZES_CHECKED_ON_RANKS
@@ -171,17 +182,17 @@ class FusedBlockPatch(TracedPatch):
         self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments, ladder: Ladder
     ) -> Candidate:
         module, shard, inner, fast_gelu = call.module, call.shard, call.attention, ladder.fast_gelu
-        plain = self._for_stock_processor(arguments)
+        plain, is_lossy = self._for_stock_processor(arguments), self.session.options.gelu == "fast"
         self.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
 
         def run(kernels: Kernels, graph: Any, given: Arguments = arguments) -> Any:
             attention = inner if shard is None else shard.attention(inner, kernels)
             return block.call(given, kernels, fast_gelu, call.forward, graph, attention)
 
-        def run_twin(kernels: Kernels, graph: Any = None, given: Arguments = plain) -> Any:
+        def run_twin(kernels: Kernels, graph: Any = None, given: Arguments = plain, fast: bool = fast_gelu) -> Any:
             twin = self.fused.bind(self._stock_twin(module), plain)[0] if shard is None or kernels is TORCH else block
             attention = inner if shard is None or kernels is TORCH else shard.attention_alone(inner, kernels)
-            return twin.call(given, kernels, fast_gelu, ForwardContext(), None, attention)
+            return twin.call(given, kernels, fast, ForwardContext(), None, attention)
 
         def reference(function: Any, given: Arguments = plain) -> Reference:
             return Reference(function, given, self.session.precision(ladder.setup), block.streams, block.activations())
@@ -192,8 +203,8 @@ class FusedBlockPatch(TracedPatch):
             return self.run_stock(call, f"stepped down: {ladder.left_stock}" if ladder.left_stock else UNCHECKED)
 
         references = [
-            lambda: reference(lambda given: self._stock_twin(module, fast_gelu)(**given)),
-            lambda: reference(lambda given: run_twin(TORCH, None, given)),
+            lambda: reference(lambda given: self._stock_twin(module, is_lossy)(**given)),
+            lambda: reference(lambda given: run_twin(TORCH, None, given, is_lossy)),
         ]
         # The inputs of its graph that have tokens, and those that vary apart from them.
         sized = (*map(arguments.get, (*block.streams, *block.contexts)), *block.conditioning(arguments))

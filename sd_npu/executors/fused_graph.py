@@ -82,8 +82,19 @@ class FusedGraph:
     It is built while Dynamo is compiling, where an error would come out wrapped. So problems wait for the first call.
     """
 
-    def __init__(self, session: Session, label: str, stock: GraphModule, inputs: list[Any], frame: Any) -> None:
-        self.session, self.ladder = session, session.new_ladder(label, _setup_of(stock, inputs), TORCH)
+    def __init__(
+        self,
+        session: Session,
+        label: str,
+        stock: GraphModule,
+        inputs: list[Any],
+        frame: Any,
+        dump: Dump,
+        fast_gelu: bool,
+    ) -> None:
+        self.session = session
+        self.ladder = session.new_ladder(label, _setup_of(stock, inputs), TORCH, fast_gelu=fast_gelu)
+        self.with_fast_gelu: FusedGraph | None = None  # runs in its place for the modules that pass the check so
         self.last_run = -1
         self._stock = stock
         self._fusions: Counter[str] = Counter()
@@ -96,7 +107,7 @@ class FusedGraph:
         self._prologue: Prologue | None = None
         self._parts = 1  # the ranks that its tokens are split among
         self._waiting: list[Callable[[], Any]] = []
-        self._dump = Dump(session.options.debug, label)
+        self._dump = dump
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
             self._waiting.append(lambda: self.ladder.leave_stock(GRADIENTS, f"it {GRADIENTS}"))
             return
@@ -115,7 +126,18 @@ class FusedGraph:
 
     @property
     def compiles(self) -> int:
-        return max(1, self.ladder.static.compiles if self.ladder.static else 0)
+        return max(1, sum(x.ladder.static.compiles for x in self.forms if x.ladder.static))
+
+    @property
+    def forms(self) -> list["FusedGraph"]:
+        """Itself, and its form with fast_gelu if it has one."""
+        return [self] if self.with_fast_gelu is None else [self, self.with_fast_gelu]
+
+    @property
+    def could_take_fast_gelu(self) -> bool:
+        """Whether it has a GELU, and a check that could admit fast_gelu. Random numbers rule a check out."""
+        has_gelu = bool(self._fusions["gelu"] and self.ladder.cases)
+        return has_gelu and self.session.tries_fast_gelu(self.ladder.kernels)
 
     def _interpreter(self, kernels: Kernels) -> FusedInterpreter:
         setup, fast_gelu = self.ladder.setup, self.ladder.fast_gelu
@@ -132,7 +154,6 @@ class FusedGraph:
     def _fuse(self) -> None:
         session, ladder = self.session, self.ladder
         ladder.kernels = self._traced_kernels = session.kernels(ladder.setup)
-        ladder.fast_gelu = session.uses_fast_gelu(ladder.kernels)
         self._waiting.append(lambda: session.announce(ladder.kernels))
         self._waiting.append(lambda: session.choices.require_pins(ladder.kernels) if ladder.kernels.available else None)
         aten.pin_floats(self._stock)
@@ -255,20 +276,21 @@ class FusedGraph:
 
         With an empty list of them, it is stock itself.
         """
-        ladder, function = self.ladder, self._stock
+        function, is_lossy = self._stock, self.session.options.gelu == "fast"
+        ladder = self.ladder
         if patterns != ([],):
-            function = FusedInterpreter(Fused(self._plain, *patterns), lambda _: (TORCH, ladder.fast_gelu)).run  # type: ignore[assignment]
+            function = FusedInterpreter(Fused(self._plain, *patterns), lambda _: (TORCH, is_lossy)).run  # type: ignore[assignment]
         precision = self.session.precision(ladder.setup)
         if any("conv" in str(node.target) for node in self._plain.graph.nodes):
             precision = max(precision, self.session.precision(ladder.setup, True), key=lambda x: torch.finfo(x).eps)
         return GraphReference(functools.partial(self._harmless, function), inputs, precision)
 
     def _candidate(self, inputs: Sequence[Any], module: Hashable) -> Candidate:
-        fast_gelu = self.ladder.fast_gelu
+        is_lossy = self.session.options.gelu == "fast"
         return Candidate(
             run=lambda kernels, graph: self._run(kernels, graph, *inputs),
             stock=lambda: self._stock(*inputs),
-            references=[lambda: self._reference(inputs, ["gelu"] * fast_gelu), lambda: self._reference(inputs)],
+            references=[lambda: self._reference(inputs, ["gelu"] * is_lossy), lambda: self._reference(inputs)],
             module=module,
             rehearse=(lambda *path: self._harmless(functools.partial(self._run, *path), inputs))
             if self._written
@@ -278,19 +300,33 @@ class FusedGraph:
             compile=lambda graph: graph.compile(self._prepared(inputs)),
         )
 
-    def __call__(self, *inputs: Any) -> Any:
+    def _settle(self) -> None:
         while self._waiting:
             self._waiting[0]()  # if it raises, it does so on every call
             self._waiting.pop(0)
-        self.last_run, ladder, module = next(_clock), self.ladder, 0
-        if (call := patched_call.get()) is not None:
-            call.graphs.append(self)
-            module = call.module
-        elif self._weight is not None:
-            last_graph_of[inputs[self._weight]], module = self, id(inputs[self._weight])
+
+    def _candidate_in(self, call: PatchedCall | None, inputs: Sequence[Any], module: Hashable) -> Candidate:
         candidate = self._candidate(inputs, module)
-        if call is not None and call.ranks is not None:
-            candidate = self._on_ranks(candidate, inputs, call.ranks)
+        return candidate if call is None or call.ranks is None else self._on_ranks(candidate, inputs, call.ranks)
+
+    def _admits_fast_gelu(self, call: PatchedCall | None, inputs: Sequence[Any], module: Hashable) -> bool:
+        self._settle()
+        if self.ladder.left_stock or module in self.ladder.without_fast_gelu:
+            return False
+        return with_modes(lambda: self.ladder.admits_fast_gelu(self._candidate_in(call, inputs, module)))
+
+    def __call__(self, *inputs: Any) -> Any:
+        call, weight = patched_call.get(), None if self._weight is None else inputs[self._weight]
+        module = call.module if call is not None else 0 if weight is None else id(weight)
+        if (fast := self.with_fast_gelu) is not None and fast._admits_fast_gelu(call, inputs, module):
+            return fast(*inputs)
+        self._settle()
+        self.last_run, ladder = next(_clock), self.ladder
+        if call is not None:
+            call.graphs.append(self)
+        elif weight is not None:
+            last_graph_of[weight] = self
+        candidate = self._candidate_in(call, inputs, module)
         checks, output = self.session.log.checks, with_modes(lambda: ladder.run(candidate))
         if self.session.log.checks != checks:
             self._dump.log(ladder.left_stock or f"{'passed' if ladder.checked else 'awaits'} the first-call check")

@@ -52,7 +52,7 @@ def graphs_of(target: Any, modules: Collection[nn.Module], sessions: list[Sessio
     for session in dict.fromkeys(sessions):
         is_shared = default_backend.cache_info().currsize and session is default_backend()._session
         for code, variants in session.fused_graphs.items():
-            latest_variant = max(variants, key=lambda graph: graph.last_run)
+            latest_variant = max((form for x in variants for form in x.forms), key=lambda graph: graph.last_run)
             if latest_variant.last_run >= 0 and (not is_shared or code is own_code):
                 graphs[latest_variant] = 1
     return graphs

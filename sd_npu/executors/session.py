@@ -122,11 +122,12 @@ class Session:
             return torch.bfloat16
         return rounding_dtype(setup.device, setup.dtype, convolves)
 
-    def uses_fast_gelu(self, kernels: Kernels) -> bool:
-        is_free = self.options.quantize == "int8" and FUSED_GELU in kernels.vendor_operators  # the model's own is
-        return self.options.gelu == "fast" or (
-            self.options.gelu == "auto" and kernels.prefers_fast_gelu and not is_free
-        )
+    def tries_fast_gelu(self, kernels: Kernels) -> bool:
+        """Whether "auto" offers fast_gelu to each block, which takes it only if it passes the check with it."""
+        options = self.options
+        is_checked_by_block = options.verify and options.compile != "model" and options.graph != "inductor"
+        is_free = options.quantize == "int8" and FUSED_GELU in kernels.vendor_operators  # the model's own is
+        return options.gelu == "auto" and kernels.prefers_fast_gelu and is_checked_by_block and not is_free
 
     def runner(self, setup: Setup) -> Runner | None:
         options = self.options
@@ -180,7 +181,11 @@ class Session:
         if not (self.is_from_accelerate and self.choices.races and ladder.kernels.available):
             return
         before = self.kernels(setup)
-        choices = self.choices.race(lambda kernels: attempt(lambda: run(kernels, None)), before, setup, candidate.agree)
+
+        def run_with(kernels: Kernels) -> Any:
+            return attempt(lambda: run(kernels, None), setup.device)
+
+        choices = self.choices.race(run_with, before, setup, candidate.agree)
         if choices == before.choices:
             return
         self._tables[Kernels, setup] = before.choosing(choices)
@@ -210,7 +215,7 @@ class Session:
 
         So does `owner`, which need not be the same in another process.
         """
-        key = (label, setup, variant, to_compile, owner)
+        key = (label, setup, variant, to_compile, owner, settings.get("fast_gelu"))
         if key not in self.ladders:
             self.announce(kernels := kernels or self.kernels(setup))
             if settings.get("race"):

@@ -135,7 +135,7 @@ class WholeModelPatch(DenoiserPatch):
         given = [keystr(path) for path, leaf in tree_leaves_with_path(call.arguments) if isinstance(leaf, Tensor)]
         variant = tuple[Any, ...](name for name in given if "mask" in name)
         variant += tuple(layer for _, _, binder in bound.values() for layer in binder.layers)
-        fast_gelu = session.uses_fast_gelu(session.kernels(setup))
+        fast_gelu = session.options.gelu == "fast"
         name, shapes = type(model).__name__, shapes_in(call.arguments)
         ladder = session.ladder(name, setup, variant, to_compile=_run_model, owner=id(model), fast_gelu=fast_gelu)
 

@@ -63,7 +63,7 @@ class _FusedCall:
         setup = Setup.of(call.like)
         self.kernels = session.kernels(setup)
         session.announce(self.kernels)
-        fast_gelu, fused = session.uses_fast_gelu(self.kernels), Fused(plain)
+        fast_gelu, fused = session.options.gelu == "fast", Fused(plain)
 
         def choose(result: torch.Tensor) -> tuple[Kernels, bool]:
             return session.kernels_for(result, setup, self.kernels), fast_gelu

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..devices.runtime import synchronize
+from ..devices.runtime import require_alive, synchronize
 from ..errors import Error, FallbackWarning
 from ..switching import step_caches
 from .modular import PIXELS, is_modular, progress_bar_owners
@@ -130,6 +130,7 @@ def draw(
     start = time.perf_counter()
     batch, output = _call(pipe, request, seed, partial(_StepClock, after_step))
     pixels, total = _pixels(batch), time.perf_counter() - start
+    require_alive(device)
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
     return Drawing(pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label))

@@ -14,7 +14,6 @@ import torch
 from ..compiler.static import warming
 from ..devices.runtime import require_alive
 from ..errors import Error, OptionError, about, is_out_of_memory, one_line
-from ..errors import LostError as LostError
 from ..options.cache import Cache, CacheChoice
 from ..switching import switch_cache
 from .drawing import Drawing, draw
@@ -87,9 +86,7 @@ class Engine:
                 vars(pipe)["scheduler"] = shifted(pipe.scheduler, order.flow_shift)
             if order.warms_up:
                 undo.enter_context(warming())
-            drawing = draw(pipe, order.request, order.seed, label, on_step)
-        require_alive(self.device)
-        return drawing
+            return draw(pipe, order.request, order.seed, label, on_step)
 
     def contained(self, work: Callable[[], Result]) -> Result:
         """Runs `work`. If that fails, it leaves the pipeline fit for the next request, and raises an error of ours."""

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import one_line
-from .engine import LostError
+from ..errors import LostError, one_line
 
 # A rank that has failed waits so long for the others to end the request too. If they do not, they are waiting for it.
 PATIENCE_S = 60.0

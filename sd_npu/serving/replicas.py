@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from ..errors import Error, UnsupportedError
-from .engine import LostError, Order
+from ..errors import Error, LostError, UnsupportedError
+from .engine import Order
 from .queue import StoppedError, Ticket
 from .worker import Recipe, Result, Worker
 

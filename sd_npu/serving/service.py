@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from .engine import LostError, Order
+from ..errors import LostError
+from .engine import Order
 from .queue import Queue, Ticket, UnavailableError
 from .worker import Result
 

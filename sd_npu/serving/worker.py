@@ -10,13 +10,13 @@ from typing import Any
 from PIL import Image
 
 from ..api import report
-from ..errors import Error
+from ..errors import Error, LostError
 from ..features.parallel.mesh import world_size
 from ..options import Options
 from ..warming import WARM_UP_STEPS
 from . import loading
 from .drawing import Drawing
-from .engine import Engine, LostError, Order
+from .engine import Engine, Order
 from .followers import Followers
 from .lora import Lora
 from .lora_shelf import MOST_LOADED, LoraShelf

@@ -141,17 +141,17 @@ class Reference:
         """
         return self._noise
 
-    def mismatch(self, output: Any) -> str | None:
-        """What is wrong with `output`, or None."""
+    def mismatch(self, output: Any, margin: float = 1) -> str | None:
+        """What is wrong with `output`, or None. `margin` is the share of the usual tolerance that it may use."""
         distance = self._distance(output, self._arguments)
         if math.isinf(sum(distance)):
             return "the result was non-finite, far off, or of another shape or dtype"
-        if max(distance) <= self._surely_equal:
+        if max(distance) <= margin * self._surely_equal:
             return None
         for what, error, noise, allowance in zip(
             ("the result", "a token"), distance, self._noise, _ALLOWANCE, strict=True
         ):
-            if error > (allowed := max(self._surely_equal, allowance * noise)):
+            if error > (allowed := margin * max(self._surely_equal, allowance * noise)):
                 return f"{what} was {error:.2%} off where rounding explains {allowed:.2%}"
         return None
 
@@ -182,8 +182,8 @@ class GraphReference(Reference):
         distances = {index: _output_distance(candidates[index], output).overall for index in alike if output.numel()}
         return min((index for index in distances if distances[index] < 1), key=distances.__getitem__, default=None)
 
-    def mismatch(self, output: Any) -> str | None:
-        return super().mismatch(_comparable(output))
+    def mismatch(self, output: Any, margin: float = 1) -> str | None:
+        return super().mismatch(_comparable(output), margin)
 
 
 def reference_on(run: Callable[[Tensor], Any], x: Tensor, dtype: torch.dtype) -> Reference:

@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..compiler.static import StaticGraphs, is_warming
-from ..devices.runtime import seconds_of
+from ..devices.runtime import require_alive, seconds_of
 from ..devices.setup import Setup
 from ..errors import Error, GraphError, UnsupportedError, VerificationError, is_out_of_memory, one_line
 from ..options import Options
@@ -26,21 +28,24 @@ Run = Callable[[Any, Any], Any]  # takes a kernel table, and a graph or None
 Agree = Callable[[list[float]], list[float]]  # gives the largest of each value over the ranks
 _ELSEWHERE = "on another rank"
 _TIMED_ROUNDS = 3
+_GELU_MARGIN = 0.8  # the share of the allowed error that fast_gelu may use. The rest is for a graph's own rounding
 
 
-def attempt(run: Callable[[], Any]) -> tuple[Any, str | None]:
+def attempt(run: Callable[[], Any], device: torch.device | None) -> tuple[Any, str | None]:
     """Calls `run`, and returns (result, None) or (None, why it failed).
 
-    Running out of memory says nothing of a path, so that is raised.
+    Running out of memory says nothing of a path, so that is raised. So is `LostError`, if the failure has left
+    `device` unable to compute. None stands for a device whose tensors have no values.
     """
     try:
         return run(), None
-    except GraphError as error:
-        return None, f"compiling failed: {one_line(error)}"
     except Exception as error:
+        if device is not None:
+            require_alive(device)
         if is_out_of_memory(error):
             raise
-        return None, f"it raised {type(error).__name__}: {one_line(error)}"
+        how = "compiling failed" if isinstance(error, GraphError) else f"it raised {type(error).__name__}"
+        return None, f"{how}: {one_line(error)}"
 
 
 @dataclass
@@ -77,6 +82,7 @@ class Ladder:
     log: Log
     graph: Any = None
     fast_gelu: bool = False
+    without_fast_gelu: set[Hashable] = field(default_factory=set)  # the modules that `admits_fast_gelu` has refused
     modules: float = 2  # to check: a shared graph that had frozen the first one's weights would pass on that one
     cases: float = math.inf  # to check
     forces_check: bool = False
@@ -91,6 +97,7 @@ class Ladder:
     _ran_unchecked: bool = False  # the last call
     _raced: set[Shapes] = field(default_factory=set)
     _coverage: Coverage = field(default_factory=Coverage)
+    _with_fast_gelu: set[Hashable] = field(default_factory=set)
 
     @property
     def checked(self) -> bool:
@@ -117,6 +124,36 @@ class Ladder:
             self.log.fall_back("limit", f"{self.label}: {limit}, so new variants run uncompiled")
         return output
 
+    def admits_fast_gelu(self, candidate: Candidate) -> bool:
+        """Whether this module, with fast_gelu, still agrees with the model's own formula. If not, it never does again.
+
+        The formula's error depends on the weights, so every module is tried. That comes before anything is compiled,
+        and before each check, which would blame a kernel for it.
+        """
+        if not self.setup.has_values:
+            return True
+        is_new = self.static is not None and self.static.is_undecided(candidate.shapes, candidate.scalars)
+        if candidate.module in self._with_fast_gelu and not (is_new or self._is_due(candidate)):
+            return True
+        with rehearsing():
+            reference, _ = self._reference(candidate.references)
+            (fails,) = self._on_any_rank(candidate, reference is None)
+            if not fails:
+                run = partial(candidate.rehearse or candidate.run, self.kernels, None)
+                fails = self._try(candidate, reference, run, _GELU_MARGIN)[1] is not None
+        (self.without_fast_gelu if fails else self._with_fast_gelu).add(candidate.module)
+        if fails:
+            self.log.note(f"{self.label}: the model's own GELU is kept wherever fast_gelu would fail the check")
+        return not fails
+
+    def _attempt(self, run: Callable[[], Any]) -> tuple[Any, str | None]:
+        return attempt(run, self.setup.device if self.setup.has_values else None)
+
+    def _require_device(self) -> None:
+        """A card that has stopped computing fails every check, which is no reason to step down."""
+        if self.setup.has_values:
+            require_alive(self.setup.device)
+
     def _graph_for(self, candidate: Candidate) -> Any:
         is_static = self.graph is not None and self.static is not None
         return self.graph.graph_for(candidate.shapes, candidate.scalars) if is_static else self.graph
@@ -142,7 +179,8 @@ class Ladder:
             return self._run_checked(candidate)
         self._coverage.forget(candidate.case)
         with static.compiling(candidate.shapes, candidate.scalars):
-            if candidate.compile and (problem := attempt(partial(candidate.compile, self._graph_for(candidate)))[1]):
+            graph = self._graph_for(candidate)
+            if candidate.compile and (problem := self._attempt(partial(candidate.compile, graph))[1]):
                 self.drop_graph("compiler", problem)
             output = self._run_checked(candidate)
             can_run = self.graph is not None and static.graph_for(candidate.shapes, candidate.scalars).has_run
@@ -204,6 +242,7 @@ class Ladder:
         try:
             output = candidate.run(self.kernels, graph)
         except GraphError as error:
+            self._require_device()
             output = candidate.run(self.kernels, None)  # if the input is at fault, this raises, and the graph stays
             self.drop_graph("compiler", f"compiling failed: {one_line(error)}")
         if graph.compiles != compiles and candidate.agree is None:  # ranks may recompile at different times
@@ -230,12 +269,13 @@ class Ladder:
         return None if self.left_stock else output
 
     def _reference(self, references: Sequence[Callable[[], Reference]]) -> tuple[Any, str | None]:
-        reference, problem = attempt(references[0])
-        if problem is not None and len(references) > 1 and (reference := attempt(references[1])[0]):
+        reference, problem = self._attempt(references[0])
+        if problem is not None and len(references) > 1 and (reference := self._attempt(references[1])[0]):
             self.log.note(f"{self.label}: checked against kernels='torch', as stock cannot run here: {problem}")
         return reference, problem
 
     def _run_unchecked(self, candidate: Candidate, lacks_reference: str | None) -> Any:
+        self._require_device()
         if self.only_rung:
             raise VerificationError(
                 f"{self.label} cannot be checked: {lacks_reference or f'stock itself gives {NON_FINITE}'}"
@@ -252,10 +292,13 @@ class Ladder:
     def _on_any_rank(candidate: Candidate, *flags: bool) -> list[bool]:
         return list(flags) if candidate.agree is None else [bool(x) for x in candidate.agree(list(flags))]
 
-    def _try(self, candidate: Candidate, reference: Reference, run: Callable[[], Any]) -> tuple[Any, str | None]:
+    def _try(
+        self, candidate: Candidate, reference: Reference, run: Callable[[], Any], margin: float = 1
+    ) -> tuple[Any, str | None]:
         """The result of `run`, and what is wrong with it here or on another rank."""
-        output, problem = attempt(run)
-        problem = problem or reference.mismatch(output)
+        output, problem = self._attempt(run)
+        if problem is None and (problem := reference.mismatch(output, margin)):
+            self._require_device()
         (failed,) = self._on_any_rank(candidate, problem is not None)
         return output, (problem or _ELSEWHERE) if failed else None
 

@@ -62,14 +62,14 @@ class Race:
         default = partial(getattr(self._kernels, operator), *arguments)
         # The default is held against stock with its block, and so is the winner.
         reference, problem = attempt(
-            lambda: reference_on(lambda _: _as_floats(default()), torch.ones(1), torch.float32)
+            lambda: reference_on(lambda _: _as_floats(default()), torch.ones(1), torch.float32), self._device
         )
         if problem is not None:
             return
         times = {DEFAULT: _best_time(default, self._device)}
         for name, rival in rivals.items():
             run = partial(rival, self._kernels, *arguments)
-            output, problem = attempt(run)
+            output, problem = attempt(run, self._device)
             is_declined = output is None and problem is None
             problem = problem or (None if is_declined else reference.mismatch(_as_floats(output)))
             del output

@@ -56,10 +56,9 @@ def test_in_float32_with_a_batch(family, compile):
 def test_stock_flux_through_the_backend():
     stock = make_model("flux", **ONE_OF_EACH)
     compiled = torch.compile(stock, backend=sd_npu.Backend(graph="ge"), fullgraph=True)
-    got = run(compiled, make_inputs(stock))
-    models.assert_same(got, run(models.with_fast_gelu(copy.deepcopy(stock))))
+    models.assert_same(run(compiled, make_inputs(stock)), run(stock))
     assert graphs(compiled) == {("ge", True)}
-    assert any("approximation" in note for note in summary(compiled)["notes"])
+    assert not any("approximation" in note for note in summary(compiled)["notes"])
 
 
 @pytest.mark.cpu_only
@@ -168,7 +167,7 @@ class TestInTheRig:
         operator = torch.ops.npu.npu_fast_gelu.default
 
         def key():
-            sd_npu.compile(lambda x: F.gelu(x), graph="ge", verify=False)(noise(3, 4))
+            sd_npu.compile(lambda x: F.gelu(x), graph="ge", gelu="fast", verify=False)(noise(3, 4))
             return engine.loaded[-1].options["ge.graph_key"]
 
         before = key()
@@ -231,7 +230,7 @@ class TestInTheRig:
 
     def test_debug_writes_every_stage(self, tmp_path, capfd):
         level = torchair.logger.level
-        sd_npu.compile(lambda x: F.gelu(x), graph="ge", debug=tmp_path / "转储")(noise(3, 4))
+        sd_npu.compile(lambda x: F.gelu(x), graph="ge", gelu="fast", debug=tmp_path / "转储")(noise(3, 4))
         (folder,) = (tmp_path / "转储").iterdir()
         texts = {file.name.partition("_graph")[0]: file.read_text() for file in folder.iterdir()}
         assert "aten.gelu" in texts["fx-before-patterns.txt"]

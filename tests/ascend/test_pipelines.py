@@ -8,6 +8,8 @@ from diffusers.models import normalization
 
 import sd_npu
 from sd_npu.executors import session
+from sd_npu.executors.fused_block import FusedBlockPatch
+from sd_npu.executors.traced import TracedPatch
 from sd_npu.ops import selection
 from tests import models, operators, pipelines
 from tests.ascend.rig import kernels as rig
@@ -16,18 +18,47 @@ from tests.models import accelerate, denoise, make_inputs, make_model, make_pipe
 
 
 @pytest.mark.parametrize("family", models.MODELS)
-@pytest.mark.parametrize("gelu", ["auto", "exact"])
+@pytest.mark.parametrize("gelu", ["auto", "fast"])
 def test_a_pipeline_equals_stock_at_every_step(chip, family, gelu):
     pipe, stock = sd_npu.accelerate(make_pipeline(family), kernels="ascend", gelu=gelu), make_pipeline(family)
-    fast = gelu == "auto" and chip != "950"
-    if fast:
+    if gelu == "fast":
         exact = denoise(stock)
         models.with_fast_gelu(stock.transformer)
         assert models.error(denoise(stock), exact) > 2e-4
     models.assert_same_at_every_step(denoise(pipe), denoise(stock))
     result = summary(pipe)
     assert {(g["kernels"], g["graph"], g["checked"]) for g in result["blocks"]} == {(f"ascend {chip}", "none", True)}
-    assert any("approximation" in note for note in result["notes"]) == fast
+    assert any("approximation" in note for note in result["notes"]) == (gelu == "fast")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("graph", ["none", "ge"])
+@pytest.mark.parametrize("by_patterns", [False, True])
+def test_fast_gelu_is_taken_only_by_the_blocks_that_still_equal_stock(become, monkeypatch, by_patterns, graph):
+    """Around -2.3 the two formulas are twice apart. Around 0 they differ by less than bfloat16 rounds."""
+    become("A2")
+    stock = make_model("flux", num_layers=3, num_single_layers=0)
+    if by_patterns:
+        monkeypatch.setattr(FusedBlockPatch, "run", TracedPatch.run)
+    with torch.no_grad():
+        for block in stock.transformer_blocks:
+            for layer in (block.ff.net[0].proj, block.ff_context.net[0].proj):
+                layer.weight.mul_(0.05)
+                layer.bias.fill_(-3.0 if block is stock.transformer_blocks[2] else 0)
+        stock.transformer_blocks[2].ff.net[2].weight.mul_(200)
+    stock = stock.bfloat16()
+    model = sd_npu.accelerate(copy.deepcopy(stock), kernels="ascend", graph=graph, compile=graph != "none")
+    first = run(model)
+    rig.calls.clear()
+    assert torch.equal(run(model), first)
+    assert graph == "ge" or rig.calls["npu_fast_gelu"] == 4  # of six
+    assert {(x["gelu"], x["count"], x["graph"]) for x in summary(model)["blocks"]} == {
+        ("fast", 2, graph),
+        ("exact", 1, graph),
+    }
+    assert models.error(first, run(stock)) < 0.02
+    assert models.error(run(models.with_fast_gelu(copy.deepcopy(stock))), run(stock)) > 0.1
+    assert any("own GELU is kept" in note for note in summary(model)["notes"])
 
 
 @models.fp16_warning_expected
@@ -64,7 +95,7 @@ def test_masks_in_flux(chip, kind):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
 def test_the_report_counts_the_vendor_calls_that_were_made(family):
-    model = sd_npu.accelerate(make_model(family).bfloat16(), kernels="ascend", verify=False)
+    model = sd_npu.accelerate(make_model(family).bfloat16(), kernels="ascend", gelu="fast", verify=False)
     run(model)
     fusions = summary(model)["fusions"]
     names = {"rms_norm": "npu_rms_norm", "rope": "npu_rotary_mul", "gelu": "npu_fast_gelu"}

@@ -83,7 +83,7 @@ def test_cost_of_each_block(name, monkeypatch):
         patch.setattr(normalization, "is_torch_npu_available", lambda: True)
         stock = [cost(*call) for call in calls]
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: True)
-    accelerate(model, kernels="ascend", gelu="auto", verify=False)
+    accelerate(model, kernels="ascend", gelu="fast", verify=False)
     for (block, *given), before in zip(calls, stock, strict=True):
         as_pairs = lambda x: RealPairs.of_real(torch.view_as_real(x).flatten(-2)) if x.is_complex() else x  # noqa: E731
         ours = cost(block, *tree_map_only(torch.Tensor, as_pairs, given))

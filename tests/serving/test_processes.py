@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import save_file
 
 import sd_npu
-from sd_npu.errors import UnsupportedError
+from sd_npu.errors import LostError, UnsupportedError
 from sd_npu.options import Options
 from sd_npu.serving import followers
-from sd_npu.serving.engine import LostError, Order, OutOfMemoryError
+from sd_npu.serving.engine import Order, OutOfMemoryError
 from sd_npu.serving.queue import StoppedError
 from sd_npu.serving.replicas import needs
 from sd_npu.serving.source import ModelSource

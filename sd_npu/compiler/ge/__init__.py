@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ...devices.runtime import require_alive
 from ...errors import OptionError, is_out_of_memory
 from .. import ge_cache
 from ..aten import retrace
@@ -109,6 +110,8 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
         try:
             output = compiled(*arguments)
         except RuntimeError as error:
+            if (device := device_of(arguments)).type == "npu":
+                require_alive(device)
             if is_out_of_memory(error) or not _discard_entry(cache):
                 raise
             output = compiled(*arguments)

@@ -6,8 +6,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ...errors import Error, OptionError, UnsupportedError, blamed_field
-from ..engine import LostError, OutOfMemoryError
+from ...errors import Error, LostError, OptionError, UnsupportedError, blamed_field
+from ..engine import OutOfMemoryError
 from ..queue import QueueFullError, StoppedError, UnavailableError
 
 # The request's checks are the command line's, whose messages name its flags.
