@@ -20,7 +20,6 @@ from .executors.patch import patch_of, set_patch
 from .executors.session import Session, refuse_unavailable
 from .executors.traced import BY_DECORATOR
 from .features.cache.feature import StepCache
-from .features.host_weights import tell_of_host_weights
 from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks
@@ -65,13 +64,10 @@ def _patching(modules: Iterable[nn.Module], found: Found) -> list[Change]:
 
 def _apply(changes: list[Change], found: Found) -> None:
     """Makes all the changes, or on any error or interrupt none."""
-    tell = partial(tell_of_host_weights, [*found.models, *found.blocks])
     with ExitStack() as undo:
-        undo.callback(tell)
         for change in changes:
             undo.callback(change.undo)
             change.apply()
-        tell()
         undo.pop_all()
     for weight in (weight for module in found.modules for weight in module.parameters(recurse=False)):
         last_graph_of.pop(weight, None)

@@ -21,6 +21,7 @@ from sd_npu.cli.listening import address_of, listen
 from sd_npu.options import Options
 from sd_npu.serving.http.app import build_app, serving
 from sd_npu.serving.http.orders import Limits, Orders
+from sd_npu.serving.http.origins import OriginPolicy
 from sd_npu.serving.service import Service
 from sd_npu.serving.source import ModelSource
 from sd_npu.serving.worker import Recipe, Worker
@@ -38,13 +39,13 @@ def connected(address, **more):
 
 
 @contextmanager
-def served(model=None, lora_folder=None, store=None, options=None, **recipe):
+def served(model=None, lora_folder=None, store=None, options=None, key=KEY, policy=None, **recipe):
     inspect = partial(ModelSource.inspect, str(model or sd_npu.tiny_flux_path()), "huggingface")
     service, options = Service(4), Options(compile=False, **options or {})
     worker = Worker(Recipe(inspect, options, str(models.DEVICE), "fp32", warm_up=[], **recipe))
     orders, ready = Orders(inspect(), Limits(256, 50, 13, 10**6), lora_folder, options.cache), threading.Event()
     listener = listen("127.0.0.1", 0)
-    with serving(build_app(service, orders, store, KEY), listener):
+    with serving(build_app(service, orders, store, key, policy or OriginPolicy()), listener):
         server = connected(address_of(listener), service=service, engine=worker.engine, pipe=worker.engine.pipe)
         assert server.http.get("/health").json() == {"status": "loading"}
         (thread := threading.Thread(target=service.run, args=(worker, ready.set))).start()

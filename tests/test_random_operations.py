@@ -14,9 +14,10 @@ from tests.loras import make_lora
 from tests.marks import slow
 from tests.models import accelerate, denoise, error, make_model, make_pipeline
 
-pytestmark = pytest.mark.filterwarnings("ignore::sd_npu.FallbackWarning")  # what is judged here is the result
+pytestmark = pytest.mark.usefixtures("no_inductor")
 FAMILIES = ["flux", "wan", "sd3.5", "qwen-image"]
 OPERATIONS = 12
+ALWAYS_SKIPS = sd_npu.Cache(tolerance=1e6)  # however badly a random model is forecast
 
 
 def model_of(family, seed=0):
@@ -28,6 +29,7 @@ class Twins:
 
     def __init__(self, family, seed):
         self.family, self.rng, self.options = family, random.Random(seed), {}
+        self.compiles = seed % 5 == 0
         self.pipes = [
             accelerate(make_pipeline(family, transformer=model_of(family))),
             make_pipeline(family, transformer=model_of(family)),
@@ -41,10 +43,10 @@ class Twins:
     def do_change_options(self):
         options = {
             "quantize": self.rng.choice([None, "int8", "int8-weights"]),
-            "cache": self.rng.choice([None, "fast"]),
+            "cache": self.rng.choice([None, ALWAYS_SKIPS]),
         }
         options["offload_modulation"] = self.family != "wan" and self.rng.random() < 0.5
-        accelerate(self.pipes[0], **options)
+        accelerate(self.pipes[0], **options, compile=self.compiles, verify=not options["quantize"])
         self.options = options
 
     def do_restore(self):
@@ -112,10 +114,21 @@ class Twins:
     def do_change_the_request(self):
         self.request = {"batch": self.rng.choice([1, 2]), "height": self.rng.choice([16, 32, 48])}
 
+    def _draw(self, pipe, is_inference):
+        with torch.inference_mode(is_inference):
+            return denoise(pipe, num_inference_steps=10 if self.options.get("cache") else 2, **self.request)
+
     def compare(self):
-        with torch.inference_mode(self.rng.random() < 0.5 and not self.is_offloaded):
-            got, want = (denoise(pipe, num_inference_steps=2, **self.request) for pipe in self.pipes)
-        return error(got, want) < (0.06 if self.options.get("quantize") else 1e-4)
+        """With a lossy option, the twin gets it for this request alone, so that it can hold nothing from before."""
+        is_inference = self.rng.random() < 0.5 and not self.is_offloaded
+        lossy = {name: x for name in ("quantize", "cache") if (x := self.options.get(name))}
+        got = self._draw(self.pipes[0], is_inference)
+        if lossy:
+            accelerate(self.pipes[1], **self.options, verify=False)
+        want = self._draw(self.pipes[1], is_inference)
+        sd_npu.restore(self.pipes[1])
+        assert "cache" not in lossy or models.summary(self.pipes[0])["cache"]["skipped"]
+        return error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 120))])

@@ -132,7 +132,7 @@ class FusedBlock(ABC):
         cls, module: nn.Module, arguments: Arguments, modulation: Callable[..., Tensor] | None = None
     ) -> tuple["FusedBlock", Binder]:
         binder = Binder(BlockAdapters(module), *cls.binding_key(arguments), modulation)
-        binder.stands_in_for(type(module).forward)
+        binder.stands_in_for(module)
         return cls(module, binder), binder
 
     def call(

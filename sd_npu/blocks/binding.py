@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ..interop.attention import attention_backend
 from ..interop.copies import PLAIN_TENSORS, descendants
-from ..interop.digests import Trust, diffusers_name, trust_in
-from ..interop.hooks import is_hooked
+from ..interop.digests import Trust, diffusers_name
+from ..interop.hooks import Wrapping, wrapping
+from ..interop.known_code import Snapshot, code_of, is_unmodified, untrusted_code
 from ..interop.lora import is_dropping
 from . import parts
 from .adapters import BlockAdapters
@@ -34,10 +35,9 @@ _LAYER_NORMS = (nn.LayerNorm, normalization.FP32LayerNorm)
 
 def is_traceable(module: nn.Module) -> bool:
     """Whether the module is free of hooks and unknown code, whose Python a graph would run once and never again."""
-    return all(
-        type(inner).__module__.startswith(("torch.nn.", "peft.")) and not is_hooked(inner) and not is_dropping(inner)
-        for inner in descendants(module)
-    )
+    modules = descendants(module)
+    is_known = all(type(x).__module__.startswith(("torch.nn.", "peft.")) and not is_dropping(x) for x in modules)
+    return is_known and is_unmodified(*modules)
 
 
 def _inside(why: str | None) -> str | None:
@@ -65,20 +65,25 @@ class Binder:
         # The class of every projection, and any format, in order. Blocks that differ here cannot share a graph.
         self.layers: list[Any] = [adapters.form]
         self.untrusted: dict[str, Trust] = {}  # the functions that were fused although they are not the known ones
+        self._classes: set[type] = set()  # whose code was fused
 
-    def stands_in_for(self, *functions: Any) -> None:
-        for function in functions:
-            if (trust := trust_in(function)) is not Trust.KNOWN:
-                self.untrusted[getattr(function, "__qualname__", "a helper")] = trust
+    def stands_in_for(self, instance: Any) -> None:
+        """Notes that the fused block does this module's or processor's work, and never calls it."""
+        self._classes.add(type(instance))
+        self.untrusted |= untrusted_code(instance)
+
+    def snapshot(self) -> Snapshot:
+        """Tells later whether any of the code that was fused has been replaced."""
+        return Snapshot.of_all([code_of(cls).snapshot for cls in self._classes])
 
     def obstacle(self, module: nn.Module, *classes: type) -> str | None:
         """Why `module` must be called. If it need not be, we stand in for the forward of one of `classes`."""
         cls = type(module)
         if cls not in classes:
             return f"is a {cls.__module__.partition('.')[0]} {cls.__name__}"
-        if is_hooked(module):
+        if wrapping(module) is not Wrapping.NONE:
             return HOOKED
-        self.stands_in_for(cls.forward)
+        self.stands_in_for(module)
         return None
 
     def processor_obstacle(self, module: Any, stock: type, unknown_kwargs: Collection[str]) -> str | None:
@@ -91,7 +96,7 @@ class Binder:
             return f"uses the attention backend {backend}"
         if getattr(processor, "_parallel_config", None) is not None:
             return "runs in parallel over several devices"
-        self.stands_in_for(stock.__call__)
+        self.stands_in_for(processor)
         return None
 
     def _layer_norm_obstacle(self, norm: Any) -> str | None:
@@ -116,7 +121,7 @@ class Binder:
         self.layers += [type(layer), type(layer._modules.get("base_layer"))]
         why = self.obstacle(layer, nn.Linear)
         if isinstance(layer, HostLinear):
-            why = HOOKED if is_hooked(layer) else None
+            why = None if wrapping(layer) is Wrapping.NONE else HOOKED
         else:
             why = why or f"has a {type(layer.weight).__name__} weight"
         self.called += [(layer, why)] if why else []
@@ -125,7 +130,8 @@ class Binder:
 
     def _fused_linear(self, layer: Any) -> parts.AnyLinear | None:
         if isinstance(layer, HostLinear):
-            return None if is_hooked(layer) else layer.part(self._lookup)
+            self.stands_in_for(layer)
+            return layer.part(self._lookup) if wrapping(layer) is Wrapping.NONE else None
         if self.obstacle(layer, nn.Linear) or type(weight := layer.weight) not in PLAIN_TENSORS:
             return None
         return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
@@ -165,7 +171,6 @@ class Binder:
             self.leave(module, why)
             return parts.Called(module)
         self.fusions["gelu"] += 1
-        self.stands_in_for(getattr(activation.gelu, "__func__", activation.gelu))
         expand = parts.Expansion(self.linear(activation.proj), activation.approximate)
         return parts.FeedForward(expand, self.linear(contract))
 

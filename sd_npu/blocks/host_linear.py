@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
+from ..interop.known_code import code_of
 from . import parts
+from .host_parameters import HostParameters, caller_may_write
 from .weight_view import FreedWeightView, WeightView, on_host, require_shape
 
 FREED = "its original weights were freed by sd_npu.free_originals: load the model again"
@@ -54,7 +56,7 @@ class HostLinear(nn.Linear):
     """A linear layer whose weight is kept on the host.
 
     A stock layer becomes one in place. This class itself sends the weight to the device for each call.
-    `state_dict`, `load_state_dict`, `.to` and pickling behave as on the stock layer.
+    `state_dict`, `load_state_dict`, `named_parameters`, `.to` and pickling behave as on the stock layer.
     """
 
     host: HostWeight
@@ -71,7 +73,7 @@ class HostLinear(nn.Linear):
             parameters = dict(layer._parameters)
             weight: Any = parameters.pop("weight")
             state = vars(layer) | {
-                "_parameters": parameters,
+                "_parameters": HostParameters(layer, parameters),
                 "host": HostWeight(_host_parameter(weight, weight.requires_grad)),
             }
             placement = weight.detach().new_empty(0)
@@ -158,6 +160,8 @@ class HostLinear(nn.Linear):
             self.replace_weight(value)
 
     def forward(self, input: Tensor) -> Tensor:
+        if code_of(nn.Linear).is_replaced:
+            return nn.Linear.forward(self, input)
         return F.linear(input, self.dense_weight(), self.bias)
 
     def part(self, modulation: Callable[["HostLinear"], Tensor] | None) -> parts.AnyLinear | None:
@@ -180,6 +184,7 @@ class HostLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         weight = self.weight if self.host.original is None else self.host.original
+        self.host.writes += caller_may_write()  # an edit through `.data` would leave no trace
         destination[f"{prefix}weight"] = weight if keep_vars else weight.detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

@@ -3,7 +3,6 @@
 Binding costs more Python than stock's whole block. This comparison runs in C, on every call.
 """
 
-import sys
 import weakref
 from collections.abc import Hashable, Iterable
 from itertools import chain
@@ -35,9 +34,7 @@ class KeptBinding:
     def __init__(self, module: nn.Module, key: Hashable, block: FusedBlock, binder: Binder) -> None:
         modules = descendants(module)
         self._processors = [vars(x)["processor"] for x in modules if "processor" in vars(x)]
-        # Where functions and backends can be swapped: the classes, and the helpers beside the block's class.
-        self._homes = [*{type(x) for x in (*modules, *self._processors)}, BACKEND_REGISTRY]
-        self._homes.append(sys.modules[type(module).__module__])
+        self._code = binder.snapshot()
         self._on_host = [index for index, x in enumerate(modules) if isinstance(x, HostLinear)]
         # One list, which is emptied when a module dies.
         self._kept = kept = [(block, binder, key, *self._read(modules))]
@@ -48,7 +45,7 @@ class KeptBinding:
 
         Children, weights and hooks go by address and type.
         """
-        attributes, others = list(map(vars, modules)), (*self._processors, *self._homes)
+        attributes, others = list(map(vars, modules)), (*self._processors, BACKEND_REGISTRY)
         containers = list(chain.from_iterable(map(_containers, attributes)))
         members = _all_values(containers)
         sizes = map(len, chain(attributes, containers))
@@ -59,7 +56,7 @@ class KeptBinding:
     def get(self, module: nn.Module, key: Hashable) -> tuple[FusedBlock, Binder] | None:
         """The binding, if it is this module's, for this kind of call, and still true."""
         modules, kept = list(map(weakref.ref.__call__, self._modules)), self._kept[:]
-        if not kept or modules[0] is not module:
+        if not kept or modules[0] is not module or not self._code.is_current():
             return None
         (block, binder, own_key, same, equal), (now_same, now_equal) = kept[0], self._read(modules)
         is_true = (key, now_equal, len(now_same)) == (own_key, equal, len(same)) and all(map(is_, now_same, same))

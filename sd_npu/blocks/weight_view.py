@@ -39,6 +39,11 @@ class WeightView(Tensor):
         view.source, view.before_write = source, before_write
         return view
 
+    @property
+    def leaf(self) -> Tensor:
+        """The tensor that holds the gradient, and whether one is wanted."""
+        return self.source
+
     def read(self) -> Tensor:
         return self.source.to(self.device, self.dtype)
 
@@ -58,8 +63,8 @@ class WeightView(Tensor):
                 return func(*args, **kwargs)
         if args and isinstance(view := args[0], WeightView):
             if name in _OF_AUTOGRAD:
-                result = func(view.source, *args[1:], **kwargs)
-                return view if result is view.source else result
+                result = func(leaf := view.leaf, *args[1:], **kwargs)
+                return view if result is leaf else result
             if name == "data" and func.__name__ == "__set__":
                 return view._set_data(args[1])
             if name in _VIEWING:
@@ -107,6 +112,10 @@ class FreedWeightView(WeightView):
     @functools.cached_property
     def source(self) -> Tensor:  # type: ignore[override]
         return self._decode()
+
+    @property
+    def leaf(self) -> Tensor:
+        return torch.empty(0)  # so that freezing a model decodes nothing
 
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self if name_of(func) in ("data", "detach") else super()._view(func, args, kwargs)

@@ -108,9 +108,13 @@ class Batch:
     def unfinished(self) -> list[bool]:
         return [item.file not in self._finished for item in self.items]
 
+    def files(self) -> set[str]:
+        """The names of the files that it may write, or move aside."""
+        return {*self._destination.read_record(), *(item.file for item in self.items)}
+
     def set_aside_outdated(self) -> int:
         """Moves files that would pass for this list's, and are not, to `outdated`. Returns how many. None is lost."""
-        names = {*self._destination.read_record(), *(item.file for item in self.items)} - set(self._finished)
+        names = self.files() - set(self._finished)
         files = [file for name in sorted(names) if (file := self._destination.folder / name).is_file()]
         for file in files:
             self.outdated.mkdir(exist_ok=True)

@@ -12,6 +12,7 @@ import typer
 
 from ..errors import OptionError, UnsupportedError
 from ..options import Options
+from ..serving.http.origins import OriginPolicy
 from ..serving.hubs import fetch_lora, model_or_toy
 from ..sizes import MAX_SIDE
 from . import flags
@@ -26,6 +27,8 @@ def demo(
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
     auth: Annotated[str | None, typer.Option(envvar="SD_NPU_AUTH", help="USER:PASSWORD that visitors give.")] = None,
+    allow_origin: flags.AllowOrigin = None,
+    allow_host: flags.AllowHost = None,
     max_size: Annotated[int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side, in pixels.")] = None,
     max_queue: Annotated[int, typer.Option(min=1, max=1000, help="Requests that may run or wait.")] = 16,
     scheduler: flags.Scheduler = None,
@@ -48,6 +51,7 @@ def demo(
     flags.refuse_two_offloads(offload, memory is not None)
     loras = flags.to_loras(lora, lora_scale, lora_expert)
     with listen(host, port or 0) as probe:
+        policy = OriginPolicy.of(allow_origin or (), allow_host or (), host, is_loopback(probe))
         if not is_loopback(probe) and auth is None:
             warn(f"anyone who can reach {host} can use this server; --auth asks for a password")
 
@@ -80,7 +84,7 @@ def demo(
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        serving(form, loaded, studio, host, port, (user, password) if auth else None) as address,
+        serving(form, loaded, studio, host, port, policy, (user, password) if auth else None) as address,
         suppress(KeyboardInterrupt),
     ):
         typer.echo(f"The demo is at {address} (Ctrl-C ends it)")

@@ -14,7 +14,7 @@ from ..options.cache import CacheChoice
 from ..options.sparse import AttentionChoice
 from ..serving.hubs import HubChoice, local_or_hub
 from ..serving.lora import ExpertChoice, Lora
-from ..serving.pictures import VIDEOS, read_picture, read_video
+from ..serving.pictures import VIDEOS, read_mask, read_picture, read_video
 from ..serving.schedulers import SchedulerChoice
 
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
@@ -39,7 +39,13 @@ Transformers = Annotated[
     ),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="Of the prompts, such as big5. Default: UTF-8, UTF-16, GBK or cp1252, as it looks.")
+    str | None, typer.Option(help="Of the prompts, such as gbk. Default: UTF-8, or what its BOM says.")
+]
+AllowOrigin = Annotated[
+    list[str] | None, typer.Option(metavar="ORIGIN", help="Admit a web page, such as https://a.example. Repeatable.")
+]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, as behind a proxy. Repeatable.")
 ]
 Frames = Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")]
 Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")]
@@ -160,14 +166,23 @@ def to_loras(names: Loras, scales: LoraScale, experts: LoraExpert) -> list[Lora]
     return [Lora(local_or_hub(name, "LoRA"), *rest) for name, *rest in zip(names or (), *settings, strict=True)]
 
 
-def to_inputs(mask: Mask, last_image: LastImage, named: Input) -> dict[str, Any]:
-    """The pictures and videos besides --image, by the pipelines' names for them."""
+def input_files(mask: Mask, last_image: LastImage, named: Input) -> dict[str, Path]:
+    """The files of the pictures and videos besides --image, by the pipelines' names for them."""
     files = {name: path for name, path in (("mask_image", mask), ("last_image", last_image)) if path is not None}
     for name, _, file in (text.partition("=") for text in named or ()):
         if not name.isidentifier() or not file or name in files:
             raise OptionError(f"--input takes NAME=FILE, once for each name, and not {name!r} here")
         files[name] = Path(file)
-    return {name: (read_video if x.suffix.lower() in VIDEOS else read_picture)(x) for name, x in files.items()}
+    return files
+
+
+def to_inputs(files: dict[str, Path]) -> dict[str, Any]:
+    def read(name: str, file: Path) -> Any:
+        if file.suffix.lower() in VIDEOS:
+            return read_video(file)
+        return read_mask(file) if name in ("mask", "mask_image") else read_picture(file)
+
+    return {name: read(name, file) for name, file in files.items()}
 
 
 def names_a_callable(model: str) -> bool:

@@ -10,7 +10,7 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
 from ..options import Options
-from ..serving.files import check_writable, read_lines
+from ..serving.files import check_writable, read_lines, refuse_to_overwrite
 from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..serving.pictures import FPS, STILLS, VIDEOS, read_picture
 from ..sizes import to_size
@@ -108,7 +108,10 @@ def generate(
     elif is_first():
         check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
     pictures = [read_picture(path) for path in image or ()]
-    inputs = flags.to_inputs(mask, last_image, named_inputs)
+    inputs = flags.to_inputs(files := flags.input_files(mask, last_image, named_inputs))
+    given = [*(image or ()), *files.values()]
+    if output is not None:
+        refuse_to_overwrite(output, given)
     chosen_fps = None if getattr(context.get_parameter_source("fps"), "name", None) == "DEFAULT" else fps
     ranks = as_ranks(cards, device, shard_weights)
     if exported is not None and ranks > 1:
@@ -151,6 +154,7 @@ def generate(
             offload=offload,
             tile_vae=tile_vae,
             exported=exported,
+            input_files=given,
         )
         bars.advance(starting)
         with advising_on_memory(job):

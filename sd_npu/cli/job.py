@@ -54,6 +54,7 @@ class Job:
     offload: bool
     tile_vae: bool
     exported: Path | None
+    input_files: list[Path]  # of its pictures and videos, which no output may replace
 
     @property
     def suffixes(self) -> tuple[str, ...]:

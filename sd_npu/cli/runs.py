@@ -14,7 +14,7 @@ from ..diagnostics.plan import advice_on_memory
 from ..errors import Error, OptionError, is_out_of_memory, one_line
 from ..features.parallel.mesh import all_reduce_max, join_process_group, world_size
 from ..serving.drawing import side_by_side
-from ..serving.files import check_writable, save_file
+from ..serving.files import check_writable, refuse_to_overwrite, save_file
 from ..serving.pictures import encode
 from ..switching import temporarily_stock
 from .batch import Batch, Destination
@@ -39,6 +39,7 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     sheet = output.with_stem(f"{output.stem}.compare")
     for path in ((output, sheet) if compare else (output,)) if is_first() else ():
         check_writable(path, job.suffixes)
+        refuse_to_overwrite(path, job.input_files)
     engine, stock = job.load(bars, stock=compare), None
     job.warn_of_ignored(output.suffix)
     if compare:
@@ -49,6 +50,8 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     if not is_first():
         return []
     job.warn_of_size(ours)
+    for message in ours.warnings:
+        warn(message)
     save_file(job.encode(ours, output.suffix), output)
     heading = f"{report(engine.pipe)}\n\nMeasured on {device_name(job.device)}:"
     if stock is None:
@@ -86,6 +89,8 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
     if suffix.lower() not in job.suffixes:
         raise OptionError(f"cannot write {destination.pattern}: the name must end in {', '.join(job.suffixes)}")
     batch = Batch(destination, suffix, prompts, job.seed, job.fingerprint())
+    for name in batch.files() if is_first() else ():
+        refuse_to_overwrite(destination.folder / name, job.input_files)
     wanted = _agreed(job, batch.unfinished() if is_first() else [False] * len(prompts))
     if not (left := [item for item, is_wanted in zip(batch.items, wanted, strict=True) if is_wanted]):
         _set_aside(batch)
@@ -100,6 +105,8 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
         drawing = engine.draw(replace(job.order, request=request, seed=item.seed), f"prompt {item.number}", on_step)
         if item is left[0]:
             job.warn_of_size(drawing)
+        for message in drawing.warnings:
+            warn(f"prompt {item.number}: {message}")
         if is_first():
             batch.save(item, job.encode(drawing, suffix))
         seconds += drawing.total_s

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..assets import TINY_FLUX_NOTICE
-from ..devices.folders import cache_folder
+from ..devices.folders import cache_folder, data_folder
 from ..errors import OptionError, UnsupportedError
 from ..options.memory import to_bytes
+from ..serving.http.origins import OriginPolicy
 from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..sizes import MAX_SIDE, to_size
 from . import flags
@@ -65,11 +66,13 @@ def serve(
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="SD_NPU_API_KEY", help="The key that clients give.")] = None,
+    allow_origin: flags.AllowOrigin = None,
+    allow_host: flags.AllowHost = None,
     warm_up: Annotated[
         list[str] | None, typer.Option(metavar="SIZE", help="Repeat it for several. Default: the model's own size.")
     ] = None,
     lora_dir: Annotated[Path | None, typer.Option(help="The .safetensors files that a request may name.")] = None,
-    video_dir: Annotated[Path | None, typer.Option(help="Where videos are kept. Default: in the cache folder.")] = None,
+    video_dir: Annotated[Path | None, typer.Option(help="Where videos are kept. Default: in your data folder.")] = None,
     keep_videos: Annotated[float, typer.Option(min=0.01, max=87_600, help="Hours until a video expires.")] = 24,
     replicas: Annotated[int | None, typer.Option(min=1, max=1000, help="Copies of the model, on Ray Serve.")] = None,
     ray_address: Annotated[str | None, typer.Option(help="Your cluster's, or auto. Default: start Ray here.")] = None,
@@ -125,13 +128,14 @@ def serve(
     _require("ray", *["ray"] * (replicas is not None))
     as_ranks(cards, device, shard_weights, end_themselves=True)
     listener = listen(host, port) if is_first() else None
+    policy = OriginPolicy.of(allow_origin or (), allow_host or (), host, listener is None or is_loopback(listener))
     if listener is not None and api_key is None and not is_loopback(listener):
         warn(f"anyone who can reach {host} can use this server; --api-key asks for a key")
 
     quieten_libraries()
     from ..serving.http.app import build_app, serving
     from ..serving.http.orders import Limits, Orders
-    from ..serving.http.video_store import VideoStore
+    from ..serving.http.video_store import VideoStore, move_videos
     from ..serving.replicas import Replicas
     from ..serving.service import Service
     from ..serving.source import ModelSource
@@ -149,7 +153,9 @@ def serve(
     if lora_dir is not None and not hasattr(source.pipeline, "load_lora_weights"):
         raise OptionError(f"{source.pipeline.__name__} takes no LoRAs, so no --lora-dir")
     orders = Orders(source, Limits(max_size, max_steps, max_frames, max_upload * 10**6), lora_dir, cache)
-    address, folder = address_of(listener), video_dir or cache_folder() / "videos" / str(listener.getsockname()[1])
+    address, folder = address_of(listener), video_dir or data_folder() / "videos" / str(listener.getsockname()[1])
+    if video_dir is None:
+        move_videos(cache_folder() / "videos", folder.parent)
 
     def on_ready() -> None:
         _end_on_signals(service.queue)
@@ -161,7 +167,7 @@ def serve(
         is_video = source.frame_rule is not None
         store = stack.enter_context(closing(VideoStore(folder.expanduser(), 3600 * keep_videos))) if is_video else None
         _log_to_stderr()
-        stack.enter_context(serving(build_app(service, orders, store, api_key), listener))
+        stack.enter_context(serving(build_app(service, orders, store, api_key, policy), listener))
         remarks.print(f"Loading {source.label} and warming up. Until then {address}/health answers 503")
         service.run(Worker(recipe) if replicas is None else Replicas(recipe, replicas, ray_address), on_ready)
     return None

@@ -12,7 +12,7 @@ from ..errors import Error, OptionError
 from ..options import QuantizeChoice
 from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
-from ..serving.files import check_writable, read_lines, save_file
+from ..serving.files import check_writable, read_lines, refuse_to_overwrite, save_file
 from ..serving.hubs import local_or_hub_file, model_or_toy
 from ..serving.pictures import read_picture
 from ..sizes import to_size
@@ -82,7 +82,9 @@ def tune(
     check_writable(output := output.expanduser(), (".png",))
     check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
     pictures = [read_picture(path) for path in image or ()]
-    inputs = flags.to_inputs(mask, last_image, named_inputs)
+    inputs = flags.to_inputs(files := flags.input_files(mask, last_image, named_inputs))
+    for path in (output, sheet):
+        refuse_to_overwrite(path, [*(image or ()), *files.values()])
 
     quieten_libraries()
     with progress_bars() as bars:
@@ -142,5 +144,5 @@ def tune(
     typer.echo(f"Wrote {output} and {sheet}")
     best = fastest_above(trials, min_psnr)
     if best is None or best.options is None:
-        raise Error(f"no setting reaches {min_psnr:g} dB on every prompt. Lower --min-psnr, or try --gelu exact")
+        raise Error(f"no setting reaches {min_psnr:g} dB on every prompt. Lower --min-psnr")
     typer.echo(f"The fastest with every picture at {min_psnr:g} dB or more:\n{best.options.as_call()}")

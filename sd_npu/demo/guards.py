@@ -9,10 +9,12 @@ from typing import Any
 import gradio as gr
 from gradio.utils import get_upload_folder
 from gradio_client.utils import is_file_obj, traverse
-from starlette.middleware import Middleware
+from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import Error, OptionError
+from ..serving.http.origins import OriginPolicy
 
 
 @contextmanager
@@ -48,30 +50,21 @@ def refuse_all_but_uploads(app: gr.Blocks) -> None:
     app.preprocess_data = guarded
 
 
-def default_missing_fields(app: gr.Blocks) -> None:
-    """Makes the app fill in defaults for the trailing fields that a request leaves out.
+class Guards:
+    """Refuses other web pages, and paths that hold a URL: Gradio's file route would fetch any public one, and relay it.
 
-    Fields are added at the end, so a program that posts an earlier release's list of them keeps working.
-    """
-    preprocess = app.preprocess_data
-
-    async def filled(handler: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
-        return await preprocess(handler, [*inputs, *(x.value for x in handler.inputs[len(inputs) :])], *rest, **options)
-
-    app.preprocess_data = filled
-
-
-def _without_relay(app: Any) -> Any:
-    """Wraps an ASGI app to refuse paths that hold a URL.
-
-    Gradio's file route would fetch any public one, and relay it.
+    A login is a cookie, which a browser also sends for a page on another port. So origins are always checked.
     """
 
-    async def serve(scope: Any, receive: Any, send: Any) -> None:
-        names_a_url = scope["type"] == "http" and "://" in scope["path"]
-        await (PlainTextResponse("URLs are not read", 403) if names_a_url else app)(scope, receive, send)
+    def __init__(self, app: ASGIApp, policy: OriginPolicy) -> None:
+        self._app, self._policy = app, policy
 
-    return serve
+    def _refusal(self, scope: Scope) -> str | None:
+        if "://" in scope["path"]:
+            return "URLs are not read"
+        headers = Headers(scope=scope)
+        return self._policy.refusal(headers.get("host"), headers.get("origin"), has_pages=True)
 
-
-NO_RELAY = Middleware(_without_relay)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        why = None if scope["type"] == "lifespan" else self._refusal(scope)
+        await (self._app if why is None else PlainTextResponse(why, 403))(scope, receive, send)

@@ -6,11 +6,12 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from starlette.middleware import Middleware
 
 from ..devices.choice import dtype_name
 from ..devices.runtime import device_name
@@ -19,11 +20,12 @@ from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
 from ..serving.drawing import side_by_side
+from ..serving.http.origins import OriginPolicy
 from ..serving.pictures import encode
 from ..serving.queue import StoppedError, Ticket
 from . import views
 from .form import CHOICES, MAX_UPLOAD_MB, Form
-from .guards import NO_RELAY, as_messages, refuse_all_but_uploads, uploaded
+from .guards import Guards, as_messages, refuse_all_but_uploads, uploaded
 from .page import lay_out
 from .snippet import Loaded, snippet
 from .studio import Comparison, Studio
@@ -170,11 +172,19 @@ def _theme() -> Any:
 
 @contextmanager
 def serving(
-    form: Form, loaded: Loaded, studio: Studio, host: str, port: int | None, auth: tuple[str, str] | None = None
+    form: Form,
+    loaded: Loaded,
+    studio: Studio,
+    host: str,
+    port: int | None,
+    policy: OriginPolicy,
+    auth: tuple[str, str] | None = None,
 ) -> Iterator[str]:
     """Serves the page, and yields its address."""
     app = _build(form, loaded, studio)
     barred = [f'#{name} input[value="{value}"]' for name, value in form.obstacles if name in CHOICES]
+    if auth is not None:  # a page that only borrows this machine's address has no login
+        policy = replace(policy, is_on_loopback=False)
     try:
         _, address, _ = app.launch(
             server_name=host,
@@ -185,7 +195,7 @@ def serving(
             mcp_server=False,
             enable_monitoring=False,
             run_history=False,
-            app_kwargs={"middleware": [NO_RELAY]},
+            app_kwargs={"middleware": [Middleware(Guards, policy)]},
             max_file_size=MAX_UPLOAD_MB * 10**6,
             max_threads=studio.queue.limit + 24,
             prevent_thread_lock=True,

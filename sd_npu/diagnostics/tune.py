@@ -100,7 +100,7 @@ def run_trials(
     remark: Callable[[str], None],
     calibrates: bool = False,
 ) -> list[Trial]:
-    """Draws with stock, then each setting. `announce` is told of each picture, `remark` of what is left out."""
+    """Draws with stock, then each setting. `announce` is told of each picture, and `remark` of each warning."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
 
@@ -111,6 +111,8 @@ def run_trials(
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")
             drawing = draw(pipe, _with_prompt(request, prompt), seed + index, name)
+            for message in drawing.warnings if options is None else ():
+                remark(f"prompt {index + 1}: {message}")
             pixels = drawing.pixels
             stock.extend([pixels] if options is None else [])
             times.append(drawing.total_s)

@@ -1,6 +1,5 @@
 """The patch on a denoiser or ControlNet: passes each call through the features, then runs the model's own forward."""
 
-import inspect
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 from torch import nn
 
 from ..blocks.context import ForwardContext, current_forward
-from ..interop.hooks import has_global_hooks, runs_users_code
+from ..interop.hooks import Wrapping, has_global_hooks
+from ..interop.known_code import is_unmodified
 from ..interop.tables import catching_tables
 from ..models.spec import DenoiserSpec
 from ..verify.compare import is_finite
@@ -25,8 +25,9 @@ def _meets_other_code(call: DenoiserCall) -> bool:
     """Whether the user's code runs between the blocks. Each block knows of any that runs inside it."""
     model = call.module
     members = (x for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
-    has_own_loop = not getattr(inspect.unwrap(type(model).forward), "__module__", "").startswith("diffusers.")
-    return call.has_values and (has_own_loop or has_global_hooks() or any(map(runs_users_code, members)))
+    has_own_loop = not is_unmodified(model, allowing=Wrapping.OTHER)  # its wrappers run above this
+    is_watched = has_global_hooks() or not is_unmodified(*members, allowing=Wrapping.LIBRARY_HOOKS)
+    return call.has_values and (has_own_loop or is_watched)
 
 
 class DenoiserPatch(Patch):
@@ -64,7 +65,7 @@ class DenoiserPatch(Patch):
         token = current_forward.set(ForwardContext(call, compiles_blocks, _meets_other_code(call)))
         try:
             if self.spec.is_convolutional:
-                return with_fused_layers(self, call.latent, forward)
+                return with_fused_layers(self, call.module, call.latent, forward)
             is_ascend = call.latent.device.type == "npu" or self.session.kernel_choice == "ascend"
             with catching_tables() if is_ascend and self.family == BY_PATTERNS else nullcontext():
                 return forward()

@@ -4,6 +4,7 @@ Each layer is checked on its own. So the check never runs a model's code twice, 
 draw noise, and no size costs a compile.
 """
 
+import enum
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -19,8 +20,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..devices.setup import Setup
-from ..interop.digests import Trust, trust_in
-from ..interop.hooks import has_global_hooks
+from ..interop.copies import PATCH_ATTRIBUTE
+from ..interop.digests import Trust
+from ..interop.hooks import Wrapping, has_global_hooks
+from ..interop.known_code import is_unmodified, untrusted_code
 from ..interop.lazy import LazyTensor
 from ..models import spatial
 from ..ops.registry import is_traced
@@ -30,9 +33,18 @@ from ..verify.ladder import Candidate
 from .calls import first_float
 from .patch import REPLACED_FORWARD, Outcome, Patch, patch_of
 from .session import Session
+from .traced import TracedPatch
 
-# Layers are fused only inside a model that hands its results back in the contiguous format.
-_is_inside: ContextVar[bool] = ContextVar("sd_npu_spatial", default=False)
+
+class _Surroundings(enum.Enum):
+    """The code that a layer's result goes to."""
+
+    UNKNOWN = enum.auto()  # the layer was called on its own, and runs stock
+    LIBRARY = enum.auto()  # a model that we hand back contiguous results for, and that takes any format and lazy norms
+    USER = enum.auto()  # such a model with other code inside, which must be given what stock would give it
+
+
+_surroundings = ContextVar("sd_npu_spatial", default=_Surroundings.UNKNOWN)
 
 
 def layer_obstacle(x: Any) -> str | None:
@@ -44,21 +56,37 @@ def layer_obstacle(x: Any) -> str | None:
     return "it is being traced" if Setup.of(x).has_values and is_traced() else None
 
 
-def _run(is_inside: bool, function: Callable[[], Any]) -> Any:
-    token = _is_inside.set(is_inside)
+def _run(surroundings: _Surroundings, function: Callable[[], Any]) -> Any:
+    token = _surroundings.set(surroundings)
     try:
         return function()
     finally:
-        _is_inside.reset(token)
+        _surroundings.reset(token)
 
 
-def with_fused_layers(patch: Patch, x: Any, forward: Callable[[], Any]) -> Any:
+def _outside_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's modules, without those inside its transformer blocks, which no layer's result reaches as it is."""
+    found = [model]
+    for module in found:
+        if not isinstance(module.__dict__.get(PATCH_ATTRIBUTE), TracedPatch) or module is model:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def with_fused_layers(patch: Patch, model: nn.Module, x: Any, forward: Callable[[], Any], views: bool = False) -> Any:
     """Runs `forward()` of a VAE's half or a UNet, whose input is x, with its layers fused where they can be.
 
-    The outputs of a fused run come back contiguous.
+    The outputs of a fused run come back contiguous. `views` is whether the model may take views of its activations.
     """
     patch.last = Outcome(layer_obstacle(x))
-    return forward() if patch.last.left_stock else tree_map_only(Tensor, lambda y: y.contiguous(), _run(True, forward))
+    if patch.last.left_stock:
+        return forward()
+    is_known = is_unmodified(model, allowing=Wrapping.OTHER)  # its own wrappers run above this
+    if not (is_known and is_unmodified(*_outside_blocks(model)[1:], allowing=Wrapping.LIBRARY_HOOKS)):
+        patch.session.log.note(f"The {patch.family} has hooks or other code inside, so its norms run stock")
+        return _run(_Surroundings.USER, forward)
+    with _ViewsMayCopy() if views and x.device.type in ("cpu", "cuda") else nullcontext():
+        return tree_map_only(Tensor, lambda y: y.contiguous(), _run(_Surroundings.LIBRARY, forward))
 
 
 class _ViewsMayCopy(TorchFunctionMode):
@@ -75,9 +103,8 @@ class VaePatch(Patch):
     yields_to_compilers = True
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = first_float((args, kwargs))
-        with _ViewsMayCopy() if x is not None and x.device.type in ("cpu", "cuda") else nullcontext():
-            return with_fused_layers(self, x, partial(type(module).forward, module, *args, **kwargs))
+        forward = partial(type(module).forward, module, *args, **kwargs)
+        return with_fused_layers(self, module, first_float((args, kwargs)), forward, views=True)
 
 
 class _PendingNorm(LazyTensor):
@@ -113,19 +140,22 @@ class LayerPatch(Patch):
         def stock(x: Tensor | None = None) -> Any:
             return type(module).forward(module, *(args if x is None else (x, *args[1:])), **kwargs)
 
-        if not _is_inside.get() or not args or not isinstance(x := args[0], Tensor):
+        surroundings = _surroundings.get()
+        if surroundings is _Surroundings.UNKNOWN or not args or not isinstance(x := args[0], Tensor):
             return stock()
         try:
             layer = self._bind(module, *args, **kwargs)
         except (AttributeError, TypeError):  # this diffusers builds or calls it otherwise
             layer = None
-        trusts = {trust_in(type(inner).forward) for inner in layer.stands_in_for} if layer else set()
-        if layer is None or Trust.REPLACED in trusts:
+        trusts = {x for inner in layer.stands_in_for for x in untrusted_code(inner).values()} if layer else set()
+        is_for_user = surroundings is _Surroundings.USER
+        if layer is None or Trust.REPLACED in trusts or (is_for_user and layer.kind == spatial.NORM):
             self.last = None
             return stock()
         case = tuple(other is not None for other in (*args[1:], *kwargs.values()))  # a video's later frames
         if layer.kind != spatial.NORM:
-            return self._run_layer(module, layer, stock, x, case, Trust.CHANGED in trusts)
+            output = self._run_layer(module, layer, stock, x, case, Trust.CHANGED in trusts)
+            return output.contiguous() if is_for_user else output
 
         def norm(x: Tensor) -> Tensor:
             return stock(x.contiguous())  # on a CPU, torch's channels-last kernel loses precision on a large mean
@@ -153,7 +183,7 @@ class LayerPatch(Patch):
         ladder = session.ladder(label, setup, has_changed, kernels=kernels, modules=math.inf, forces_check=has_changed)
         precision = session.precision(setup, convolves=True) if layer.kind != spatial.NORM else setup.dtype
         references = [
-            lambda: reference_on(lambda x: _run(False, partial(stock, x)), x, precision),
+            lambda: reference_on(lambda x: _run(_Surroundings.UNKNOWN, partial(stock, x)), x, precision),
             lambda: reference_on(partial(layer.run, SpatialKernels()), x, precision),
         ]
         run, shapes = (lambda k, _: layer.run(k, x)), (x.shape,)
@@ -166,8 +196,9 @@ class ResidualPatch(Patch):
     yields_to_compilers = True
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        fits = _is_inside.get() and len(args) + len(kwargs) == 2 and set(kwargs) <= {"temb"}
-        output = spatial.run_residual_block(module, *args, **kwargs) if fits else None
+        fits = len(args) + len(kwargs) == 2 and set(kwargs) <= {"temb"}
+        is_fused = fits and _surroundings.get() is _Surroundings.LIBRARY
+        output = spatial.run_residual_block(module, *args, **kwargs) if is_fused else None
         return type(module).forward(module, *args, **kwargs) if output is None else output
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..devices.setup import Setup
+from ..interop.known_code import untrusted_code
 from ..models import text_encoders
 from ..ops.reference import TORCH
 from ..verify.compare import reference_on
@@ -21,7 +22,8 @@ class TextLayerPatch(Patch):
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session, stock = self.session, partial(type(module).forward, module)
         x: Any = args[0] if len(args) == 1 and not kwargs else None
-        if (why := layer_obstacle(x)) is None:
+        replaced = ", ".join(untrusted_code(module))
+        if (why := f"other code has replaced {replaced}" if replaced else layer_obstacle(x)) is None:
             setup = Setup.of(x)
             kernels = session.kernels(setup) if x.device.type == "npu" or session.kernel_choice == "ascend" else TORCH
             why = None if text_encoders.helps(module, kernels) else "our operator is no faster on this device"

@@ -19,7 +19,8 @@ from ..compiler.runners import dynamo_obstacle
 from ..devices.setup import Setup
 from ..errors import UnsupportedError, one_line
 from ..interop.copies import descendants, hookless_twin, is_repeatable
-from ..interop.hooks import runs_users_code, weights_loaded
+from ..interop.hooks import Wrapping, weights_loaded
+from ..interop.known_code import code_in, is_unmodified
 from ..interop.lazy import materialize
 from ..interop.lora import applies_scale, call_with_scale_outside
 from ..interop.modes import without_modes
@@ -50,11 +51,20 @@ class Traced:
         With `on_ranks` it is given stand-ins, which nothing but one whole graph may see.
         """
         self.session, self.label, self._on_ranks = session, label, on_ranks
-        self._code = private_copy(_call)
-        self._compiled = torch.compile(self._code, backend=backend_for(session, label), fullgraph=on_ranks)
+        self._compiled: dict[frozenset[Any], tuple[Any, Callable[..., Any]]] = {}
         self._failure: str | None = None
 
-    def _obstacle(self, twin: TracedTwin) -> str | None:
+    def _compiled_with(self, replacements: frozenset[Any]) -> tuple[Any, Callable[..., Any]]:
+        """The code object and the compiled function. Dynamo itself misses that a class's method is replaced."""
+        if replacements not in self._compiled:
+            function, backend = private_copy(_call), backend_for(self.session, self.label)
+            compiled = torch.compile(function, backend=backend, fullgraph=self._on_ranks)
+            self._compiled[replacements] = function.__code__, compiled
+        return self._compiled[replacements]
+
+    def _obstacle(self, twin: TracedTwin, replaced_operators: list[str]) -> str | None:
+        if replaced_operators:  # Dynamo and the patterns would take them for torch's own
+            return f"it calls {', '.join(sorted(set(replaced_operators)))}, which other code has replaced"
         return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
 
     def run(
@@ -67,14 +77,16 @@ class Traced:
     ) -> tuple[Any, Outcome]:
         session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
         twin = TracedTwin.of(args[0], modulation, adapters) if is_method else TracedTwin()
-        if (why := self._obstacle(twin)) and self._on_ranks:
+        codes = code_in(descendants(args[0])) if is_method else []
+        if (why := self._obstacle(twin, [x for code in codes for x in code.replaced_operators])) and self._on_ranks:
             raise NeedsAllTokens(f"runs as no single graph: {why}")
         if why:
             session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
         if why := why or (f"it {GRADIENTS}" if twin.layers and torch.is_grad_enabled() else None):
             session.log.fall_back(why, f"{self.label}: running stock, because {why}")
             return _call(function, args, kwargs), Outcome(why)
-        traced = functools.partial(self._compiled, function, (twin.module, *args[1:]) if is_method else args)
+        frame, compiled = self._compiled_with(frozenset([x for code in codes for x in code.replacements]))
+        traced = functools.partial(compiled, function, (twin.module, *args[1:]) if is_method else args)
         token = running_layers.set(twin.layers)
         try:
             with weights_loaded(twin.to_load):
@@ -91,7 +103,7 @@ class Traced:
             return output, Outcome(why)
         finally:
             running_layers.reset(token)
-        if len(session.fused_graphs.get(self._code.__code__, ())) >= torch._dynamo.config.recompile_limit:
+        if len(session.fused_graphs.get(frame, ())) >= torch._dynamo.config.recompile_limit:
             session.log.fall_back("limit", f"{self.label}: torch's recompile limit was hit, so new variants run stock")
         return output, Outcome(called=twin.called)
 
@@ -110,7 +122,7 @@ class _Variants:
 
 
 def note_users_code(call: BlockCall) -> None:
-    if not call.forward.meets_other_code and any(map(runs_users_code, descendants(call.module))):
+    if not (call.forward.meets_other_code or is_unmodified(*descendants(call.module), allowing=Wrapping.LIBRARY_HOOKS)):
         x = first_float((call.args, call.kwargs))
         call.forward.meets_other_code = x is None or Setup.of(x).has_values
 

@@ -15,7 +15,8 @@ from ..blocks.parts import EncodedLinear, PrecomputedModulation
 from ..compiler import layers as _registers_the_operators  # noqa: F401
 from ..compiler.runners import torch_obstacle
 from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
-from ..interop.hooks import has_global_hooks, has_only_weight_hooks, is_hooked_by_others
+from ..interop.hooks import Wrapping, has_global_hooks, wrapping
+from ..interop.known_code import code_of
 from ..interop.lora import is_wrapper, reads_base_weight
 from ..ops.formats import EncodedWeight
 
@@ -63,8 +64,10 @@ class _Adapted(nn.Module):
 
 def _why_called(layer: Any) -> str | None:
     """Why a graph cannot trace this linear layer."""
-    if is_hooked_by_others(layer):
+    if wrapping(layer) > Wrapping.OUR_PATCH:
         return HOOKED
+    if isinstance(layer, HostLinear) and code_of(nn.Linear).is_replaced:
+        return "is a linear layer, whose code other code has replaced"
     if (base := layer._modules.get("base_layer")) is not None:
         is_plain = type(base) is nn.Linear and not _why_called(base)
         return "is an adapter that reads its base layer's weight" if not is_plain and reads_base_weight(layer) else None
@@ -122,24 +125,24 @@ class TracedTwin:
     def _with_adapters(self, module: nn.Module) -> nn.Module:
         base: Any = self.adapters and self.adapters.base_of(module)
         is_plain = isinstance(base, HostLinear) or (type(base) is nn.Linear and not _why_called(base))
-        if self.adapters is None or not is_plain or is_hooked_by_others(base):
+        if self.adapters is None or not is_plain or wrapping(base) > Wrapping.OUR_PATCH:
             return self._swapped(module)
         low_rank = self.adapters.of(module)
         return self._swapped(base) if low_rank is None else _Adapted.of(self._swapped(base), low_rank)
 
     def _swapped(self, module: Any) -> nn.Module:
-        is_hooked = is_hooked_by_others(module)
-        self.has_user_hooks |= is_hooked and not has_only_weight_hooks(module)
+        wrapped = wrapping(module)
+        is_hooked = wrapped > Wrapping.OUR_PATCH
+        self.has_user_hooks |= wrapped > Wrapping.WEIGHT_HOOKS
         is_linear = "out_features" in vars(module) and (isinstance(module, nn.Linear) or is_wrapper(module))
-        part = module.part(self.modulation) if isinstance(module, HostLinear) and not is_hooked else None
+        has_part = isinstance(module, HostLinear) and not (is_hooked or code_of(nn.Linear).is_replaced)
+        part = module.part(self.modulation) if has_part else None
         if isinstance(part, EncodedLinear):
             return self._node(module, encoded=part.weight)
         if isinstance(part, PrecomputedModulation):
             return self._node(module, result=part.vectors)
         if is_linear and (why := _why_called(module)):
-            self.has_user_hooks |= any(
-                is_hooked_by_others(x) and not has_only_weight_hooks(x) for x in descendants(module)
-            )
+            self.has_user_hooks |= max(map(wrapping, descendants(module))) > Wrapping.WEIGHT_HOOKS
             self.called.append((module, why))
             return self._node(module)
         if is_hooked:
@@ -151,6 +154,6 @@ class TracedTwin:
         node = object.__new__(_Node)
         vars(node).update(vars(without_hooks(layer)), slot=len(self.layers), encoded=encoded, result=result)
         if isinstance(layer, HostLinear):  # code that asks for the weight's dtype or device
-            vars(node)["weight"] = layer.placement
+            vars(node).update(weight=layer.placement, _parameters=dict(layer._parameters))
         self.layers.append(layer)
         return node

@@ -12,8 +12,9 @@ from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext, current_forward
 from ..devices.setup import Setup
 from ..errors import VerificationError
-from ..interop.copies import shallow_copy
-from ..interop.hooks import is_hooked, is_hooked_by_others
+from ..interop.copies import descendants, shallow_copy
+from ..interop.hooks import Wrapping, wrapping
+from ..interop.known_code import is_unmodified
 from ..interop.lora import call_with_scale_outside
 from ..models.family import InputEmbedder
 from ..ops.reference import Kernels
@@ -107,16 +108,18 @@ class WholeModelPatch(DenoiserPatch):
 
     def _bind_all(self, call: DenoiserCall) -> _Bound | None:
         """Every block, bound. None if anything inside the model has to run outside a graph."""
+        if not is_unmodified(call.module, allowing=Wrapping.OTHER):  # its own wrappers run above this
+            return None
         bound: _Bound = {}
         extras = {key: None for key in call.arguments.get(call.spec.attention_kwargs or "") or () if key != "scale"}
         for child in call.module.children():
             for member in child if isinstance(child, nn.ModuleList) else [child]:
                 patch = patch_of(member)
-                if patch is not None and (is_hooked_by_others(member) or patch.session is not self.session):
+                if patch is not None and (wrapping(member) > Wrapping.OUR_PATCH or patch.session is not self.session):
                     return None
                 if not isinstance(patch, FusedBlockPatch):
-                    ours = member if isinstance(patch, InputEmbedderPatch) else None
-                    if any(is_hooked(inner) for inner in member.modules() if inner is not ours):
+                    allowed = Wrapping.OUR_PATCH if isinstance(patch, InputEmbedderPatch) else Wrapping.NONE
+                    if not (is_unmodified(member, allowing=allowed) and is_unmodified(*descendants(member)[1:])):
                         return None
                     continue
                 if patch.obstacle(member):

@@ -19,7 +19,7 @@ from ..executors.discovery import denoisers_of
 from ..executors.fused_graph import Lowered
 from ..executors.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
 from ..executors.session import Session
-from ..interop.hooks import has_global_hooks, is_hooked_by_others
+from ..interop.hooks import Wrapping, has_global_hooks, wrapping
 from ..models.spec import blocks_of
 from ..ops import native
 from ..ops.native import build
@@ -48,7 +48,7 @@ def refuse_extras(module: nn.Module) -> None:
         raise ExportError(
             f"{name} has quantised or offloaded modulation layers, which an export lacks: call sd_npu.restore"
         )
-    if has_global_hooks() or any(is_hooked_by_others(inner) for inner in module.modules() if inner is not module):
+    if has_global_hooks() or any(wrapping(x) > Wrapping.OUR_PATCH for x in module.modules() if x is not module):
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 
 

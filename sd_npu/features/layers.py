@@ -86,6 +86,11 @@ def plan_conversions(forms: Mapping[Any, Form], found: Found) -> list[Change]:
         raise UnsupportedError(f"this model must stay quantised as it is, as {gone.why_gone}")
     found.planned_bytes |= {layer: forms[layer].device_bytes(layer) for layer in changing}
     if changing and (hook := hooks.owner_of_weights(found.modules, any(type(x) is nn.Linear for x in changing))):
+        if hook == hooks.DEVICE_MAP:
+            raise UnsupportedError(
+                "device_map has spilled some of this model's weights to the host or the disk, where quantize and "
+                "offload_modulation cannot reach them: load it without device_map, and pass memory='auto' instead"
+            )
         raise UnsupportedError(
             f"{hook} has taken over the weights, so quantize and offload_modulation cannot change now: "
             "set them before it is enabled"

@@ -5,6 +5,7 @@ from typing import Any
 from diffusers.models import attention_dispatch
 
 BACKEND_REGISTRY = attention_dispatch._AttentionBackendRegistry
+NATIVE_BACKEND = attention_dispatch.AttentionBackendName.NATIVE
 
 
 def attention_backend(processor: Any) -> str:

@@ -33,7 +33,6 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     """A twin with the same children."""
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
-    twin.__dict__.pop("named_parameters", None)  # which would be bound to the original
     return twin
 
 

@@ -59,19 +59,17 @@ def recorded() -> dict[str, dict[str, str]]:
     return json.loads(DIGESTS_FILE.read_bytes())["functions"]
 
 
-@functools.lru_cache(maxsize=256)
-def trust_in(function: Any) -> Trust:
-    """Whether a function is the known one, has changed in diffusers, or was replaced by other code.
+@functools.lru_cache(maxsize=1024)
+def trust_in(function: Any, needs_record: bool) -> Trust:
+    """Whether a library's function is as it was when it was read. Only diffusers' are recorded.
 
-    None stands for a helper that this release does not have.
+    A helper with no record, such as one that logs, counts as known, unless `needs_record`.
     """
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    if home.startswith(("torch.nn.", "torch_npu.")):  # torch's own layers keep their meaning
+    home = function.__globals__["__name__"]
+    digests = recorded().get(f"{home}:{function.__qualname__}")
+    if not home.startswith("diffusers.") or (digests is None and not needs_record):
         return Trust.KNOWN
-    if function is not None and not home.startswith("diffusers."):
-        return Trust.REPLACED
-    is_known = digest(function) in recorded().get(f"{home}:{getattr(function, '__qualname__', '')}", ())
-    return Trust.KNOWN if is_known else Trust.CHANGED
+    return Trust.KNOWN if digest(function) in (digests or ()) else Trust.CHANGED
 
 
 def diffusers_name(cls: type) -> str | None:

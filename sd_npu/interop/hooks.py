@@ -4,6 +4,8 @@ Both keep the forward they found and assign a wrapper on the instance. Ours goes
 place of the class's forward wherever that is kept, so wrappers may come and go in any order.
 """
 
+import enum
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +16,19 @@ from torch import nn
 
 # The homes of the hooks without which a module's weights are elsewhere, or in a storage dtype.
 _WEIGHT_HOOKS = ("accelerate.", "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
-_LIBRARIES = ("torch.", "diffusers.", "accelerate.", "peft.", "sd_npu.")
+_HOOK_HOMES = ("accelerate.", "diffusers.hooks.", "sd_npu.")
+DEVICE_MAP = "device_map"
 our_forwards: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+
+
+class Wrapping(enum.IntEnum):
+    """What runs around a module's own `forward`. Each kind may include those before it."""
+
+    NONE = enum.auto()
+    OUR_PATCH = enum.auto()
+    WEIGHT_HOOKS = enum.auto()  # accelerate's and diffusers' hooks that fetch or cast the weights
+    LIBRARY_HOOKS = enum.auto()  # their other hooks, such as a cache's
+    OTHER = enum.auto()  # anything else, which may do anything
 
 
 def is_our_forward(forward: Any) -> bool:
@@ -26,22 +39,8 @@ def is_class_forward(forward: Any, module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
 
 
-def has_torch_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling the module runs more than its class's forward. One of our patches counts."""
-    forward = module.__dict__.get("forward")
-    return (forward is not None and not is_class_forward(forward, module)) or has_torch_hooks(module)
-
-
-def is_hooked_by_others(module: nn.Module) -> bool:
-    return is_hooked(module) and (has_torch_hooks(module) or not is_our_forward(module.forward))
 
 
 def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
@@ -96,19 +95,25 @@ def weight_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in _library_hooks(module) if type(hook).__module__.startswith(_WEIGHT_HOOKS)]
 
 
-def has_only_weight_hooks(module: nn.Module) -> bool:
-    # Each library's wrapper is a partial of its own function. Any other callable is the user's.
-    is_wrapped_by_user = is_hooked(module) and not hasattr(module.forward, "func")
-    count = len(weight_hooks(module))
-    return count > 0 and count == len(_library_hooks(module)) and not (is_wrapped_by_user or has_torch_hooks(module))
+def _is_known_forward(forward: Any, module: nn.Module) -> bool:
+    """Whether it is the class's, ours, or a library's wrapper, which is a partial of that library's own function."""
+    if isinstance(forward, functools.partial):
+        return getattr(forward.func, "__globals__", {}).get("__name__", "").startswith(_HOOK_HOMES)
+    return forward is None or is_class_forward(forward, module) or is_our_forward(forward)
 
 
-def runs_users_code(module: nn.Module) -> bool:
-    """Whether a hook, a wrapper, a processor or the class itself is from elsewhere than the libraries that we know."""
-    processor = vars(module).get("processor", module._modules.get("processor"))
-    parts = (module, *_library_hooks(module), *([] if processor is None else [processor]))
-    is_wrapped = is_hooked_by_others(module) and not hasattr(module.forward, "func")
-    return is_wrapped or has_torch_hooks(module) or not all(type(x).__module__.startswith(_LIBRARIES) for x in parts)
+def wrapping(module: nn.Module) -> Wrapping:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return Wrapping.OTHER
+    if (forward := module.__dict__.get("forward")) is None or is_class_forward(forward, module):
+        return Wrapping.NONE
+    if is_our_forward(forward):
+        return Wrapping.OUR_PATCH
+    homes = [type(hook).__module__ for hook in _library_hooks(module)]
+    is_known = all(_is_known_forward(owner.get(name), module) for owner, name in _slots(module))
+    if not (is_known and homes and all(home.startswith(_HOOK_HOMES) for home in homes)):
+        return Wrapping.OTHER
+    return Wrapping.WEIGHT_HOOKS if all(home.startswith(_WEIGHT_HOOKS) for home in homes) else Wrapping.LIBRARY_HOOKS
 
 
 @contextmanager
@@ -140,9 +145,11 @@ def owner_of_weights(modules: Iterable[nn.Module], needs_values: bool) -> str | 
 
     With `needs_values`, one that hides their values counts too.
     """
+    modules = list(modules)
     for module in modules:
-        if needs_values and is_offloaded_sequentially(module):
-            return "sequential offloading"
+        if needs_values and is_offloaded_sequentially(module):  # `device_map` spills by the same hook
+            is_spilled = any(getattr(x, "hf_device_map", None) for x in modules)
+            return DEVICE_MAP if is_spilled else "sequential offloading"
         if needs_values and compute_dtype(module):
             return "layerwise casting"
         for group in (getattr(hook, "group", None) for hook in _library_hooks(module)):

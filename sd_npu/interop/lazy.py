@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "is_complex", "is_floating_point", "is_meta"}
+METADATA |= {"nelement", "element_size", "itemsize", "nbytes"}
 
 
 def name_of(func: Any) -> str:

@@ -8,7 +8,7 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
 from .copies import PLAIN_TENSORS
-from .hooks import is_hooked
+from .known_code import is_unmodified
 
 _SCALING_WRAPPER = apply_lora_scale()(lambda: None).__code__
 
@@ -64,20 +64,23 @@ def is_dropping(module: nn.Module) -> bool:
 
 def _is_plain(module: Any) -> bool:
     if type(module) is nn.Linear:
-        return type(module.weight) in PLAIN_TENSORS and not is_hooked(module)
-    return type(module) in (nn.Identity, nn.Dropout) and not is_dropping(module) and not is_hooked(module)
+        return type(module.weight) in PLAIN_TENSORS
+    return type(module) in (nn.Identity, nn.Dropout) and not is_dropping(module)
 
 
 def active_adapters(layer: Any) -> list[Adapter] | None:
     """What a plain LoRA layer adds to its base layer's result. None for a wrapper that must itself be called."""
     cls = type(layer)
-    if (cls.__module__, cls.__name__) != ("peft.tuners.lora.layer", "Linear") or is_hooked(layer):
+    if (cls.__module__, cls.__name__) != ("peft.tuners.lora.layer", "Linear"):
         return None
-    if layer.disable_adapters or layer.merged:
-        return None if layer.disable_adapters and layer.merged else []  # its next call would unmerge
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    parts = (each[name] for name in names for each in (layer.lora_A, layer.lora_B, layer.lora_dropout))
+    if layer.disable_adapters and layer.merged:  # its next call would unmerge
+        return None
+    is_off = layer.disable_adapters or layer.merged
+    names = [name for name in layer.active_adapters if name in layer.lora_A and not is_off]
+    parts = [each[name] for name in names for each in (layer.lora_A, layer.lora_B, layer.lora_dropout)]
     if any(name in layer.lora_variant for name in names) or not all(map(_is_plain, parts)):
+        return None
+    if not is_unmodified(layer, *parts):
         return None
     return [
         Adapter(layer.lora_A[x].weight, layer.lora_B[x].weight, layer.lora_B[x].bias, layer.scaling[x]) for x in names

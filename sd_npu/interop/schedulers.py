@@ -139,12 +139,11 @@ def _guidance(variables: dict[str, Any]) -> float | None:
     is_guided = variables.get("do_classifier_free_guidance")
     with suppress(AttributeError, TypeError):  # a property, of a scale that may not be set
         is_guided = is_guided or variables["self"].do_classifier_free_guidance
-    scale = (
-        variables.get("true_cfg_scale")
-        if variables.get("do_true_cfg")
-        else is_guided and variables.get("guidance_scale")
-    )
-    return float(scale) if type(scale) in (int, float) and scale > 1 else None  # type: ignore[arg-type,operator]
+    # Wan 2.2 has a scale for each expert.
+    scale = variables.get("current_guidance_scale", variables.get("guidance_scale"))
+    if variables.get("do_true_cfg"):
+        is_guided, scale = True, variables.get("true_cfg_scale")
+    return max(1.0, scale) if is_guided and isinstance(scale, int | float) else None
 
 
 def current_loop() -> Loop:

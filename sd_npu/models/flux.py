@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from diffusers.models.transformers import transformer_flux
 from diffusers.models.transformers.transformer_flux import (
     FluxAttention,
     FluxAttnProcessor,
@@ -19,16 +18,12 @@ from ..blocks.context import BlockContext
 from ..blocks.parts import clamp_fp16
 from .family import Family
 
-_PROCESSOR_HELPERS = ("_get_qkv_projections", "_get_projections", "_get_fused_projections", "apply_rotary_emb")
 _KNOWN_KWARGS = {"attention_mask", "ip_adapter_masks", "ip_hidden_states"}
 
 
 def _attention_obstacle(attn: Any, bind: Binder) -> str | None:
     unknown = set(bind.attention_kwargs) - _KNOWN_KWARGS
-    if why := bind.obstacle(attn, FluxAttention) or bind.processor_obstacle(attn, FluxAttnProcessor, unknown):
-        return why
-    bind.stands_in_for(*(getattr(transformer_flux, helper, None) for helper in _PROCESSOR_HELPERS))
-    return None
+    return bind.obstacle(attn, FluxAttention) or bind.processor_obstacle(attn, FluxAttnProcessor, unknown)
 
 
 def _rejoin(text: Tensor, image: Tensor) -> Tensor:

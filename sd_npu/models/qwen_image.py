@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from diffusers.models.attention_processor import Attention
-from diffusers.models.transformers import transformer_qwenimage
 from diffusers.models.transformers.transformer_qwenimage import (
     QwenDoubleStreamAttnProcessor2_0,
     QwenImageTransformer2DModel,
@@ -17,6 +16,8 @@ from ..blocks.base import Arguments, FusedBlock, Splitter
 from ..blocks.binding import Binder
 from ..blocks.context import BlockContext
 from ..blocks.parts import clamp_fp16
+from ..interop.hooks import Wrapping
+from ..interop.known_code import is_unmodified
 from ..interop.lazy import LazyTensor, compact_form
 from .family import Family, InputEmbedder
 
@@ -48,7 +49,8 @@ class RealRope(InputEmbedder):
         return tables
 
     def run(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or set(kwargs) != {"max_txt_seq_len", "device"}:
+        is_known = is_unmodified(module, allowing=Wrapping.OTHER)  # its wrappers run above this
+        if len(args) != 1 or set(kwargs) != {"max_txt_seq_len", "device"} or not is_known:
             return type(module).forward(module, *args, **kwargs)
         tables = self._tables(module, args[0], kwargs["max_txt_seq_len"], device := kwargs["device"])
         return tuple(LazyTensor.of(real, table, device, lambda x=table: x.to(device)) for table, real in tables)  # type: ignore[misc]
@@ -60,7 +62,6 @@ class RealRope(InputEmbedder):
 
 
 def _attention_obstacle(attn: Any, bind: Binder) -> str | None:
-    bind.stands_in_for(getattr(transformer_qwenimage, "apply_rotary_emb_qwen", None))
     return bind.obstacle(attn, Attention) or bind.processor_obstacle(attn, Block.processor, bind.attention_kwargs)
 
 
@@ -114,7 +115,6 @@ class Block(FusedBlock):
         return pieces
 
     def __init__(self, block: Any, bind: Binder) -> None:
-        bind.stands_in_for(getattr(getattr(block, "_modulate", None), "__func__", None))
         self.edits = block.zero_cond_t
         self.project_image, self.project_text = bind.projection(block.img_mod), bind.projection(block.txt_mod)
         self.norm_image, self.norm_text = bind.ada_norm(block.img_norm1), bind.ada_norm(block.txt_norm1)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..interop.copies import PLAIN_TENSORS
-from ..interop.digests import Trust, diffusers_name, trust_in
-from ..interop.hooks import has_torch_hooks, is_hooked, is_hooked_by_others
+from ..interop.digests import diffusers_name
+from ..interop.hooks import Wrapping, wrapping
+from ..interop.known_code import untrusted_code
 from ..ops.spatial import SpatialKernels
 
 CONVOLUTION, NORM = "convolutions", "norms with SiLU"
@@ -87,7 +88,7 @@ def _convolution_of_one_frame(conv: Any, x: Tensor, cache_x: Tensor | None = Non
 
 def _doubling(conv: Any, *others: nn.Module) -> FusedLayer | None:
     """A doubling of each pixel, and the 3 x 3 convolution after it."""
-    if type(conv) is not nn.Conv2d or is_hooked_by_others(conv) or not _is_plain(conv):
+    if type(conv) is not nn.Conv2d or wrapping(conv) > Wrapping.OUR_PATCH or not _is_plain(conv):
         return None
     if (conv.kernel_size, conv.stride, conv.padding) != ((3, 3), (1, 1), (1, 1)):
         return None
@@ -101,22 +102,22 @@ def _upsample_2d(module: Any, x: Tensor, output_size: Any = None) -> FusedLayer 
 
 def _zoom_then_convolution(module: Any, x: Tensor) -> FusedLayer | None:
     zoom, conv = module
-    doubles = zoom.scale_factor == (2, 2) and zoom.mode == "nearest-exact" and not is_hooked(zoom)
+    doubles = zoom.scale_factor == (2, 2) and zoom.mode == "nearest-exact" and wrapping(zoom) is Wrapping.NONE
     return _doubling(conv, module, zoom) if doubles else None
 
 
 def _group_norm(norm: Any, x: Tensor) -> FusedLayer | None:
     weight, bias = norm.weight, norm.bias
-    if type(weight) not in PLAIN_TENSORS or bias is None or has_torch_hooks(norm):
+    if type(weight) not in PLAIN_TENSORS or bias is None:
         return None
-    if is_hooked_by_others(norm):  # offloading takes them away before the SiLU is reached
+    if wrapping(norm) > Wrapping.OUR_PATCH:  # offloading takes them away before the SiLU is reached
         weight, bias = weight.clone(), bias.clone()
     return FusedLayer(NORM, lambda k, x: k.group_norm_silu(x, norm.num_groups, weight, bias, norm.eps), (norm,))
 
 
 def _pixel_norm(norm: Any, x: Tensor) -> FusedLayer | None:
     is_rms = norm.channel_first and norm.scale == len(norm.gamma) ** 0.5
-    if not is_rms or isinstance(norm.bias, Tensor) or norm.bias or is_hooked_by_others(norm):
+    if not is_rms or isinstance(norm.bias, Tensor) or norm.bias or wrapping(norm) > Wrapping.OUR_PATCH:
         return None
     return FusedLayer(NORM, lambda k, x: k.pixel_norm_silu(x, norm.gamma), (norm,))
 
@@ -141,8 +142,8 @@ def run_residual_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | N
     """`ResnetBlock2D` without its division by 1 and its new tensors of the picture's size. None if it does more."""
     is_plain = (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
     is_plain = is_plain and block.time_embedding_norm == "default" and (temb is None) == (block.time_emb_proj is None)
-    is_watched = is_hooked_by_others(block.conv1) or is_hooked_by_others(block.conv2)
-    if not is_plain or is_watched or trust_in(type(block).forward) is not Trust.KNOWN:
+    is_watched = max(wrapping(block.conv1), wrapping(block.conv2)) > Wrapping.OUR_PATCH
+    if not is_plain or is_watched or untrusted_code(block):
         return None
     update = block.conv1(block.nonlinearity(block.norm1(x)))
     if temb is not None:

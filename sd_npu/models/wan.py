@@ -15,12 +15,11 @@ from ..blocks.base import Arguments, FusedBlock, Splitter
 from ..blocks.binding import Binder
 from ..blocks.context import BlockContext
 from ..blocks.parts import AnyLinear
-from ..interop.digests import Trust, trust_in
-from ..interop.hooks import is_hooked
+from ..interop.copies import descendants
+from ..interop.known_code import is_unmodified, untrusted_code
 from ..interop.lazy import LazyTensor, Rows, compact_form
 from .family import Family, InputEmbedder
 
-_PROCESSOR_HELPERS = ("_get_qkv_projections", "_get_added_kv_projections")
 _TEXT_TOKENS = 512  # stock takes whatever precedes these for the picture's tokens
 
 
@@ -40,8 +39,8 @@ def _embed(module: Any, distinct: tuple[Tensor, Tensor], _: Tensor, *context: An
 
 
 def _is_stock(embedder: nn.Module) -> bool:
-    has_hooks = any(is_hooked(inner) for inner in embedder.modules() if inner is not embedder)
-    return trust_in(type(embedder).forward) is Trust.KNOWN and not has_hooks
+    """Whether it treats each timestep on its own, as the code that we have read does."""
+    return not untrusted_code(embedder) and is_unmodified(*descendants(embedder)[1:])
 
 
 class DistinctTimesteps(InputEmbedder):
@@ -110,7 +109,6 @@ def _bind_attention(attn: Any, bind: Binder, home: ModuleType, is_self: bool) ->
     if why := why or bind.dropout_obstacle(attn.to_out[1]):
         bind.leave(attn, why)
         return _CalledAttention(attn)
-    bind.stands_in_for(*(getattr(home, helper, None) for helper in _PROCESSOR_HELPERS))
     merged = attn.fused_projections
     query = None if merged and is_self else bind.linear(attn.to_q)
     contexts = [(["to_qkv" if is_self else "to_kv"] if merged else ["to_k", "to_v"], attn.norm_k)]

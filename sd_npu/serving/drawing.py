@@ -20,6 +20,7 @@ from ..errors import Error, FallbackWarning
 from ..switching import step_caches
 from .modular import PIXELS, is_modular, progress_bar_owners
 from .pictures import Audio
+from .result_warnings import watching
 
 
 @dataclass(frozen=True)
@@ -128,12 +129,13 @@ def draw(
             on_step(done, total)
 
     start = time.perf_counter()
-    batch, output = _call(pipe, request, seed, partial(_StepClock, after_step))
+    with watching(pipe, request) as told:
+        batch, output = _call(pipe, request, seed, partial(_StepClock, after_step))
     pixels, total = _pixels(batch), time.perf_counter() - start
     require_alive(device)
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
-    return Drawing(pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label))
+    return Drawing(pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label), tuple(told))
 
 
 def side_by_side(left: Drawing, right: Drawing) -> list[Image.Image]:

@@ -48,7 +48,7 @@ def _plain(error: Exception) -> Error:
         return OutOfMemoryError("the server ran out of memory: try a smaller size, or fewer frames")
     if isinstance(error, Error):
         return copy.copy(error)
-    if any(frame.name == "check_inputs" for frame in traceback.extract_tb(error.__traceback__)):
+    if any(frame.name in ("check_inputs", "check_image_input") for frame in traceback.extract_tb(error.__traceback__)):
         return OptionError(one_line(error))
     logging.getLogger(__name__).exception("A request has failed")
     return Error(f"{type(error).__name__}: {one_line(error)}")

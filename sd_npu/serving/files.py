@@ -1,33 +1,42 @@
 """Checks the paths that a command is given, and writes files whole or not at all."""
 
+import codecs
 import os
 import secrets
+import shutil
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import webencodings
 
 from ..errors import Error, OptionError
 
 _PROBE_BYTES = 64 << 10
-# Among all encodings, a short Chinese text passes for Korean.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
+
+
+def _encoding_named(name: str) -> webencodings.Encoding:
+    try:
+        "".encode(name)  # some codecs, such as zlib, are not for text
+        return webencodings.Encoding(name, codecs.lookup(name))
+    except (LookupError, ValueError) as error:
+        raise OptionError(f"--encoding {name} is unknown: give one such as gbk, big5, shift_jis or cp1252") from error
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """Reads a text file's non-blank lines, stripped. Without `encoding`, it is guessed."""
+    """Reads a text file's non-blank lines, stripped. Its BOM names the encoding, or else `encoding`, or UTF-8."""
+    advice = "Save it as UTF-8, or name its encoding, as in --encoding gbk"
     try:
-        content = path.expanduser().read_bytes()
-        text = content.decode(encoding) if encoding else from_bytes(content, cp_isolation=_ENCODINGS).best()
+        text, _ = webencodings.decode(path.expanduser().read_bytes(), _encoding_named(encoding or "utf-8"), "strict")
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from error
-    except (LookupError, UnicodeError) as error:
-        raise OptionError(f"cannot read {path} as {encoding}: {error}") from error
-    if text is None:
-        raise OptionError(f"{path} is not text. Save it as UTF-8, or give --encoding")
-    composed = unicodedata.normalize("NFC", str(text).lstrip("\ufeff"))  # a tokenizer may split off a loose accent
+    except UnicodeError as error:
+        raise OptionError(f"{path} is not {encoding or 'UTF-8'} text. {advice}") from error
+    if "\0" in text:  # UTF-16 with no BOM, UTF-32, or no text at all
+        raise OptionError(f"{path} is not {encoding or 'UTF-8'} text. {advice}")
+    # A tokenizer may split off a loose accent. Files that were joined have a BOM in the middle.
+    composed = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
     if not (lines := [line.strip() for line in composed.splitlines() if line.strip()]):
         raise OptionError(f"{path} is empty")
     return lines
@@ -61,6 +70,13 @@ def check_writable(path: Path, suffixes: Collection[str]) -> None:
     check_room(path)
 
 
+def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:
+    """Refuses an output that is one of the inputs, under any name."""
+    for given in (x.expanduser() for x in inputs):
+        if output.exists() and given.exists() and output.samefile(given):
+            raise OptionError(f"writing {output} would destroy the input {given}: give another -o")
+
+
 def check_room(path: Path) -> None:
     """Checks that a file can be written beside `path`, by writing a small one and removing it."""
     with _draft(path, bytes(_PROBE_BYTES)):
@@ -69,4 +85,6 @@ def check_room(path: Path) -> None:
 
 def save_file(content: bytes, path: Path) -> None:
     with _draft(path, content) as draft:
+        if path.exists():  # a private file stays private
+            shutil.copymode(path, draft)
         draft.replace(path.resolve())

@@ -16,7 +16,8 @@ from ..errors import OptionError, UnsupportedError
 from ..options import DTYPE_NAMES, Options
 from . import modular
 from .hubs import fetch_lora
-from .lora import Lora, check_lora, experts_for, load_loras
+from .lora import Lora, check_lora, experts_for
+from .lora_loading import load_loras
 from .schedulers import SchedulerChoice, choose_scheduler
 from .source import ModelSource
 

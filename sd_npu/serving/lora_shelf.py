@@ -11,7 +11,8 @@ from diffusers.utils import delete_adapter_layers, set_weights_and_activate_adap
 from torch import nn
 
 from ..errors import Error, OptionError
-from .lora import Lora, adapter_name, check_lora, load_lora, require_removable
+from .lora import Lora, adapter_name, check_lora
+from .lora_loading import load_lora, require_removable
 
 MOST_LOADED = 8
 

@@ -5,7 +5,6 @@ diffusers and transformers only log that, and go on with random weights, or with
 
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -17,11 +16,14 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from ..errors import Error, FallbackWarning, UnsupportedError
+from ..errors import Error, UnsupportedError
+from .dropped_tensors import is_spare
 from .folders import has_vocabulary, is_quantized, variant_of, weight_files
 from .quantized import manifest
 from .quantized.model import read_model
 from .skeletons import some
+
+_SCALES = re.compile(r"[._](scale_weight|weight_scale|weight_s_rel|absmax|wscales)$")
 
 
 def class_of(library: str, name: str) -> Any:
@@ -66,14 +68,36 @@ def _unnumbered(key: str) -> str:
 
 
 def require_fit(name: str, config: str, model: Any, missing: Collection[str], unused: Collection[str]) -> None:
-    """Refuses weights that leave a layer random, or that have more layers than the model."""
+    """Refuses weights that leave a layer random, or of which some would go unused."""
     if missing:
         raise Error(f"{name}'s weights do not fit {config}: they lack {some(missing)}")
     own = set(map(_unnumbered, model.state_dict()))
     if surplus := [key for key in unused if _unnumbered(key) in own]:
         raise Error(f"{config} names fewer layers than {name}'s weights have: {some(surplus)} would be dropped")
-    if unused and isinstance(model, diffusers.ModelMixin):  # a text encoder's file often has a head or a decoder too
-        warnings.warn(f"{config} has no place for {name}'s {some(unused)}", FallbackWarning, stacklevel=2)
+    dropped = [key for key in unused if not is_spare(key)]
+    if not isinstance(model, diffusers.ModelMixin):  # a text encoder's file often has a head or a decoder too
+        layers = {key.removesuffix(".weight") for key in model.state_dict()}
+        dropped = [key for key in dropped if _is_within(key, layers)]
+    refuse_dropped(name, dropped)
+
+
+def _is_within(key: str, layers: Collection[str]) -> bool:
+    """Whether the tensor belongs to one of these layers, under any prefix."""
+    words = key.split(".")
+    return any(".".join(words[start:end]) in layers for end in range(len(words)) for start in range(end))
+
+
+def refuse_scales(name: str, keys: Collection[str]) -> None:
+    if scales := list(filter(_SCALES.search, keys)):
+        raise UnsupportedError(
+            f"{name} is quantised with scales that diffusers cannot apply ({some(scales)}): use bf16 or GGUF weights"
+        )
+
+
+def refuse_dropped(name: str, keys: Collection[str]) -> None:
+    refuse_scales(name, keys)
+    if keys:
+        raise UnsupportedError(f"{name} has tensors that loading would drop, which changes the result: {some(keys)}")
 
 
 def stored_dtype(folder: Path) -> torch.dtype:

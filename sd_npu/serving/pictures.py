@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ..errors import OptionError, one_line
+from .masks import white_part
 
 FPS = 16  # Wan's
 STILLS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -21,6 +22,9 @@ VIDEOS = (".mp4", ".gif")
 _READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_PIXELS = 120_000_000  # above any camera's
 MAX_UPLOAD_PIXELS = 50_000_000
+# By EXIF's orientation. `ImageOps.exif_transpose` also writes the block anew, which fails on a wrong tag.
+_FLIPS = "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
+_TURNS: dict[object, Image.Transpose] = {number: Image.Transpose[name] for number, name in enumerate(_FLIPS, 2)}
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class Audio:
 
 
 def _on_white(picture: Image.Image, alpha: Image.Image) -> Image.Image:
-    return Image.composite(picture.convert("RGB"), Image.new("RGB", picture.size, "white"), alpha)
+    (ground := Image.new("RGB", picture.size, "white")).paste(picture, mask=alpha)
+    return ground
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
@@ -46,31 +51,50 @@ def _in_8_bits(picture: Image.Image) -> Image.Image:
 
 def _in_srgb(picture: Image.Image) -> Image.Image:
     profile = picture.info.get("icc_profile")
-    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
-    picture = picture if picture.mode in ("L", "CMYK") else picture.convert("RGBA" if alpha else "RGB").convert("RGB")
+    if picture.mode not in ("L", "CMYK", "RGB", "RGBA"):
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is ignored, as viewers do
             srgb = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-    picture = picture.convert("RGB")
-    return picture if alpha is None else _on_white(picture, alpha)
+    return picture.convert("RGB")
 
 
-def _redrawn_part(mask: Image.Image) -> Image.Image:
-    """Turns a transparent mask into one that is white where it was transparent. An opaque mask is taken as it is."""
-    alpha = mask.convert("RGBA").getchannel("A") if mask.has_transparency_data else None
-    return mask if alpha is None or alpha.getextrema()[0] == 255 else ImageOps.invert(alpha)
+def _upright(picture: Image.Image) -> Image.Image:
+    """Turns the picture as its EXIF block says. A broken block is ignored, as viewers do."""
+    try:
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # Pillow's parser raises whatever the bytes lead it to
+        return picture
+    return picture if turn is None else picture.transpose(turn)
 
 
-def read_picture(path: Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
-    path, name = path.expanduser(), name or str(path)
-    if not path.is_file():
+class Decoded(NamedTuple):
+    """A picture that is upright, and in 8-bit sRGB."""
+
+    colours: Image.Image
+    alpha: Image.Image | None
+
+    def on_white(self) -> Image.Image:
+        return self.colours if self.alpha is None else _on_white(self.colours, self.alpha)
+
+
+def _decode_file(path: Path, name: str, max_pixels: int) -> Decoded:
+    if not path.expanduser().is_file():
         raise OptionError(f"cannot read the picture {name}: there is no such file")
-    return decode_picture(path, name, max_pixels)
+    return decode_picture(path.expanduser(), name, max_pixels)
 
 
-def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int, is_mask: bool = False) -> Image.Image:
-    """Decodes a picture: upright, in 8-bit sRGB, and on white where it is transparent."""
+def read_picture(path: str | Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
+    """Reads a picture: upright, in 8-bit sRGB, and on white where it is transparent."""
+    return _decode_file(Path(path), name or str(path), max_pixels).on_white()
+
+
+def read_mask(path: Path) -> Image.Image:
+    return white_part(*_decode_file(path, str(path), _MAX_PIXELS), str(path))
+
+
+def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int) -> Decoded:
     too_large = OptionError(f"the picture {name} is too large: the limit is {max_pixels // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
@@ -78,15 +102,19 @@ def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int, is_mask: b
             with Image.open(file, formats=_READABLE) as picture:
                 if picture.width * picture.height > max_pixels:
                     raise too_large
-                upright = _in_8_bits(ImageOps.exif_transpose(picture))
-                return _in_srgb(_redrawn_part(upright) if is_mask else upright)
-    except OptionError:
+                picture.load()
+                upright = _upright(picture)
+                with_alpha = upright if upright.mode == "RGBA" else None
+                if with_alpha is None and upright.has_transparency_data:
+                    with_alpha = upright.convert("RGBA")
+                return Decoded(_in_srgb(_in_8_bits(upright)), with_alpha and with_alpha.getchannel("A"))
+    except (OptionError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise too_large from error
     except UnidentifiedImageError as error:
         raise OptionError(f"the picture {name} is damaged, or is none of {', '.join(_READABLE)}") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # Pillow's readers raise whatever the bytes lead them to
         raise OptionError(f"the picture {name} is damaged or unreadable: {one_line(error)}") from error
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves
 
 from ..interop.copies import PLAIN_VALUES, holds_objects
+from .result_warnings import add_warning, collecting_warnings
 
 PROMPT_CACHE_BYTES = 1 << 30
 
@@ -20,17 +21,20 @@ class _Kept(NamedTuple):
     leaves: list[Any]
     devices: list[torch.device | None]
     tree: TreeSpec
+    warnings: list[str]
 
     @classmethod
-    def of(cls, output: Any) -> "_Kept":
+    def of(cls, output: Any, warnings: list[str]) -> "_Kept":
         leaves, tree = tree_flatten(output)
         copies = [x.to("cpu", copy=True) if isinstance(x, Tensor) else x for x in leaves]
-        return cls(copies, [x.device if isinstance(x, Tensor) else None for x in leaves], tree)
+        return cls(copies, [x.device if isinstance(x, Tensor) else None for x in leaves], tree, warnings)
 
     def nbytes(self) -> int:
         return sum(getattr(x, "nbytes", 0) for x in self.leaves)
 
     def output(self) -> Any:
+        for message in self.warnings:
+            add_warning(message)
         places = zip(self.leaves, self.devices, strict=True)
         return self.tree.unflatten([x if device is None else x.to(device, copy=True) for x, device in places])
 
@@ -61,7 +65,9 @@ class PromptCache:
         if (key := (type(pipe), repr((args, kwargs))) if is_text else None) in self._kept:
             self.hits += 1
             return self._kept[key].output()
-        output = type(pipe).encode_prompt(pipe, *args, **kwargs)
-        if is_text and not holds_objects(output) and 0 < (kept := _Kept.of(output)).nbytes() <= self._kept.maxsize:
+        with collecting_warnings() as told:
+            output = type(pipe).encode_prompt(pipe, *args, **kwargs)
+        kept = _Kept.of(output, told) if is_text and not holds_objects(output) else None
+        if kept is not None and 0 < kept.nbytes() <= self._kept.maxsize:
             self._kept[key] = kept
         return output

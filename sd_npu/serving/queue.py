@@ -60,18 +60,36 @@ class Queue:
     def tickets(self) -> list[Ticket]:
         return self._tickets.copy()
 
-    def submit(self, work: Callable[[Ticket], Any], owner: str | None = None) -> Ticket:
+    def require_room(self, replacing: int = 0) -> None:
+        if self.is_closed:
+            raise UnavailableError("the server is shutting down")
+        if len(self._tickets) - replacing >= self.limit:
+            raise QueueFullError(f"the queue is full, at {self.limit} requests: try again in a moment")
+
+    def admit(self, owner: str | None = None, replaces: bool = False) -> Ticket:
+        """Takes a place for a request that has yet to be prepared. `start` or the ticket's `stop` must follow.
+
+        With `replaces`, it takes the place of the owner's earlier request, which is stopped only if there is room.
+        """
         with self._lock:
-            if self.is_closed:
-                raise UnavailableError("the server is shutting down")
-            if len(self._tickets) >= self.limit:
-                raise QueueFullError(f"the queue is full, at {self.limit} requests: try again in a moment")
-            self._tickets.append(ticket := Ticket(work, owner))
+            earlier = [x for x in self._tickets if replaces and x.owner == owner]
+            self.require_room(len(earlier))
+            self._tickets.append(ticket := Ticket(None, owner))
             ticket.result.add_done_callback(lambda _: self._forget(ticket))
-            self._waiting.put(ticket)
+        for each in earlier:
+            each.stop()
         if self.is_closed:  # in the meantime
             ticket.result.cancel()
         return ticket
+
+    def start(self, ticket: Ticket, work: Callable[[Ticket], Any]) -> Ticket:
+        """Has an admitted request wait for its turn."""
+        ticket.work, ticket.queued_at = work, time.perf_counter()
+        self._waiting.put(ticket)
+        return ticket
+
+    def submit(self, work: Callable[[Ticket], Any], owner: str | None = None, replaces: bool = False) -> Ticket:
+        return self.start(self.admit(owner, replaces), work)
 
     def _forget(self, ticket: Ticket) -> None:
         ticket.work = None  # it holds the request's pictures

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from ..errors import FallbackWarning, OptionError, UnsupportedError, about
 from ..sizes import require_frames, require_multiple
+from .masks import require_selection
 from .source import ModelSource
 
 _FLAGS = {"prompt": "prompt", "negative_prompt": "--negative-prompt", "guidance_scale": "--guidance"}
@@ -163,6 +164,9 @@ def build_request(
     fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
     fitted = fitted or (size if "last_image" in inputs else None)
     request |= {x: ImageOps.fit(y, fitted) if fitted and isinstance(y, Image.Image) else y for x, y in inputs.items()}
+    for mask in (x for name in ("mask", "mask_image") if isinstance(x := request.get(name), Image.Image)):
+        with about("mask"):
+            require_selection(mask, "at this size", "what it selects is cropped off, or too thin")
     if "background_video" in inputs and "mode" in source.arguments:  # it would be ignored in any other
         request["mode"] = "replace"
     if source.own_steps and request.get("num_inference_steps") not in (None, source.own_steps):

@@ -40,10 +40,14 @@ class Service:
             return "lost" if self._loss else "closing"
         return "healthy" if self._model is not None and self._model.is_ready() else "loading"
 
-    def submit(self, orders: Sequence[Order]) -> Ticket:
-        """Queues the orders as one request. The ticket's result is a `Result`."""
-        if (model := self._model) is None:
+    def require_room(self) -> None:
+        if self._model is None:
             raise UnavailableError("the model is still loading: /health tells when it is ready")
+        self.queue.require_room()
+
+    def start(self, ticket: Ticket, orders: Sequence[Order]) -> Ticket:
+        """Queues the orders as one request, in a place that it has been admitted to. Its result is a `Result`."""
+        model: Any = self._model
 
         def work(ticket: Ticket) -> Result:
             try:
@@ -54,7 +58,7 @@ class Service:
             self.report = result.report
             return result
 
-        return self.queue.submit(work)
+        return self.queue.start(ticket, work)
 
     def _lose(self, error: LostError) -> None:
         self._loss = self._loss or error

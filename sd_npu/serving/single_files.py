@@ -19,11 +19,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..errors import Error, OptionError, UnsupportedError, one_line
+from .dropped_tensors import converted
 from .lora import EXPERTS, expert_in_name
-from .parts import require_fit, some
+from .parts import refuse_scales, require_fit
 
 _PREFIX = "model.diffusion_model."  # of the denoiser, in a file that may hold other models too
-_SCALES = re.compile(r"[._](scale_weight|weight_scale|absmax|wscales)$")
 Weights = dict[str, Tensor]
 
 
@@ -56,20 +56,20 @@ def _read(file: Path) -> Weights:
 def _renamed(file: Path, weights: Weights, empty: Any) -> Weights:
     """The file's denoiser weights, under the names that diffusers has for them."""
     own = {key.removeprefix(_PREFIX): x for key, x in weights.items() if key.startswith(_PREFIX)} or weights
-    if scales := list(filter(_SCALES.search, own)):
-        raise UnsupportedError(
-            f"{file} is quantised with scales that diffusers cannot apply ({some(scales)}): use a bf16 or GGUF file"
-        )
+    refuse_scales(str(file), own)
     if own.keys() >= empty.state_dict().keys():
         return own
     convert = SINGLE_FILE_LOADABLE_CLASSES[type(empty).__name__]["checkpoint_mapping_fn"]
     try:
-        renamed = convert(checkpoint=dict(weights), config=dict(empty.config))
+        renamed, dropped = converted(lambda x: convert(checkpoint=x, config=dict(empty.config)), weights)
     except (KeyError, IndexError, ValueError, RuntimeError) as error:
         if not own.keys() & empty.state_dict().keys():
             raise Error(f"{file} does not hold a {type(empty).__name__} like --model's: {one_line(error)}") from error
-        renamed = own
-    return max(renamed, own, key=lambda names: len(names.keys() & empty.state_dict().keys()))
+        return own
+    if len(renamed.keys() & empty.state_dict().keys()) < len(own.keys() & empty.state_dict().keys()):
+        return own
+    # Under their old names, so that they are refused like any others that have no place.
+    return {key: own[key] for key in (x.removeprefix(_PREFIX) for x in dropped) if key in own} | renamed
 
 
 def _unpacked_outside_linears(weights: Weights, empty: nn.Module) -> Weights:
@@ -94,7 +94,8 @@ def load_single_file(file: Path, cls: Any, config: Path, dtype: torch.dtype) -> 
         empty = cls.from_config(cls.load_config(config))
     weights, wanted = _renamed(file, _read(file), empty), empty.state_dict()
     ignored = cls._keys_to_ignore_on_load_unexpected or ()
-    unused = [key for key in weights if key not in wanted and not any(re.search(x, key) for x in ignored)]
+    unused = [key for key, x in weights.items() if key not in wanted and x.numel()]  # an empty one is a marker
+    unused = [key for key in unused if not any(re.search(x, key) for x in ignored)]
     require_fit(str(file), "--model's config", empty, wanted.keys() - weights.keys(), unused)
     weights = {key: weights[key] for key in wanted}
     for key, x in weights.items():

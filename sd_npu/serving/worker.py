@@ -54,6 +54,10 @@ class Result:
     cached_prompts: int
     report: dict[str, Any]
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(message for drawing in self.drawings for message in drawing.warnings))
+
 
 def warm_up_request(source: ModelSource, size: tuple[int, int] | None) -> dict[str, Any]:
     picture = Image.new("RGB", size or source.default_size) if source.needs_picture else None

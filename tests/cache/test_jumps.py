@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import sd_npu
+from sd_npu.diagnostics.metrics import psnr
 from sd_npu.features.cache.readings import sketch
 from tests import models, pipelines
 from tests.loras import make_lora
@@ -78,8 +79,7 @@ def test_a_callback_edits_in_place_under_inference_mode(edit):
     at = next(x for x in range(7, STEPS) if x not in steps and x + 1 not in steps)
     steps = computed_steps(pipe := accelerate(pipeline(), cache="fast"))
     got, want = draw(pipe, at), draw(pipeline(), at)
-    assert {at, at + 1} <= set(steps)
-    assert len(set(steps)) < 0.6 * STEPS
+    assert {*range(at, at + 5), STEPS - 1} <= set(steps)
     assert error(got, want) < min(10 * usual, 0.3 * error(unedited, want))
 
 
@@ -124,3 +124,22 @@ def test_a_large_tensor_is_read_in_few_numbers_that_one_edit_or_a_swap_moves():
     assert len(sketch(x)) == 600
     assert torch.equal(sketch(x), sketch(x.clone()))
     assert not any(torch.allclose(sketch(x), sketch(other)) for other in (edited, swapped))
+
+
+@pytest.mark.cpu_only
+def test_after_a_jump_the_toy_is_computed_until_its_forecast_is_good_again():
+    """With its long gaps back two steps after the jump, it had 24.7 dB. With none, it has 41.8."""
+
+    def move(pipe, index, timestep, given):
+        return {"latents": given["latents"].roll(18, 1)} if index == 10 else {}
+
+    def draw():
+        request = {"height": 64, "width": 64, "output_type": "pt", "max_sequence_length": 16}
+        request |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
+        return pipe("a red circle", **request, callback_on_step_end=move).images
+
+    pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path())
+    want = draw()
+    steps = computed_steps(accelerate(pipe, cache="balanced"))
+    assert psnr(draw(), want) > 35
+    assert steps == [0, 2, 4, 6, 8, 10, 11, 12, 13, 14, 15, 17, 18, 19]

@@ -12,6 +12,7 @@ import torch
 
 import sd_npu
 from sd_npu.diagnostics.metrics import psnr
+from sd_npu.features.cache.course import Course
 from sd_npu.interop.schedulers import current_loop
 from tests import models, pipelines
 from tests.ascend.rig.trace import Trace
@@ -86,6 +87,16 @@ def test_the_scale_of_true_guidance_is_read_from_the_pipeline(family, options, s
     pipe.transformer.register_forward_hook(lambda *_: seen.add(current_loop().guidance))
     denoise(pipe, **options)
     assert seen == {scale}
+
+
+def test_each_of_wans_experts_is_corrected_with_its_own_scale(monkeypatch):
+    pipe, seen, pull = stock_like("wan"), {}, Course.pull
+    pipe.register_modules(transformer_2=copy.deepcopy(pipe.transformer))
+    pipe.register_to_config(boundary_ratio=0.5)
+    monkeypatch.setattr(Course, "pull", lambda self, step: seen.update({step: self.guidance}) or pull(self, step))
+    denoise(accelerate(pipe, cache="balanced"), guidance_scale=4.0, guidance_scale_2=1.5, num_inference_steps=20)
+    assert seen == {step: 4 if pipe.scheduler.timesteps[step] >= 500 else 1.5 for step in seen}
+    assert set(seen.values()) == {4, 1.5}
 
 
 def test_a_later_request_equals_that_request_on_a_fresh_pipeline():

@@ -3,6 +3,7 @@ import re
 import pytest
 from PIL import Image
 
+import sd_npu
 from sd_npu.diagnostics import tune
 from sd_npu.options.cache import PRESETS, Cache
 from sd_npu.serving.files import read_lines
@@ -27,23 +28,35 @@ def test_a_prompt_file_reads_alike_however_it_was_saved(tmp_path, encoding, newl
         ("一座灯塔\r\n一只猫", "gbk"),
         ("赛博朋克城市夜景, 8k", "gbk"),
         ("crème brûlée on a plate\r\nnaïve art", "cp1252"),
+        ("赤い猫", "shift_jis"),
+        ("一座燈塔", "big5"),
+        ("a red circle\r\n", "utf-16-le"),
     ],
 )
-def test_a_short_file_from_windows(tmp_path, text, encoding):
+def test_a_short_file_from_windows_is_read_only_when_its_encoding_is_named(tmp_path, text, encoding):
     (file := tmp_path / "prompts.txt").write_bytes(text.encode(encoding))
-    assert read_lines(file) == text.splitlines()
+    assert read_lines(file, encoding) == text.splitlines()
+    with pytest.raises(sd_npu.OptionError, match=r"is not UTF-8 text.*--encoding"):
+        read_lines(file)
 
 
-def test_an_encoding_that_is_named(command, tmp_path):
+def test_utf_8_is_never_taken_for_another_encoding_and_a_bom_is_believed(tmp_path):
+    for text in ("\u0421è", "café", "ÉÈ", "猫"):
+        (file := tmp_path / "prompts.txt").write_bytes(text.encode())
+        assert read_lines(file) == [text]
+    file.write_bytes("\ufeff灯塔\r\n\ufeff猫".encode("utf-16-be"))
+    assert read_lines(file, "gbk") == ["灯塔", "猫"]
+
+
+def test_an_encoding_that_is_wrong_or_unknown(command, tmp_path):
     (file := tmp_path / "prompts.txt").write_bytes("一座燈塔".encode("big5"))
-    assert read_lines(file, "big5") == ["一座燈塔"]
-    for encoding in ("utf-8", "klingon"):
-        assert_refused(command("tune", file, "--encoding", encoding), f"as {encoding}")
+    for encoding, cause in {"utf-8": "is not utf-8 text", "klingon": "is unknown", "zlib": "is unknown"}.items():
+        assert_refused(command("tune", file, "--encoding", encoding), cause)
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "No such file"), (b"\xef\xbb\xbf\r\n \r\n", "is empty"), (bytes(range(256)) * 4, "is not text")],
+    [(None, "No such file"), (b"\xef\xbb\xbf\r\n \r\n", "is empty"), (bytes(range(256)) * 4, "is not UTF-8 text")],
     ids=["missing", "blank", "binary"],
 )
 def test_a_bad_prompt_file_ends_in_one_line(command, tmp_path, content, cause):

@@ -11,6 +11,7 @@ from sd_npu.demo.server import serving
 from sd_npu.demo.snippet import Loaded
 from sd_npu.demo.studio import Studio
 from sd_npu.serving import loading
+from sd_npu.serving.http.origins import OriginPolicy
 from sd_npu.serving.source import ModelSource
 from tests import models
 from tests.ranks import free_port
@@ -22,7 +23,7 @@ def _served(model=None, with_picture=False, max_queue=8, loras=()):
     place = models.DEVICE, torch.float32
     studio = Studio(loading.ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
     form = Form(source, *place, None)
-    with serving(form, Loaded(*place, loras), studio, "127.0.0.1", free_port()) as address:
+    with serving(form, Loaded(*place, loras), studio, "127.0.0.1", free_port(), OriginPolicy()) as address:
         yield SimpleNamespace(address=address, studio=studio, form=form, pipe=studio.pipe)
 
 

@@ -1,6 +1,7 @@
 """Whatever else is attached to a model keeps working, whichever came first."""
 
 import copy
+import functools
 import re
 
 import accelerate as hf_accelerate
@@ -225,7 +226,7 @@ def test_subclassed_and_chunked_blocks_are_left_stock():
     ]
 
 
-@pytest.mark.parametrize("where", ["before a block", "after a block", "inside a block"])
+@pytest.mark.parametrize("where", ["before a block", "after a block", "inside a block", "a wrapper", "a partial"])
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_a_hook_edits_the_embedding_and_the_rope_tables_where_nothing_counts_it(where, mode):
     def edit(module, args, kwargs, *output):
@@ -233,9 +234,17 @@ def test_a_hook_edits_the_embedding_and_the_rope_tables_where_nothing_counts_it(
         if "image_rotary_emb" in kwargs:
             kwargs["image_rotary_emb"][1].data.neg_()
 
+    def wrapper(forward, *args, **kwargs):
+        edit(None, args, kwargs)
+        return forward(*args, **kwargs)
+
     model, stock = models.make_pair("flux")
     before = models.run(model)
     for block in (x.transformer_blocks[0 if where == "after a block" else 1] for x in (model, stock)):
+        if where in ("a wrapper", "a partial"):
+            wrapped = functools.partial(wrapper, block.forward)
+            block.forward = wrapped if where == "a partial" else lambda *x, call=wrapped, **named: call(*x, **named)
+            continue
         register = {
             "after a block": block.register_forward_hook,
             "inside a block": block.norm1.register_forward_pre_hook,

@@ -132,3 +132,14 @@ def test_one_graph_is_asked_for_and_blocks_are_compiled():
 def test_what_it_does_not_apply_to_is_refused(build):
     with pytest.raises(sd_npu.UnsupportedError, match="offload_modulation needs"):
         accelerate(build(), offload_modulation=True)
+
+
+@pytest.mark.cpu_only
+def test_no_table_outlives_its_request_so_a_narrow_edit_that_nothing_counts_takes_effect():
+    pipe, stock = make_pipeline("flux"), make_pipeline("flux")
+    held = [x.transformer.transformer_blocks[0].norm1.linear.weight for x in (pipe, stock)]
+    before = denoise(accelerate(pipe, offload_modulation=True))
+    for weight in held:
+        weight.data[1:2, 3:9] += 5
+    models.assert_differs(want := denoise(stock), before)
+    models.assert_same_at_every_step(denoise(pipe), want)

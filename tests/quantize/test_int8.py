@@ -10,6 +10,7 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
+from accelerate.utils import named_module_tensors
 from diffusers.hooks import apply_group_offloading
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -72,7 +73,7 @@ def test_at_real_width_it_takes_half_the_bytes():
         model = diffusers.FluxTransformer2DModel(guidance_embeds=True).bfloat16()
 
     def on_device():
-        return sum(x.nbytes for x in (*model.parameters(), *model.buffers())) / 1e9
+        return sum(x.nbytes for _, x in named_module_tensors(model, recurse=True)) / 1e9  # what offloading would move
 
     assert on_device() == pytest.approx(23.8, abs=0.05)
     accelerate(model, offload_modulation=True)

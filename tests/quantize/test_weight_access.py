@@ -5,7 +5,10 @@ import pickle
 
 import pytest
 import torch
+from accelerate import cpu_offload
+from diffusers.training_utils import EMAModel
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import sd_npu
 from sd_npu.blocks.weight_view import WeightView
@@ -36,6 +39,8 @@ WRITES = {
     "state_dict": lambda layer, state, held: state.mul_(-3),
     "a few rows of state_dict": lambda layer, state, held: state[1:3].mul_(-60),
     "state_dict's data": lambda layer, state, held: state.data.mul_(-3),
+    "a few rows of state_dict's data": lambda layer, state, held: state.data[1:3].mul_(-60),
+    "a few rows of a parameter's data": lambda layer, state, held: next(layer.parameters()).data[1:3].mul_(-60),
     "a parameter from before": lambda layer, state, held: held.data.mul_(-3),
     "a view": lambda layer, state, held: layer.weight.T[4:].mul_(-3),
     "chunks": lambda layer, state, held: [x.mul_(-3) for x in layer.weight.data.chunk(2)],
@@ -92,17 +97,78 @@ def test_functional_call_uses_the_given_weights_and_their_gradients_and_leaves_t
     assert_follows(model, small(), option)
 
 
-def test_whoever_walks_all_parameters_is_told_what_is_missing(option, recwarn):
-    model = accelerate(small(), **option)
-    assert next(model.parameters()).device.type == run(model).device.type
-    assert not [x for x in recwarn if "named_parameters" in str(x.message)]
-    for target in (model, copy.deepcopy(model), model.transformer_blocks[0]):
-        with pytest.warns(UserWarning, match=r"named_parameters\(\) and parameters\(\) leave out"):
-            list(target.parameters())
+def copy_by_name(model, other):
+    for name, weight in model.named_parameters():
+        weight.data.copy_(other.get_parameter(name))
+
+
+def merge_in_order(model, other):
+    for weight, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        weight.lerp_(theirs, 0.5)
+
+
+def assign_layer_by_layer(model, other):
+    for layer, theirs in zip(model.modules(), other.modules(), strict=True):
+        for name, weight in layer.named_parameters(recurse=False):
+            weight.data = getattr(theirs, name).data.clone()
+
+
+LOOPS = {
+    "by name": copy_by_name,
+    "in order": merge_in_order,
+    "layer by layer": assign_layer_by_layer,
+    "in a module of the user's": lambda *pair: copy_by_name(*(nn.ModuleDict({"dit": x}) for x in pair)),
+    "by diffusers' EMA": lambda model, other: EMAModel(other.parameters()).copy_to(model.parameters()),
+    "by torch's vector": lambda model, other: vector_to_parameters(
+        parameters_to_vector(other.parameters()), model.parameters()
+    ),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@torch.no_grad()
+def test_a_loop_over_the_parameters_reaches_every_weight(option, loop):
+    model, stock = accelerate(small(), **option), small()
+    before = run(model)
+    for x in (model, stock):
+        LOOPS[loop](x, small(7))
+    assert error(run(stock), before) > 0.3
+    assert_follows(model, stock, option)
+
+
+@torch.no_grad()
+def test_a_copy_lists_its_own_weights_and_a_pickle_is_stock(option):
+    model, want = accelerate(small(), **option), small()
+    copy_by_name(twin := copy.deepcopy(model), small(7))
     pickled = pickle.dumps(model)
     assert b"sd_npu" not in pickled
-    for stock in (pickle.loads(pickled), sd_npu.restore(model)):
-        assert list(dict(stock.named_parameters())) == list(dict(small().named_parameters()))
+    for x in (model, pickle.loads(pickled)):
+        assert list(dict(x.named_parameters())) == list(dict(want.named_parameters()))
+        assert all(isinstance(w, nn.Parameter) for w in x.parameters())
+        assert torch.equal(parameters_to_vector(x.parameters()), parameters_to_vector(want.parameters()))
+    assert_follows(twin, small(7), option)
+
+
+@pytest.mark.parametrize("offload", ["sequential", "group"])
+def test_offloading_leaves_the_weights_on_the_host_alone(option, offload):
+    model, (name,) = accelerate(small(), **option), (LAYERS[x] for x in option)
+    want, revision = run(model), model.get_submodule(name).revision
+    if offload == "group":
+        model.enable_group_offload(models.DEVICE, offload_type="leaf_level")
+    else:
+        cpu_offload(model, models.DEVICE)
+    with torch.no_grad():
+        assert error(model(**make_inputs(small())).sample, want) < 0.03
+    assert model.get_submodule(name).revision == revision
+
+
+def test_a_model_that_device_map_has_spilled_is_refused_by_that_name(option, tmp_path):
+    small().save_pretrained(tmp_path / "model")
+    spilling = {"device_map": "balanced", "max_memory": {"cpu": "200KB"}, "offload_folder": tmp_path / "spill"}
+    model = type(small()).from_pretrained(tmp_path / "model", **spilling)
+    with pytest.raises(sd_npu.UnsupportedError, match=r"device_map has spilled.*memory='auto'"):
+        accelerate(model, **option)
+    assert not summary(model)["accelerated"]
 
 
 def test_merged_layers_are_reported_as_not_in_int8(option):

@@ -6,6 +6,8 @@ import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import diffusers
 import httpx
@@ -13,14 +15,19 @@ import numpy as np
 import openai
 import pytest
 import torch
+from diffusers import FluxKontextPipeline
 from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
+from starlette.datastructures import UploadFile
 
 import sd_npu
+from sd_npu.serving.http.fields import ImageFields
+from sd_npu.serving.http.orders import Limits, Orders
 from sd_npu.serving.lora import Lora
 from sd_npu.serving.prompts import PromptCache
+from sd_npu.serving.source import ModelSource
 from tests import models
 from tests.docs import examples
 from tests.loras import make_lora
@@ -28,6 +35,8 @@ from tests.servers import KEY, SMALL, draw, held, metric, pixels, png, served, u
 from tests.test_tiny_flux import shows
 
 GENERATE = "/v1/images/generations"
+FILE_PART = b'--a\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+MULTIPART = {"Content-Type": "multipart/form-data; boundary=a"}
 PICTURE = Image.effect_noise((32, 32), 60).convert("RGB")
 
 
@@ -115,9 +124,39 @@ def test_an_edit_with_either_kind_of_mask(toy):
     white, clear = Image.new("L", (32, 32)), Image.new("RGBA", (32, 32), "white")
     white.paste(255, (0, 0, 16, 32))
     clear.paste((0, 0, 0, 0), (0, 0, 16, 32))
-    for mask in (white, clear):
-        want = by_stock(stock(diffusers.FluxInpaintPipeline), mask_image=white, **request)
+    nearly_opaque, painted = white.convert("RGBA"), Image.merge("RGBA", [white] * 4)
+    nearly_opaque.putpixel((31, 31), (0, 0, 0, 254))
+    want = by_stock(inpainting := stock(diffusers.FluxInpaintPipeline), mask_image=white, **request)
+    for mask in (white, clear, nearly_opaque):
         assert_alike(edit(png(PICTURE), mask=png(mask)), want)
+
+    def post(**masks):
+        fields = SMALL | {"seed": 1, "num_inference_steps": 4, "strength": 0.5}
+        return toy.http.post("/v1/images/edits", data=fields, files={"image": png(PICTURE)} | masks).json()
+
+    assert_alike(pixels(SimpleNamespace(**post(mask_image=png(painted))["data"][0])), want)
+    for name in ("mask", "mask_image"):
+        error = post(**{name: png(Image.new("RGBA", (32, 32), "black"))})["error"]
+        assert (error["param"], "selects nothing" in error["message"]) == (name, True)
+    assert "not both" in post(mask=png(white), mask_image=png(white))["error"]["message"]
+
+    holed, on_white = PICTURE.convert("RGBA"), PICTURE.copy()
+    holed.putalpha(ImageOps.invert(white))
+    on_white.paste("white", mask=white)
+    assert_alike(edit(png(holed)), by_stock(inpainting, mask_image=white, **request | {"image": on_white}))
+
+
+def test_an_editing_models_transparent_reference_is_no_mask():
+    source = replace(ModelSource.inspect(str(sd_npu.tiny_flux_path()), "huggingface"), pipeline=FluxKontextPipeline)
+    upload = UploadFile(io.BytesIO(png(Image.new("RGBA", (32, 32)))[1]))
+    (order,) = Orders(source, Limits(256, 50, 1, 1), None, None).of(ImageFields(**SMALL), {"image": [upload]}, True)
+    assert (order.inputs, order.request["image"].getcolors()) == (("image",), [(32 * 32, (255, 255, 255))])
+
+
+def test_the_reply_tells_of_a_prompt_that_was_cut_also_when_its_embedding_is_cached(toy):
+    for prompt, count in (("a red circle " * 200, 2), ("a red circle " * 200, 2), ("a red circle", 0)):
+        told = toy.http.post(GENERATE, json=SMALL | {"prompt": prompt, "num_inference_steps": 1}).json()["warnings"]
+        assert [x.startswith("the prompt was cut short") for x in told] == [True] * count
 
 
 def test_no_option_of_a_request_reaches_the_next(toy):
@@ -254,7 +293,8 @@ def test_other_refusals_have_the_same_shape(toy):
         (toy.http.post(edits, data=SMALL | {"url": toy.address}, files={"image": png(PICTURE)}), 400, "not read"),
         (toy.http.post(edits, data=SMALL, files={"image": png(Image.new("1", (8000, 8000)))}), 400, "megapixels"),
         (toy.http.post(edits, data=SMALL, files={"image": large}), 413, "1 MB"),
-        (toy.http.post(GENERATE, content=iter([large])), 413, "1 MB"),
+        (toy.http.post(GENERATE, content=iter([large])), 413, "256 kB"),
+        (toy.http.post(edits, content=iter([FILE_PART, large]), headers=MULTIPART), 413, "1 MB"),
     ]
     for reply, status, cause in replies:
         assert (reply.status_code, cause in reply.json()["error"]["message"]) == (status, True), reply.text

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import time
 from contextlib import closing, contextmanager
@@ -17,11 +18,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import sd_npu
-from sd_npu.serving.http.video_store import VideoStore
+from sd_npu.serving.http.video_store import VideoStore, move_videos
 from sd_npu.serving.pictures import encode
 from tests import models, saved_pipelines
 from tests.loras import make_lora
-from tests.servers import held, png, served, until
+from tests.ranks import free_port
+from tests.servers import command, held, png, served, until
 
 ASKED = {"prompt": "a red circle", "size": "32x32"}
 SHORT = {"seed": 1, "num_inference_steps": 4, "num_frames": 5}
@@ -148,3 +150,31 @@ def test_version_1_opens_until_it_expires_and_other_files_are_left(tmp_path, mon
         monkeypatch.setattr(time, "time", lambda: job["expires_at"])
         assert store.jobs() == {}
     assert sorted(x.name for x in folder.glob("video*")) == ["video_cut.json", "video_later.json"]
+
+
+def test_videos_in_the_cache_folder_move_to_the_data_folder_at_start_up(wan, tmp_path, monkeypatch):
+    monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    port, old, new = str(free_port()), tmp_path / "cache/videos", tmp_path / "data/sd_npu/videos"
+    for name in (port, "1", "2"):
+        (record,) = shutil.copytree(Path(__file__).with_name("videos_version_1"), old / name).glob("*.json")
+        record.write_text(re.sub(r'"expires_at": \d+', '"expires_at": 9999999999', record.read_text()))
+    content, flags = record.with_suffix(".mp4").read_bytes(), ("--compile", "false", "--warm-up", 16, "--port", port)
+    with closing(VideoStore(old / "2", 1)), command("--model", wan, *flags, log=tmp_path / "log") as server:
+        (job,) = server.client.videos.list()
+        assert server.client.videos.download_content(job.id).read() == content
+        fresh = server.client.videos.create(prompt="a red circle " * 300, size="16x16", extra_body=SHORT)
+        assert finished(server, fresh) == (new / port / f"{fresh.id}.mp4").read_bytes()
+        assert "cut short" in server.client.videos.retrieve(fresh.id).warnings[0]
+    assert {x.parent.name for x in old.glob("*/video_*")} == {"2"}  # a server was running there
+    assert (new / "1" / f"{job.id}.mp4").read_bytes() == content
+    assert "cut short" in (tmp_path / "log").read_text()
+
+
+def test_a_move_that_fails_loses_nothing(tmp_path):
+    old = shutil.copytree(Path(__file__).with_name("videos_version_1"), tmp_path / "old/8000")
+    (record,) = old.glob("*.json")
+    (tmp_path / "new/8000" / record.name).mkdir(parents=True)
+    with pytest.raises(sd_npu.OptionError, match="cannot move the videos"):
+        move_videos(old.parent, tmp_path / "new")
+    assert len(list(old.glob("video_*"))) == 2

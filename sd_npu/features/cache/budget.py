@@ -7,6 +7,7 @@ from ...options.cache import Cache
 # A model that is run in fewer steps is distilled: each of them is a leap, which no forecast can follow.
 FEWEST_STEPS = 10
 _FEWEST_COMPUTED = 6
+_GOOD_STEPS = 3  # in a row, by which a forecast earns its gaps again after a jump
 
 
 class StepBudget:
@@ -27,6 +28,27 @@ class StepBudget:
             dense = sum(index == step for index, step in enumerate(given))  # such a start stays dense
             self._schedule = [*range(round((dense - 1) * stretch)), *(round(x * stretch) for x in given[dense - 1 :])]
         self.computed: list[int] = []
+        self._usual_error = self._tolerance  # of a forecast of one step, as last seen before any jump
+        self._jumped_at: int | None = None
+        self._good_steps = _GOOD_STEPS
+
+    def start_again(self, step: int) -> None:
+        """Has every step computed from a jump on, until the forecast is as good as it was before."""
+        self._jumped_at, self._good_steps = step, 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the forecast has yet to earn its gaps again."""
+        return self._good_steps < _GOOD_STEPS
+
+    def _has_earned_gaps(self, error: float) -> bool:
+        before, latest = [-1, *self.computed][-2:]
+        if self._jumped_at is None:
+            gap = latest - before  # a line through two points that far apart misses by 2 / (gap (gap + 1)) as much
+            self._usual_error = error * 2 / (gap * (gap + 1)) if latest else self._usual_error
+        elif self.is_waiting and latest >= self._jumped_at + 2:  # it takes two outputs to draw a line
+            self._good_steps = self._good_steps + 1 if error <= self._usual_error else 0
+        return not self.is_waiting
 
     @property
     def skips_the_second_step(self) -> bool:
@@ -45,7 +67,11 @@ class StepBudget:
 
     def next_step(self, error: float) -> int:
         """The next step to compute, given the forecast's error at the latest."""
-        latest, gap = self.computed[-1], self._gap(self.computed) if math.isfinite(error) else 1
+        may_skip = math.isfinite(error) and self._has_earned_gaps(error)
+        latest, gap = self.computed[-1], self._gap(self.computed) if may_skip else 1
         if error > self._tolerance and len(self.computed) > 1:  # a line's error grows with the square of the gap
             gap = min(gap, int((latest - self.computed[-2]) * math.sqrt(self._tolerance / error)))
+        if self._jumped_at is not None and len(self.computed) > 1:
+            # Gaps grow back one step at a time. None comes last, where no later step would make up for a miss.
+            gap = min(gap, latest - self.computed[-2] + 1, self._steps - 1 - latest)
         return latest + max(1, gap)

@@ -14,7 +14,6 @@ from ...executors.discovery import Found
 from ...executors.session import Session
 from ...interop.schedulers import Loop
 from ...verify.ladder import Ladder
-from .branches import Inputs
 from .request import Request
 
 _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidance, accounts for
@@ -66,7 +65,7 @@ class StepCache(Feature):
             self.log.fall_back("cache", f"No step is skipped, because {why or 'the calls do not follow the scheduler'}")
             self.counts = {"computed": 0, "skipped": 0}
             return inner(call)
-        output = request.output(index, call.module, Inputs(call), lambda: inner(call))
+        output = request.output(index, call, lambda: inner(call))
         self.counts = request.counts
         if request.overflowed:
             name = type(call.module).__name__

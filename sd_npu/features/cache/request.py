@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...executors.calls import DenoiserCall
 from ...interop.schedulers import Loop
 from ...options.cache import Cache
 from ...verify.ladder import Agree
@@ -37,7 +38,7 @@ class Request:
         self._course = Course(*(levels[start:] for levels in loop.noise_levels()))
         if loop.sound is not None:
             self._course.of_sound = Course(*(levels[start:] for levels in Loop(loop.sound).noise_levels()))
-        self._levels, self._guidance = self._course.levels, loop.guidance
+        self._levels = self._course.levels
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1
         self.is_monotonic = _is_monotonic(self._levels[:-1])
@@ -50,6 +51,7 @@ class Request:
         self._figures: list[Tensor] = []  # that this step's forecasters have measured
         self._recent_errors: list[float] = [0.0]
         self._drift, self._drifts_until = 0.0, 0
+        self._later_call_jumped = False  # in this step, and perhaps on this rank alone
         self.overflowed = False
         self.unforeseen = 0  # steps that were to be skipped, but came with a jump or a new branch
 
@@ -97,12 +99,16 @@ class Request:
         is_known = len(steps) == 3 and np.isfinite(products).all() and products[2] > 0
         return self._course.losses(steps if is_known else (0, 0, 0), *(products.tolist() if is_known else (0, 0, 0)))
 
-    def _first_call(self, model: nn.Module, inputs: Inputs) -> Branch:
+    def _start_again(self, step: int) -> None:
+        self.unforeseen += self._budget.is_waiting
+        self._budget.start_again(step)
+
+    def _first_call(self, model: nn.Module, inputs: Inputs, guidance: float | None) -> Branch:
         """Opens a step. The other branches' tensors are read with this one's, so that their calls need no sync."""
         was_computed = self._step in self._budget.computed[-1:]
         self._earlier, self._branches, self._step = self._branches, [], self._step + 1
         self._readings.clear()
-        self._course.guidance = self._guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
+        self._course.guidance = guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
         branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
         tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
         numbers = self._read(tensors, [*checksums, *self._figures])
@@ -117,13 +123,19 @@ class Request:
                 self._drifts_until = self._step + 2
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=True) or self._model_state not in (None, state)
         is_fresh = not all(x.can_forecast for x in self._earlier)  # which a later call may have left on one rank alone
-        error, has_jumped, is_fresh, *losses = self._agree([error, has_jumped, is_fresh, *self._losses(figures)])  # type: ignore[assignment]
+        facts = [error, has_jumped, is_fresh, self._later_call_jumped, *self._losses(figures)]
+        error, has_jumped, is_fresh, had_jumped, *losses = self._agree(facts)  # type: ignore[assignment]
+        if had_jumped:
+            self._start_again(self._step - 1)
         if any(losses):
             self._course.choose(losses)
-        self._model_state, self._figures = state, []
+        is_next_expert = self._model_state is not None and self._model_state[0] != id(model)  # the path goes on
+        self._model_state, self._figures, self._later_call_jumped = state, [], False
         self.overflowed |= math.isinf(error)
         if was_computed:
             self._due = self._budget.next_step(error)
+        if has_jumped and not is_next_expert:
+            self._start_again(self._step)
         if is_fresh:
             self.unforeseen, self._due = self.unforeseen + (self._step < self._due), self._step
         for other in (branch, *self._earlier) if has_jumped or math.isinf(error) else ():
@@ -142,11 +154,13 @@ class Request:
             has_jumped = bool(self._agree([has_jumped])[0])
         if has_jumped:
             branch.restart(has_been_read=True)
+            self._later_call_jumped = True
         return branch
 
-    def output(self, index: int, model: nn.Module, inputs: Inputs, compute: Callable[[], Any]) -> Any:
+    def output(self, index: int, call: DenoiserCall, compute: Callable[[], Any]) -> Any:
         """The denoiser's output for one call, computed or forecast."""
-        branch = self._first_call(model, inputs) if index - self._start > self._step else self._later_call(inputs)
+        inputs, is_first = Inputs(call), index - self._start > self._step
+        branch = self._first_call(call.module, inputs, call.loop.guidance) if is_first else self._later_call(inputs)
         step = self._step
         if step == self._steps - 1:  # so that an idle pipeline holds no device memory of ours
             self._branches = []

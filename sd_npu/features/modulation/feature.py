@@ -18,7 +18,7 @@ from ...executors.discovery import Found
 from ...executors.fused_block import FusedBlockPatch
 from ...executors.session import Session
 from ...interop.copies import hookless_twin
-from ...interop.digests import Trust, trust_in
+from ...interop.known_code import untrusted_code
 from ...models.declarations import Modulation
 from ...models.family import load_family
 from ...models.spec import DenoiserSpec
@@ -90,7 +90,7 @@ class OffloadModulation(Feature):
         if isinstance(call.patch, FusedBlockPatch):
             return (call.patch.fused.by_name(call.args, call.kwargs) or {}).get(modulation.embedding)
         parents = _parts(call.module, [path.rpartition(".")[0] for path in modulation.layers])
-        if parents and any(trust_in(type(x).forward) is not Trust.KNOWN for x in (call.module, *parents)):
+        if parents and any(map(untrusted_code, (call.module, *parents))):
             self.log.note(f"{SLOW}: {type(call.module).__name__} is not as in the diffusers releases that we know")
             return None
         given = dict(zip(_parameters(type(call.module).forward), call.args, strict=False)) | call.kwargs

@@ -1,7 +1,8 @@
 """Computes every step's modulation in one pass over the host's weights.
 
 The steps to come are a guess. A step uses a row only if that row was computed from the very embedding that the step
-has, and from the weights as they are now. So a wrong guess costs another pass, and never a wrong result.
+has, and from the weights as they are now. So a wrong guess costs another pass, and never a wrong result. No row serves
+a later request, since a narrow edit through `.data` in between would leave no trace.
 """
 
 import threading
@@ -39,9 +40,11 @@ def _timesteps_from(timestep: Tensor, loop: Loop) -> list[Tensor]:
 
 
 class _Pass:
-    def __init__(self, setup: Hashable, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, setup: Hashable, request: Any, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]
+    ) -> None:
         """Sets up a pass for these steps' embeddings, which may differ in their number of rows."""
-        self.setup, self.is_finished = setup, False
+        self.setup, self.request, self.is_finished = setup, request, False
         self._steps = [slice(*bounds) for bounds in pairwise([0, *accumulate(map(len, embeddings))])]
         self._embeddings = torch.cat(embeddings).cpu()
         self._activated = torch.cat(list(map(activate, embeddings)))
@@ -83,12 +86,13 @@ class ModulationTables:
         """The modulations of the step with this embedding. `embed` gives that of another timestep. It syncs once."""
         model = call.module
         on_host = embedding.cpu()
+        request = getattr(call.loop.scheduler, "timesteps", None)  # a new tensor for each
         with self._lock:
             kept = self._kept.get(model, [])
-            for known in kept:
-                if (step := known.find(setup, on_host)) is not None:
+            for known in kept if request is not None else ():
+                if known.request is request and (step := known.find(setup, on_host)) is not None:
                     return partial(known.row, step)
-            fresh = _Pass(setup, [embedding, *self._to_come(call, embed, embedding)], activate)
+            fresh = _Pass(setup, request, [embedding, *self._to_come(call, embed, embedding)], activate)
             fresh.find(setup, on_host)
             self._kept[model] = [fresh, *(x for x in kept if not x.is_finished)][:_PASSES_KEPT]
             self.passes += 1

@@ -11,6 +11,7 @@ from ...blocks import parts
 from ...blocks.host_linear import LOADED, HostLinear
 from ...devices.setup import Setup
 from ...executors.session import Session
+from ...interop.known_code import code_of
 from ...ops.formats import Encoded, EncodedWeight, WeightFormat
 from ...options import Options
 
@@ -110,7 +111,7 @@ class QuantizedLinear(HostLinear):
         return parts.EncodedLinear(EncodedWeight(self.format, self._buffers, self.bias, self.out_features))  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled():  # rounding has no gradient
+        if torch.is_grad_enabled() or code_of(nn.Linear).is_replaced:  # rounding has no gradient
             return super().forward(input)
         output = self.part().weight.linear(self.session.kernels(Setup.of(input)), input)
         return output if (observe := observer.get()) is None else observe(self, input, output)

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from ...errors import Error
@@ -24,6 +25,7 @@ from .guards import Guards
 from .images import image_routes
 from .metrics import Metrics
 from .orders import Orders
+from .origins import OriginPolicy
 from .video_store import VideoStore
 from .videos import Videos
 
@@ -39,7 +41,9 @@ async def _as_openai_error(request: Request, error: Exception) -> Response:
     return failure.response()
 
 
-def build_app(service: Service, orders: Orders, store: VideoStore | None, api_key: str | None) -> FastAPI:
+def build_app(
+    service: Service, orders: Orders, store: VideoStore | None, api_key: str | None, policy: OriginPolicy
+) -> FastAPI:
     desk = Desk(service, orders, Metrics(service))
     videos, started = Videos(desk, store), int(time.time())
     app = FastAPI(openapi_url=None, lifespan=videos.running)  # its pages of documentation load from other hosts
@@ -47,7 +51,10 @@ def build_app(service: Service, orders: Orders, store: VideoStore | None, api_ke
     app.include_router(videos.routes())
     for kind in (ApiError, Error, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_openai_error)
-    app.add_middleware(Guards, api_key=api_key, most_bytes=orders.limits.upload_bytes, metrics=desk.metrics)
+    most_bytes = orders.limits.upload_bytes
+    app.add_middleware(Guards, api_key=api_key, policy=policy, most_bytes=most_bytes, metrics=desk.metrics)
+    if policy.origins:  # outermost, since a browser asks first, and without the key
+        app.add_middleware(CORSMiddleware, policy.origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
-            return cls(error.detail, None, error.status_code, re.sub(r"\W+", "_", error.detail.lower()))
+            return cls(error.detail, None, error.status_code, re.sub(r"\W+", "_", error.detail.lower())[:64])
         status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
         message = str(error) if isinstance(error, Error) else "the server has failed: its log has the cause"
         flag = _FLAG.search(message)
@@ -49,4 +49,5 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "10"}}
+        headers[500] = {"x-should-retry": "false"}  # or OpenAI's client would have it drawn three times
         return JSONResponse({"error": self.to_dict()}, self.status, headers.get(self.status))

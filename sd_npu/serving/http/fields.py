@@ -1,8 +1,10 @@
 """The fields of a request, as OpenAI, vLLM-Omni and SGLang name them, read from JSON or from a form."""
 
+import asyncio
 import json
 import re
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from starlette.datastructures import FormData, UploadFile
@@ -13,14 +15,41 @@ from ..lora import ExpertChoice
 from .errors import ApiError
 
 MAX_PROMPT, MAX_N, MAX_LORAS, MAX_PICTURES, MAX_SEED = 8000, 10, 4, 16, 2**63 - 1
+MAX_FIELDS, MAX_NAME, MAX_DEPTH = 100, 128, 8
+MAX_TEXT_BYTES = 256_000  # of a body without files, or one field of a form. Parsing it holds up every other thread
 Uploads = dict[str, list[UploadFile]]
 Scale = Annotated[float, Field(ge=0, le=30)]
 _ALIASES = {"image[]": "image", "input_reference": "image"}
 _PICTURES = ("image", "mask", "mask_image", "last_image")
-_NOT_READ = re.compile(
-    r"(image|images|mask|mask_image|last_image|input_reference|.*_reference|(.*_)?(url|path))(\[.*)?"
-)
+_NOT_READ = ("image", "images", "mask", "mask_image", "last_image", "url", "path")
+_NOT_READ_ENDINGS = ("_reference", "_url", "_path")
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _LORA_PART = re.compile(r"lora(?:\[\d*\])?\[(\w+)\]")  # how OpenAI's client writes an object into a form
+
+
+def _require_plain(value: Any, name: str, depth: int = 0) -> None:
+    """Refuses a value that is nested too deeply, or has text that no reply could quote."""
+    if depth > MAX_DEPTH:
+        raise ApiError(f"{name} is nested more than {MAX_DEPTH} deep", name)
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise ApiError(f"{name} holds half of a surrogate pair, which is no text", name)
+    for inner in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_plain(inner, name, depth + 1)
+
+
+def _require_name(name: str) -> None:
+    if len(name) > MAX_NAME or _SURROGATE.search(name):
+        raise ApiError(f"a field's name must be text of at most {MAX_NAME} characters")
+
+
+def _parsed(text: str, name: str) -> Any:
+    """A field's value that comes as JSON text, as it must in a form."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"{name} is not valid JSON: {error}", name) from None
+    _require_plain(value, name)
+    return value
 
 
 class LoraField(BaseModel):
@@ -58,7 +87,7 @@ class Fields(BaseModel):
     @field_validator("lora", mode="before")
     @classmethod
     def _as_a_list(cls, given: Any) -> Any:
-        given = json.loads(given) if isinstance(given, str) else given
+        given = _parsed(given, "lora") if isinstance(given, str) else given
         return given if isinstance(given, list) else [given]
 
     @property
@@ -87,6 +116,7 @@ def _from_form(form: FormData) -> tuple[dict[str, Any], Uploads]:
     uploads: Uploads = {}
     columns: dict[str, list[str]] = {}  # of the LoRAs
     for name, value in form.multi_items():
+        _require_name(name)
         if isinstance(value, UploadFile):
             if (known := _ALIASES.get(name, name)) not in _PICTURES:
                 raise ApiError(f"{name} takes no file", name)
@@ -101,26 +131,63 @@ def _from_form(form: FormData) -> tuple[dict[str, Any], Uploads]:
     return given | ({"lora": loras} if loras else {}), uploads
 
 
+async def _text_of(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > MAX_TEXT_BYTES:
+            advice = "Pictures are uploaded as files, in a multipart form"
+            raise ApiError(f"a request's text is over {MAX_TEXT_BYTES // 1000} kB. {advice}", None, 413, "over_limit")
+    return body
+
+
+def _from_text(body: bytes, content_type: str) -> dict[str, Any]:
+    # curl calls whatever it posts a form.
+    is_form = content_type.startswith("application/x-www-form-urlencoded") and not body.lstrip().startswith(b"{")
+    try:
+        if is_form:
+            pairs: Any = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
+            return _from_form(FormData(pairs))[0]
+        given = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the body is neither JSON nor a form: {error}", code="invalid_json") from None
+    if not isinstance(given, dict):
+        raise ApiError("the body must be a JSON object", code="invalid_json")
+    return given
+
+
+def _validated(given: dict[str, Any], kind: type[Kind]) -> Kind:
+    # OpenAI's client flattens `extra_body`. Those written for vLLM-Omni may send it as it is.
+    extra = _parsed(x, "extra_body") if isinstance(x := given.pop("extra_body", None), str) else x
+    if not isinstance(extra, dict | None):
+        raise ApiError("extra_body must be an object", "extra_body")
+    given = {name: value for each in (given, extra or {}) for name, value in each.items() if value is not None}
+    if len(given) > MAX_FIELDS:
+        raise ApiError(f"a request has at most {MAX_FIELDS} fields")
+    for name, value in given.items():
+        _require_name(name)
+        _require_plain(value, name)
+        if (stem := name.partition("[")[0]) in _NOT_READ or stem.endswith(_NOT_READ_ENDINGS):
+            raise ApiError(f"{name}: a picture must be uploaded as a file. Paths and URLs are not read", name)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = [str(x) for x in first["loc"]] or ["body"]
+        raise ApiError(f"{'.'.join(place)}: {first['msg']}", place[0]) from None
+
+
 async def read_fields(request: Request, kind: type[Kind]) -> tuple[Kind, Uploads]:
     """Reads and validates a request's fields and uploads, from JSON or a form.
 
     Closing the request frees the uploads.
     """
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        given, uploads = _from_form(await request.form(max_files=MAX_PICTURES + 2, max_fields=100))
-    else:
-        try:
-            given, uploads = json.loads(await request.body()), {}
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"the body is neither JSON nor a multipart form: {error}", code="invalid_json") from None
-        if not isinstance(given, dict):
-            raise ApiError("the body must be a JSON object", code="invalid_json")
-    given = {name: value for name, value in given.items() if value is not None}
-    if name := next(filter(_NOT_READ.fullmatch, given), None):
-        raise ApiError(f"{name}: a picture must be uploaded as a file. Paths and URLs are not read", name[:64])
+    content_type = request.headers.get("content-type", "").lower()
+    if not content_type.startswith("multipart/"):
+        body = await _text_of(request)
+        return await asyncio.to_thread(lambda: _validated(_from_text(body, content_type), kind)), {}
     try:
-        return kind.model_validate(given), uploads
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = [str(x) for x in first["loc"]] or ["body"]
-        raise ApiError(f"{'.'.join(place)}: {first['msg']}", place[0]) from None
+        form = await request.form(max_files=MAX_PICTURES + 2, max_fields=MAX_FIELDS, max_part_size=MAX_TEXT_BYTES)
+    except (ValueError, LookupError) as error:
+        raise ApiError(f"the form is damaged: {error}") from None
+    given, uploads = _from_form(form)
+    return await asyncio.to_thread(_validated, given, kind), uploads

@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: the key and the limit on its size. It also writes the log line."""
+"""Checks each request's key or origin, and its size, before a route sees it. It also writes the log line."""
 
 import logging
 import secrets
@@ -11,20 +11,25 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
 from .metrics import Metrics
+from .origins import OriginPolicy
 
 log = logging.getLogger("sd_npu.serve")
 _PROBES = ("/health", "/metrics")  # they come every few seconds, and are not logged
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, most_bytes: int, metrics: Metrics) -> None:
-        self._app, self._key, self._most, self._metrics = app, api_key, most_bytes, metrics
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, policy: OriginPolicy, most_bytes: int, metrics: Metrics
+    ) -> None:
+        self._app, self._key, self._policy, self._most, self._metrics = app, api_key, policy, most_bytes, metrics
 
     def _too_large(self) -> ApiError:
         return ApiError(f"the request is larger than the limit of {self._most / 1e6:g} MB", None, 413, "over_limit")
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
+        if self._key is None and (why := self._policy.refusal(headers.get("host"), headers.get("origin"))):
+            return ApiError(why, None, 403, "forbidden")
         scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
         is_open = self._key is None or scope["path"] == "/health"
         if not (is_open or (scheme.lower() == b"bearer" and secrets.compare_digest(given, str(self._key).encode()))):

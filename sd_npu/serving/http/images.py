@@ -40,16 +40,17 @@ def _reply(fields: ImageFields, orders: list[Order], result: Result) -> Response
         )
     reply: dict[str, Any] = {"created": int(time.time()), "data": data, "output_format": format}
     reply |= {"size": "{}x{}".format(*result.drawings[0].size), "inference_time_s": round(result.busy_s, 3)}
-    return JSONResponse(reply | {"ignored": fields.ignored})
+    return JSONResponse(reply | {"ignored": fields.ignored, "warnings": result.warnings})
 
 
 def image_routes(desk: Desk) -> APIRouter:
     routes = APIRouter(prefix="/v1/images")
 
     async def draw(request: Request, needs_picture: bool) -> Response:
-        fields, orders = await desk.take(request, ImageFields, needs_picture)
-        result = await _unless_the_client_leaves(request, desk.submit(orders))
-        return await asyncio.to_thread(_reply, fields, orders, result)  # while the next request runs
+        accepted = await desk.accept(request, ImageFields, needs_picture)
+        result = await _unless_the_client_leaves(request, accepted.ticket)
+        request.state.remark += "".join(f" warning={x!r}" for x in result.warnings)
+        return await asyncio.to_thread(_reply, accepted.fields, accepted.orders, result)  # while the next request runs
 
     @routes.post("/generations")
     async def generations(request: Request) -> Response:

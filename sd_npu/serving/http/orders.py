@@ -1,5 +1,6 @@
 """Checks a request's fields against the model and the server's limits, and makes the engine's orders of them."""
 
+import math
 import secrets
 from dataclasses import dataclass
 from functools import cache
@@ -8,18 +9,22 @@ from typing import Any
 
 from PIL import Image
 
-from ...errors import about
+from ...errors import Error, about
 from ...options.cache import Cache, CacheChoice
 from ...sizes import require_multiple, to_size
 from ..engine import Order
 from ..lora import EXPERTS, Lora, expert_in_name, experts_for
 from ..lora_shelf import loras_in
-from ..pictures import MAX_UPLOAD_PIXELS, decode_picture
+from ..masks import has_hole, transparent_part, white_part
+from ..pictures import MAX_UPLOAD_PIXELS, Decoded, decode_picture
 from ..request import build_request
 from ..schedulers import require_shift
 from ..source import ModelSource
 from .errors import ApiError
 from .fields import Fields, LoraField, Uploads, VideoFields
+
+_MOST_OBLONG = 32  # beyond this, pipelines would scale the short side to nothing
+_MASKS = {"mask": transparent_part, "mask_image": white_part}
 
 
 @dataclass(frozen=True)
@@ -35,21 +40,22 @@ def _at_most(value: int | None, limit: int, param: str, unit: str) -> None:
         raise ApiError(f"{param} asks for {value} {unit}, and this server's limit is {limit}", param, code="over_limit")
 
 
-def _pictures(uploads: Uploads) -> tuple[list[Image.Image], dict[str, Any]]:
-    """Decodes the uploads: the pictures of `image`, and the others by the pipelines' names for them.
-
-    Together they must keep to the pixel limit of one upload.
-    """
-    decoded: dict[str, list[Image.Image]] = {}
+def _decoded(uploads: Uploads) -> dict[str, list[Decoded]]:
+    """Decodes the uploads. Together they must keep to the pixel limit of one."""
+    decoded: dict[str, list[Decoded]] = {}
+    left = MAX_UPLOAD_PIXELS
+    if {"mask", "mask_image"} <= uploads.keys():
+        raise ApiError("give `mask` or `mask_image`, not both", "mask")
     for name, files in uploads.items():
         if len(files) > 1 and name != "image":
             raise ApiError(f"{name} takes one file", name)
         for upload in files:
-            left = MAX_UPLOAD_PIXELS - sum(x.width * x.height for each in decoded.values() for x in each)
             with about(name):
-                picture = decode_picture(upload.file, f"in {name}", left, is_mask=name == "mask")
-            decoded.setdefault("mask_image" if name == "mask" else name, []).append(picture)
-    return decoded.pop("image", []), {name: each[0] for name, each in sorted(decoded.items())}
+                decoded.setdefault(name, []).append(picture := decode_picture(upload.file, f"in {name}", left))
+            left -= math.prod(size := picture.colours.size)
+            if max(size) > _MOST_OBLONG * min(size):
+                raise ApiError(f"the picture in {name} is over {_MOST_OBLONG} times as long as it is wide", name)
+    return decoded
 
 
 class Orders:
@@ -116,9 +122,30 @@ class Orders:
             raise ApiError(f"{source.pipeline.__name__} takes no {unknown[0]}", unknown[0])
         return usual | guidance | {"strength": fields.strength}, literal
 
-    def of(self, fields: Fields, uploads: Uploads) -> list[Order]:
+    def _inpaints(self) -> bool:
+        """Whether the model redraws part of a picture, and does not take it as a reference."""
+        try:
+            plain, masked = self._taking(("image",)), self._taking(("image", "mask_image"))
+        except Error:
+            return False
+        return not plain.edits and plain.picture_argument == "image" and "control_image" not in masked.arguments
+
+    def _pictures(self, uploads: Uploads, is_edit: bool) -> tuple[list[Image.Image], dict[str, Any]]:
+        """The pictures of `image`, and the others by the pipelines' names for them."""
+        decoded, further = _decoded(uploads), {}
+        pictures = decoded.pop("image", [])
+        is_alone = is_edit and len(pictures) == 1 and decoded.keys().isdisjoint(_MASKS)
+        if is_alone and has_hole(pictures[0].alpha) and self._inpaints():  # as OpenAI's clients expect
+            decoded["mask"] = pictures
+        for name, (picture,) in sorted(decoded.items()):
+            with about(name):
+                read = _MASKS[name](*picture, f"in {name}") if name in _MASKS else picture.on_white()
+            further["mask_image" if name in _MASKS else name] = read
+        return [picture.on_white() for picture in pictures], further
+
+    def of(self, fields: Fields, uploads: Uploads, is_edit: bool = False) -> list[Order]:
         """One order for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
-        pictures, further = _pictures(uploads)
+        pictures, further = self._pictures(uploads, is_edit)
         inputs = ("image",) * bool(pictures) + tuple(further)
         source, seed = self._taking(inputs), secrets.randbits(32) if fields.seed is None else fields.seed
         size, frames, fps = self._size(fields, source), self._frames(fields, source), getattr(fields, "fps", None)

@@ -9,12 +9,35 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ...errors import OptionError
+from ...errors import Error, OptionError
 from ..files import check_room, save_file
 
 FORMAT_VERSION = 1
 CUT_OFF = {"code": "interrupted", "message": "the server stopped before this video was finished"}
 Job = dict[str, Any]  # as the API shows it
+
+
+def _move_jobs(old: Path, new: Path) -> None:
+    """Moves a folder's jobs, even to another disk. At any moment, each is whole in one of the two folders."""
+    with FileLock(old / ".lock", blocking=False):
+        files = [*sorted(old.glob("video_*.mp4")), *sorted(old.glob("video_*.json"))]
+        new.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for file in files:
+            save_file(file.read_bytes(), new / file.name)
+        for file in reversed(files):
+            file.unlink()
+
+
+def move_videos(old: Path, new: Path) -> None:
+    """Moves each port's jobs out of `old`, where earlier releases kept them. A running server's stay."""
+    for folder in sorted({x.parent for x in old.glob("*/video_*")}):
+        try:
+            if (new / folder.name).resolve() != folder.resolve():
+                _move_jobs(folder, new / folder.name)
+        except Timeout:
+            continue
+        except (OSError, Error) as error:
+            raise OptionError(f"cannot move the videos in {folder} to {new}: {error}. Or give --video-dir") from error
 
 
 class VideoStore:

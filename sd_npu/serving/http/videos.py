@@ -61,7 +61,8 @@ class Videos:
     async def _finish(self, store: VideoStore, job: Job, ticket: Ticket) -> None:
         def write(drawing: Drawing) -> Job:
             save_file(encode(drawing.frames(), ".mp4", job["fps"], drawing.audio), store.content(job))
-            return {"size": "{}x{}".format(*drawing.size), "seconds": f"{len(drawing.pixels) / job['fps']:.3g}"}
+            size, seconds = "{}x{}".format(*drawing.size), f"{len(drawing.pixels) / job['fps']:.3g}"
+            return {"size": size, "seconds": seconds, "warnings": list(drawing.warnings)}
 
         try:
             facts = await asyncio.to_thread(write, (await result_of(ticket)).drawings[0])
@@ -76,16 +77,17 @@ class Videos:
             store.end(job, **facts)
         except Error as error:  # the disk is full; the job is known until the server ends
             log.warning("%s", error)
-        log.info("%s %s %s", job["id"], job["status"], facts.get("error", {}).get("message", ""))
+        remark = facts["error"]["message"] if "error" in facts else "; ".join(facts["warnings"])
+        log.info("%s %s %s", job["id"], job["status"], remark)
 
     async def create(self, request: Request) -> Response:
-        fields, (order,) = await self._desk.take(request, VideoFields)
+        accepted = await self._desk.accept(request, VideoFields)
+        fields, (order,), ticket = accepted.fields, accepted.orders, accepted.ticket
         source, asked, store = self._desk.orders.source, order.request, self._store
         assert store is not None  # the order has been refused otherwise
         fps, frames = fields.fps or source.fps, asked.get(source.frames_argument or "") or source.default_frames or 1
         size = (asked["width"], asked["height"]) if "width" in asked else source.default_size
         facts = {"model": fields.model or source.label, "prompt": fields.prompt, "size": "{}x{}".format(*size)}
-        ticket = self._desk.submit([order])
         try:
             job = store.add(facts | {"seconds": f"{frames / fps:.3g}", "fps": fps, "seed": order.seed})
         except Error:

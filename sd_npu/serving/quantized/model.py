@@ -71,10 +71,13 @@ def _save_aligned(tensors: dict[str, Tensor], file: Path) -> None:
 
     The header's length is known only once it has been written, so the file may be written twice.
     """
+    file.touch()
+    mode = file.stat().st_mode  # as the umask has it. safetensors would let no other user read the file
     save_file(tensors, file, {"padding": ""})
     header = file.stat().st_size - sum(x.nbytes for x in tensors.values())
     if missing := -header % _ALIGNMENT:
         save_file(tensors, file, {"padding": " " * missing})
+    file.chmod(mode)
 
 
 def _write_config(model: Any, folder: Path) -> None:
