@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .options.parallel import Parallel
     from .options.sparse import Sparse
     from .reporting import Report
+    from .serving.pictures import read_picture
     from .serving.quantized.loading import load_quantized
     from .serving.quantized.saving import save_quantized
     from .warming import warm_up
@@ -48,6 +49,7 @@ __all__ = [
     "load_export",
     "load_quantized",
     "ops",
+    "read_picture",
     "register_converter",
     "report",
     "restore",
@@ -73,6 +75,7 @@ _HOMES = {
     "load_export": ".exporting.loading",
     "save_quantized": ".serving.quantized.saving",
     "load_quantized": ".serving.quantized.loading",
+    "read_picture": ".serving.pictures",
     "warm_up": ".warming",
     "Report": ".reporting",
     "tiny_flux_path": ".assets",

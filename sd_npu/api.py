@@ -111,7 +111,8 @@ def accelerate(
         compile: "blocks" (or True) compiles each kind of block once, "model" the whole denoiser, False nothing.
         graph: What runs the fused graph. "auto" is "inductor", or on Ascend "ge" where that is timed faster.
         kernels: "auto" follows each tensor's device, "ascend" always calls torch_npu, "torch" is the plain reference.
-        gelu: "exact" is the model's own, "fast" is x * sigmoid(1.702 x), and "auto" is "fast" on Ascend alone.
+        gelu: "exact" is the model's own, "fast" is x * sigmoid(1.702 x), and "auto" takes that on
+            Ascend, in each block that still passes the check with it.
         verify: Compare with stock the first time each kind of block runs in a set-up, and step down on a mismatch.
         graph_config: A `torchair.CompilerConfig` for graph="ge", or a `npugraph_ex.CompilerConfig` for "aclgraph".
         debug: A folder for graph dumps and debug logs.

@@ -82,7 +82,7 @@ Compile = Annotated[
 Graph = Annotated[GraphChoice, typer.Option(help="What runs the fused graph.", rich_help_panel=_ACCELERATE)]
 KernelsFlag = Annotated[KernelChoice, typer.Option(help="Whose operators run.", rich_help_panel=_ACCELERATE)]
 Gelu = Annotated[
-    GeluChoice, typer.Option(help="fast approximates; auto is fast on Ascend alone.", rich_help_panel=_ACCELERATE)
+    GeluChoice, typer.Option(help="fast approximates. auto only where the check passes.", rich_help_panel=_ACCELERATE)
 ]
 CacheFlag = Annotated[
     CacheChoice | None, typer.Option(help="Skip steps that can be forecast: lossy.", rich_help_panel=_ACCELERATE)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import typer
 
+from ..devices.stack import require_concurrent_collectives
 from ..errors import Error, OptionError
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -75,6 +76,8 @@ def as_ranks(cards: int | None, device: str, shard_weights: bool = False, end_th
         raise OptionError(f"each rank takes a card of its own: give --device {device.partition(':')[0]}")
     if shard_weights and (started or cards or 1) == 1:
         raise OptionError("--shard-weights shares the weights among --cards 2 or more")
+    if shard_weights:
+        require_concurrent_collectives()
     if started is None and (cards or 1) > 1:
         (_launch_patiently if end_themselves else _launch)(cards or 1)
         raise typer.Exit

@@ -16,7 +16,7 @@ from ..models.family import load_family
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
 from ..options.sparse import AttentionChoice
-from ..serving.pictures import MAX_UPLOAD_PIXELS, read_picture
+from ..serving.pictures import MAX_UPLOAD_PIXELS, decode_file
 from ..serving.request import build_request
 from ..serving.source import ModelSource
 from ..sizes import FrameRule
@@ -147,7 +147,7 @@ class Form:
         numbers = {name: self._number(name, given[name]) for name in self.ranges if name in self.defaults}
         if numbers.get("steps", MAX_STEPS) * numbers.get("strength", 1) < 1:
             raise OptionError("at this strength no step is left: raise the strength or the steps")
-        picture = read_picture(upload, "that you uploaded", MAX_UPLOAD_PIXELS) if upload else None
+        picture = decode_file(upload, "that you uploaded", MAX_UPLOAD_PIXELS).on_white() if upload else None
         if picture is None and self.source.needs_picture:
             if not is_for_code:
                 raise OptionError("this model starts from a picture: upload one")

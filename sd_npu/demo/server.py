@@ -5,6 +5,7 @@ import inspect
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -31,16 +32,16 @@ from .snippet import Loaded, snippet
 from .studio import Comparison, Studio
 
 _FILES_KEPT_S = 3600
+_SCRIPT = Path(__file__).with_name("page.js")
 _FONTS: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # none is fetched
-# Gradio cannot disable one choice of several.
-_DISABLE = """<script>new MutationObserver(() => %s.forEach((selector) =>
-  document.querySelector(selector)?.toggleAttribute("disabled", true)
-)).observe(document, {childList: true, subtree: true})</script>"""
 # The form's values are compared in the browser with those that the result was drawn from.
 _MARK_STALE = """(drawn, ...now) => { document.body.toggleAttribute("data-stale",
   !!drawn && JSON.stringify(JSON.parse(drawn).map((x) => x?.path ?? x)) != JSON.stringify(now.map((x) => x?.path ?? x))
 ) }"""
 _FOLD_ON_A_PHONE = """() => { if (innerWidth <= 1000) document.querySelector("#settings > button").click() }"""
+# There the result is below the form. The status is a live region, so a screen reader tells of it too.
+_SHOW_ON_A_PHONE = """() => { if (innerWidth <= 1000 && document.querySelector("#status .done"))
+  document.querySelector("#results").scrollIntoView() }"""
 
 
 def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +70,9 @@ async def _outcome(studio: Studio, ticket: Ticket) -> Any:
     try:
         while not result.done():
             stage = ticket.stage or f"Waiting: {studio.queue.ahead_of(ticket)} ahead of you"
-            progress(ticket.done, "Stopping after this step" if ticket.is_stopped else stage)
+            stage = "Stopping after this step" if ticket.is_stopped else stage
+            # Before a first step there is no share to show, so Gradio shows only the stage and its own clock.
+            progress(ticket.done or (0, None), stage, unit=f"steps done. {stage}")
             await asyncio.sleep(0.2)
     finally:  # the visitor may have gone
         ticket.stop()
@@ -78,7 +81,7 @@ async def _outcome(studio: Studio, ticket: Ticket) -> Any:
 
 def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
     measured_on = f"{device_name(loaded.device)} in {dtype_name(loaded.dtype)}"
-    names = list(form.defaults)
+    names, decoder = list(form.defaults), ThreadPoolExecutor(1)  # one large picture at a time
 
     def present(comparison: Comparison) -> tuple[Any, ...]:
         figures, (difference, label) = views.figures_of(comparison, measured_on), views.difference_map(comparison)
@@ -86,7 +89,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
             pictures: Any = _video_file(comparison, page.pictures, form.source.fps)
         else:
             pictures = tuple(run.drawing.frames()[0] for run in (comparison.stock, comparison.ours))
-        shown = views.tiles(figures), views.step_plot(figures), str(comparison.report)
+        shown = views.tiles(figures, loaded.device.type == "cpu"), views.step_plot(figures), str(comparison.report)
         return (
             pictures,
             figures,
@@ -95,10 +98,11 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
             views.caption(comparison.wish, form.is_toy),
         )
 
-    async def draw(request: gr.Request, values: tuple[Any, ...]) -> Any:
+    async def draw(request: gr.Request, values: tuple[Any, ...], replaces: bool = False) -> Any:
         given = dict(zip(names, values, strict=True))
-        wish = await asyncio.to_thread(form.read, given, uploaded(given.get("picture")))
-        return await _outcome(studio, studio.submit(wish, request.session_hash, present))
+        studio.queue.require_room(request.session_hash if replaces else None)  # before a picture is decoded
+        wish = await asyncio.wrap_future(decoder.submit(form.read, given, uploaded(given.get("picture"))))
+        return await _outcome(studio, studio.submit(wish, request.session_hash, present, replaces))
 
     async def compare(request: gr.Request, *values: Any) -> Any:
         """For programs."""
@@ -110,15 +114,14 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
 
     async def compare_on_the_page(request: gr.Request, *values: Any) -> Any:
         """Runs a comparison for the page, in place of the visitor's earlier one. If it fails, the last result stays."""
-        stop(request)
         try:
-            shown = await draw(request, values)
+            shown = await draw(request, values, replaces=True)
         except Error as error:
             return {page.status: views.status(str(error), is_refusal=True)}
         if shown is None:
             is_replaced = any(x.owner == request.session_hash for x in studio.queue.tickets)
             return {page.status: views.status("" if is_replaced else "The request was stopped.")}
-        return *shown, views.status(), json.dumps(values)
+        return *shown, views.announcement(shown[1]), json.dumps(values)
 
     def python(*values: Any) -> str:
         given = dict(zip(names, values, strict=True))
@@ -155,6 +158,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         changed = [app.load, *(field.change for field in page.fields.values())]
         gr.on(changed[1:], None, [drawn, *page.fields.values()], js=_MARK_STALE)
         compared.then(None, [drawn, *page.fields.values()], js=_MARK_STALE)
+        compared.then(None, js=_SHOW_ON_A_PHONE)
         app.load(None, js=_FOLD_ON_A_PHONE)
         quietly: Any = {"show_progress": "hidden", "trigger_mode": "always_last", "queue": False}
         gr.on(changed, _taking(names, python), outputs=page.code, **unchecked, **quietly)
@@ -203,7 +207,7 @@ def serving(
             footer_links=["api"],
             theme=_theme(),
             css_paths=Path(__file__).with_name("style.css"),
-            head=_DISABLE % json.dumps(barred),
+            head=f"<script>const BARRED = {json.dumps(barred)};\n{_SCRIPT.read_text('utf-8')}</script>",
         )
     except OSError as error:
         raise Error(f"cannot listen on {host}: {one_line(error)}") from error

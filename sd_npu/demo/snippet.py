@@ -80,8 +80,8 @@ def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
     if form.is_video:
         imports.append(f"from diffusers.utils import {'encode_video' if source.has_audio else 'export_to_video'}")
     if with_picture or source.needs_picture:
-        imports.append("from PIL import Image, ImageOps")
-        picture = "ImageOps.exif_transpose(Image.open('input.png')).convert('RGB')"
+        imports += [] if source.edits else ["from PIL import ImageOps"]
+        picture = "sd_npu.read_picture('input.png')"
         request[str(source.picture_argument)] = picture if source.edits else f"ImageOps.fit({picture}, {wish.size})"
     lines = [*imports, "", "import sd_npu", ""]
     lines += _loading(source, model, loaded.dtype)

@@ -12,6 +12,7 @@ from ..api import accelerate, report
 from ..diagnostics.meters import peak_bytes_of
 from ..errors import Error
 from ..executors.discovery import named_modules
+from ..features.quantize.layer import QuantizedLinear
 from ..options import Options
 from ..reporting import Report
 from ..serving.drawing import Drawing
@@ -29,6 +30,7 @@ class Run:
     warm_up_s: float | None  # None where an earlier request has paid for it
     peak_bytes: int | None
     weight_bytes: int
+    rotation_bytes: int  # beside them. Each quantised layer has a matrix, which only on a toy is not negligible
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ class Studio:
         self._warm: dict[str, set[tuple[Any, ...]]] = {"Stock": set(), "sd_npu": set()}
         self.queue.start_thread(partial(torch.get_device_module(device).set_device, device))
 
-    def submit(self, wish: Wish, visitor: str | None, present: Callable[[Comparison], Any]) -> Ticket:
+    def submit(
+        self, wish: Wish, visitor: str | None, present: Callable[[Comparison], Any], replaces: bool = False
+    ) -> Ticket:
         """Queues a comparison, and returns a ticket whose result is what `present` makes of it.
 
         `present` runs within the request's turn, or it would disturb the next one's timing.
@@ -66,7 +70,7 @@ class Studio:
                 self._options = self._options if isinstance(error, StoppedError) else None  # it starts from stock
                 raise
 
-        return self.queue.submit(serve, visitor)
+        return self.queue.submit(serve, visitor, replaces)
 
     def stop(self, is_meant: Callable[[Ticket], bool]) -> None:
         for ticket in filter(is_meant, self.queue.tickets):
@@ -91,7 +95,9 @@ class Studio:
         if self._options is None:
             accelerate(self.pipe, **vars(options))
             self._options = options
-        ours = self._run(wish, ticket, "sd_npu", "compiling and checking" if options.compile else "checking")
+        ours = self._run(
+            wish, ticket, "sd_npu", "compiling, which can take minutes, once" if options.compile else "checking"
+        )
         ticket.advance(1, "Comparing")
         return Comparison(wish, stock, ours, report(self.pipe))
 
@@ -117,5 +123,7 @@ class Studio:
             if report(self.pipe).compiles == compiles:
                 break
             warm_up_s = (warm_up_s or 0) + drawings[-1].total_s
-        tensors = (x for _, part in named_modules(self.pipe) for x in (*part.parameters(False), *part.buffers(False)))
-        return Run(drawings[-1], warm_up_s, peak, sum(x.nbytes for x in set(tensors)))
+        parts = [part for _, part in named_modules(self.pipe)]
+        tensors = {x for part in parts for x in (*part.parameters(False), *part.buffers(False))}
+        rotations = sum(part.get_buffer("rotation").nbytes for part in parts if isinstance(part, QuantizedLinear))
+        return Run(drawings[-1], warm_up_s, peak, sum(x.nbytes for x in tensors) - rotations, rotations)

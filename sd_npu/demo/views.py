@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from html import escape
-from textwrap import shorten
 from typing import Any
 
 from matplotlib import colormaps
@@ -15,6 +14,8 @@ from ..features.cache.budget import FEWEST_STEPS
 from .form import Wish
 from .studio import Comparison, Run
 
+_QUOTED = 200  # characters of a prompt
+_CPU_NOISE = 100 * 10**6  # by this much, the C library's own habits move a process's resident memory
 _CAPTIONED = {"num_inference_steps": "{} steps", "num_frames": "{} frames", "strength": "strength {}"}
 _CAPTIONED |= dict.fromkeys(("guidance_scale", "true_cfg_scale"), "guidance {}")
 
@@ -24,7 +25,8 @@ def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
 
     def of(run: Run) -> dict[str, Any]:
         times = {"total_s": run.drawing.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.drawing.steps_s}
-        return times | {"skipped": run.drawing.skipped, "peak_bytes": run.peak_bytes, "weight_bytes": run.weight_bytes}
+        sizes = {"peak_bytes": run.peak_bytes, "weight_bytes": run.weight_bytes, "rotation_bytes": run.rotation_bytes}
+        return times | sizes | {"skipped": run.drawing.skipped}
 
     stock, ours = comparison.stock.drawing, comparison.ours.drawing
     quality = psnr(ours.pixels, stock.pixels)
@@ -35,6 +37,7 @@ def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
         "psnr_db": None if math.isinf(quality) else quality,
         "stock": of(comparison.stock),
         "sd_npu": of(comparison.ours),
+        "warnings": list(ours.warnings),
         "report": comparison.report.to_dict(),
     }
 
@@ -45,6 +48,18 @@ def _seconds(value: float) -> str:
 
 def _size(value: int | None) -> str:
     return "unknown" if value is None else f"{value / 1e9:.1f} GB" if value >= 1e9 else f"{value / 1e6:.1f} MB"
+
+
+def _peak_memory(stock: int | None, ours: int | None, is_on_cpu: bool) -> tuple[str, str]:
+    if is_on_cpu and stock is not None and ours is not None and max(stock, ours) < _CPU_NOISE:
+        return f"< {_CPU_NOISE // 10**6} MB", "both: too small to compare on a CPU"
+    return _size(ours), f"stock: {_size(stock)}"
+
+
+def _weights(stock: dict[str, Any], ours: dict[str, Any]) -> tuple[str, str]:
+    is_negligible = 100 * ours["rotation_bytes"] < ours["weight_bytes"]
+    rotations = "" if is_negligible else f"and {_size(ours['rotation_bytes'])} of rotations; "
+    return _size(ours["weight_bytes"]), f"{rotations}stock: {_size(stock['weight_bytes'])}"
 
 
 def _why_skipped(figures: dict[str, Any]) -> str:
@@ -62,7 +77,7 @@ def _why_skipped(figures: dict[str, Any]) -> str:
 def caption(wish: Wish, is_toy: bool) -> str:
     """The HTML caption that says which request a result belongs to."""
     request, prompt = wish.request, wish.request.get("prompt")
-    facts = [f"\u201c{shorten(prompt, 200, placeholder=' ...')}\u201d"] if prompt else []
+    facts = [f"\u201c{prompt[:_QUOTED]}{' ...' * (len(prompt) > _QUOTED)}\u201d"] if prompt else []
     facts += ["{}\u00d7{}".format(*wish.size)] if wish.size else []
     facts += [form.format(request[name]) for name, form in _CAPTIONED.items() if name in request]
     facts += [f"seed {wish.seed}", wish.options.as_call().removeprefix("sd_npu.")]
@@ -76,7 +91,12 @@ def status(text: str = "", is_refusal: bool = False) -> str:
     return f"<p class='{'fallback' if is_refusal else 'caption'}' role='status'>{escape(text)}</p>"
 
 
-def tiles(figures: dict[str, Any] | None = None) -> str:
+def announcement(figures: dict[str, Any]) -> str:
+    """The status after a comparison."""
+    return f"<p class='caption done' role='status'>Done, at {figures['speedup']:.2f} times stock's speed.</p>"
+
+
+def tiles(figures: dict[str, Any] | None = None, is_on_cpu: bool = False) -> str:
     cells = dict.fromkeys(("Speed-up", "Time", "First call", "PSNR", "Peak memory", "Weights"), ("\u2013", ""))
     warnings = []
     if figures is not None:
@@ -90,12 +110,14 @@ def tiles(figures: dict[str, Any] | None = None) -> str:
             "Time": (_seconds(ours["total_s"]), f"stock: {_seconds(stock['total_s'])}"),
             first_call: (_seconds(warm_up), "counted apart") if warm_up else ("none", "paid earlier"),
             "PSNR": ("equal" if quality is None else f"{quality:.1f} dB", "against stock"),
-            "Peak memory": (_size(ours["peak_bytes"]), f"stock: {_size(stock['peak_bytes'])}"),
-            "Weights": (_size(ours["weight_bytes"]), f"stock: {_size(stock['weight_bytes'])}"),
+            "Peak memory": _peak_memory(stock["peak_bytes"], ours["peak_bytes"], is_on_cpu),
+            "Weights": _weights(stock, ours),
         }
-        warnings = [f"<p class='fallback'>{escape(line)}</p>" for line in figures["report"]["fallbacks"]]
+        lines = (*figures["warnings"], *figures["report"]["fallbacks"])
+        warnings = [f"<p class='fallback'>{escape(line[:1].upper() + line[1:])}</p>" for line in lines]
     shown = (
-        f"<div><dt>{name}</dt><dd>{value}</dd><small>{more}</small></div>" for name, (value, more) in cells.items()
+        f"<div><dt>{name}</dt><dd>{escape(value)}</dd><small>{more}</small></div>"
+        for name, (value, more) in cells.items()
     )
     return f"<dl class='tiles'>{''.join(shown)}</dl>{''.join(warnings)}"
 

@@ -2,9 +2,11 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -31,7 +33,8 @@ _EVERYWHERE = frozenset({"npu_rms_norm", "npu_rotary_mul"})
 BLOCK_SPARSE, FUSED_GELU = "npu_block_sparse_attention", "npu_quant_matmul_gelu"
 _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_infer_attention_score"}
 _FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant", "npu_swiglu"}
-_FRACTAL_NZ = 29
+_PLAIN, _FRACTAL_NZ = 2, 29
+_FIRST_CANN = {BLOCK_SPARSE: "9.0", FUSED_GELU: "9.0", "npu_rotate_quant": "9.1"}
 _ALL_MODES = ("int8", "int8-weights", "int4-weights")
 
 A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, quantize_modes=_ALL_MODES, has_graphs=True)
@@ -76,16 +79,27 @@ def load_torch_npu() -> ModuleType:
         ) from error
 
 
+def private_formats() -> bool | None:
+    """torch_npu's `allow_internal_format`, which holds for the whole process. None until someone has set it."""
+    return {b"enable": True, b"disable": False}.get(load_torch_npu()._C._npu_getOption("ALLOW_INTERNAL_FORMAT"))
+
+
 @functools.cache
 def load_mindiesd() -> bool:
     """Imports MindIE-SD, and says whether its operators are there.
 
-    CANN may find their kernels only if this comes before its start.
+    CANN may find their kernels only if this comes before its start. The import turns the private formats on, which
+    slows convolutions, so that is undone.
     """
+    before = private_formats()
     try:
         import_module("mindiesd")
     except Exception:  # it is optional, and raises its own classes for a torch that it has no plugin for
         return False
+    finally:
+        if private_formats() != before:  # it cannot be unset, so it gets the chip's default
+            is_older_chip = current_chip() in (ASCEND_310P, ASCEND_910A)
+            load_torch_npu().npu.config.allow_internal_format = is_older_chip if before is None else before
     return hasattr(torch.ops.mindiesd, "la")
 
 
@@ -95,22 +109,34 @@ def current_chip() -> Chip:
     return chip_named(npu.get_device_name(0)) if npu.is_available() else A2
 
 
+def too_new_for_cann(chip: Chip) -> dict[str, str]:
+    """The chip's operators that torch_npu offers whatever the CANN, and that this CANN lacks, each with why."""
+    lacking = {name: (release, cann_before(release)) for name, release in _FIRST_CANN.items() if name in chip.operators}
+    return {name: f"came with CANN {release}, and this is {cann}" for name, (release, cann) in lacking.items() if cann}
+
+
 def installed_operators(chip: Chip) -> frozenset[str]:
-    """The vendor's operators that are documented for the chip, and that this torch_npu has."""
+    """The vendor's operators that are documented for the chip, and that this torch_npu and this CANN have."""
     npu = load_torch_npu()
-    return frozenset(name for name in chip.operators if hasattr(npu, name))
+    return frozenset(name for name in chip.operators - too_new_for_cann(chip).keys() if hasattr(npu, name))
 
 
-def as_fractal(weight: torch.Tensor) -> torch.Tensor:
+def laid_out(weight: torch.Tensor, stays: bool) -> torch.Tensor:
     """An int8 weight in the NZ layout, which the vendor advises for its products, where the user allows such layouts.
 
-    Allowing them is a switch for the whole process, and slows convolutions, so it is not ours to turn on.
+    Allowing them slows convolutions, so it is not ours to turn on. A weight that does not stay on the card comes back
+    plain, and blocks that share a graph must be alike, so then none is NZ.
     """
     if weight.device.type != "npu" or weight.dtype != torch.int8 or current_chip() not in (A2, A3):
         return weight
-    npu = load_torch_npu()
-    is_allowed = npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
-    return npu.npu_format_cast(weight, _FRACTAL_NZ) if is_allowed else weight
+    return load_torch_npu().npu_format_cast(weight, _FRACTAL_NZ if stays else _PLAIN) if private_formats() else weight
+
+
+def layouts_of(values: Iterable[Any]) -> list[int]:
+    """The layout of each int8 tensor on a card. Empty where all are plain, as the private formats are off."""
+    weights = [x for x in values if type(x) in (torch.Tensor, torch.nn.Parameter) and x.dtype == torch.int8]
+    weights = [x for x in weights if x.device.type == "npu"]
+    return list(map(load_torch_npu().get_npu_format, weights)) if weights and private_formats() else []
 
 
 def require_dtype(chip: Chip, dtype: torch.dtype) -> None:
@@ -134,19 +160,18 @@ def require_quantize(chip: Chip, mode: str, dtype: torch.dtype) -> None:
         )
 
 
-def cann_before_9() -> str | None:
-    """The installed CANN's version, if it is known to be older than 9.0."""
-    cann = cann_version()
-    return cann if cann is not None and re.match(r"[0-8]\.", cann) else None
+def cann_before(release: str) -> str | None:
+    """The installed CANN's version, if it is known to be older than `release`."""
+    cann = cann_version() or ""
+    own, wanted = (tuple(map(int, re.findall(r"\d+", x)[:2])) for x in (cann, release))
+    return cann if own and own < wanted else None
 
 
 def require_sparse(chip: Chip, dtype: torch.dtype | None = None) -> None:
     if BLOCK_SPARSE not in chip.operators:
         why = f"is not documented for Ascend {chip.name}"
     elif BLOCK_SPARSE not in installed_operators(chip):
-        why = "this torch_npu lacks"
-    elif cann := cann_before_9():
-        why = f"came with CANN 9.0, and this is {cann}"
+        why = too_new_for_cann(chip).get(BLOCK_SPARSE, "this torch_npu lacks")
     elif dtype not in (None, torch.float16, torch.bfloat16):
         why = f"takes float16 or bfloat16, and not {dtype}"
     else:

@@ -77,3 +77,12 @@ def installed_stack() -> dict[str, str | None]:
     packages = {name: package_version(name) for name in ("torch", "torch_npu", "diffusers")}
     system = {"python": platform.python_version(), "cann": cann_version(), "driver": driver_version()}
     return {"sd_npu": __version__, **packages, **system}
+
+
+def require_concurrent_collectives() -> None:
+    """Refuses HCCL's AIV mode, in which two communicators at once hang or give wrong values."""
+    if os.environ.get("HCCL_OP_EXPANSION_MODE", "").strip().upper() == "AIV":
+        raise UnsupportedError(
+            "shard_weights gathers a block while tokens are exchanged, which HCCL_OP_EXPANSION_MODE=AIV does not "
+            "allow: unset that variable"
+        )

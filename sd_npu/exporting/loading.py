@@ -19,7 +19,9 @@ from ..executors.discovery import denoisers_of
 from ..executors.fused_graph import Lowered
 from ..executors.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
 from ..executors.session import Session
+from ..interop.copies import descendants
 from ..interop.hooks import Wrapping, has_global_hooks, wrapping
+from ..interop.known_code import untrusted_code, with_processors
 from ..models.spec import blocks_of
 from ..ops import native
 from ..ops.native import build
@@ -52,14 +54,18 @@ def refuse_extras(module: nn.Module) -> None:
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 
 
-def export_ladder(session: Session, entry: dict[str, Any], setup: Setup) -> Ladder:
-    """The ladder of one exported call. It has one rung, since the export was chosen by name."""
+def export_ladder(session: Session, entry: dict[str, Any], setup: Setup, module: nn.Module) -> Ladder:
+    """The ladder of one exported call. It has one rung, since the export was chosen by name.
+
+    Code that is replaced later is not in the program, so it earns another ladder, and another check.
+    """
     settings: Any = {
         "kernels": Kernels(entry["kernels"]),
         "graph": Lowered("aoti", aoti.Program.__call__),
         "only_rung": True,
     }
-    variant, label = repr(entry["facts"]), f"The export of {entry['module']}"
+    replaced = sorted({name for x in with_processors(descendants(module)) for name in untrusted_code(x)})
+    variant, label = repr((entry["facts"], replaced)), f"The export of {entry['module']}"
     return session.ladder(label, setup, variant, fast_gelu=entry["fast_gelu"], **settings)
 
 
@@ -121,7 +127,7 @@ class _ExportPatch(Patch):
         if call.facts not in known:
             raise self.package.refusal(call.facts, known)
         entry, setup = self.package.entries[known.index(call.facts)], Setup.of(call.like)
-        ladder = export_ladder(self.session, entry, setup)
+        ladder = export_ladder(self.session, entry, setup, module)
         output = run_checked(ladder, self.package.program(entry, setup.device), call)
         self.last = Outcome(None, entry["module"], Counter(entry["fusions"]), ladders=[ladder])
         return output_from(output, entry["outputs"])

@@ -91,7 +91,7 @@ def _write_programs(calls: list[Call], session: Session, folder: Path) -> dict[s
             files[recipe] = f"program-{len(files)}.pt2"
             aoti.write_program(fused.graph, call.inputs, fused.kernels, folder / files[recipe])
         entries.append(fused.entry | {"file": files[recipe]})
-        ladder = export_ladder(session, fused.entry, Setup.of(call.like))
+        ladder = export_ladder(session, fused.entry, Setup.of(call.like), call.module)
         run_checked(ladder, aoti.Program(folder / files[recipe], call.like.device), call)
     return {"device": aoti.hardware(calls[0].like.device), "calls": entries}
 

@@ -150,17 +150,19 @@ def code_of(cls: type) -> ReachableCode:
 def untrusted_code(instance: Any) -> dict[str, Trust]:
     """The functions that a call of this module or processor may run, and that are not the known ones."""
     code = code_of(type(instance))
-    hidden = (f"{type(instance).__name__}.{name}" for name in code.methods.intersection(vars(instance)))
+    hidden = (
+        f"{type(instance).__name__}.{name}" for name in code.methods.intersection(getattr(instance, "__dict__", ()))
+    )
     return code.untrusted | dict.fromkeys(hidden, Trust.REPLACED)
 
 
-def _with_processors(modules: Sequence[nn.Module]) -> list[Any]:
+def with_processors(modules: Sequence[nn.Module]) -> list[Any]:
     return [*modules, *[processor for x in modules if (processor := x.__dict__.get("processor")) is not None]]
 
 
 def code_in(modules: Sequence[nn.Module]) -> list[ReachableCode]:
     """The code of each class among these modules and their attention processors."""
-    return list(map(code_of, set(map(type, _with_processors(modules)))))
+    return list(map(code_of, set(map(type, with_processors(modules)))))
 
 
 def is_unmodified(*modules: nn.Module, allowing: Wrapping = Wrapping.NONE) -> bool:
@@ -168,7 +170,7 @@ def is_unmodified(*modules: nn.Module, allowing: Wrapping = Wrapping.NONE) -> bo
 
     An attention processor counts as its module's code. A child does not: pass it too.
     """
-    instances = _with_processors(modules)
+    instances = with_processors(modules)
     classes = set(map(type, instances))
     codes = dict(zip(classes, map(code_of, classes), strict=True))
     for instance in instances:

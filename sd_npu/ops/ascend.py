@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.ascend import A2, A3, ASCEND_950, FUSED_GELU, cann_before_9
+from ..devices.ascend import A2, A3, ASCEND_950, FUSED_GELU, cann_before
 from .reference import GeluForm, Quantized, RopeMode, RopeTables, turned
 from .registry import is_traced, register
 from .spatial import SpatialKernels
@@ -185,9 +185,8 @@ def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
 @torch.compiler.assume_constant_result
 def _takes_a_matrix() -> bool:
     """Whether `npu_rotary_mul` takes a rotation matrix. A CANN before 9.0 would ignore it."""
-    return (
-        any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments) and not cann_before_9()
-    )
+    has_argument = any(x.name == "rotate" for x in torch.ops.npu.npu_rotary_mul.default._schema.arguments)
+    return has_argument and not cann_before("9.0")
 
 
 @_npu("rope", name="npu_rotary_mul, matrix")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices.ascend import as_fractal, require_quantize
+from ..devices.ascend import laid_out, require_quantize
 from .reference import GeluForm, Kernels, concat, widened_int4
 
 Encoded = dict[str, Tensor]
@@ -64,8 +64,8 @@ class WeightFormat(ABC):
         """Rebuilds all encoded tensors from those that a file holds: the inverse of `saved`."""
         return saved
 
-    def laid_out(self, encoded: Encoded) -> Encoded:
-        """The same values, in the layout that their device multiplies fastest."""
+    def laid_out(self, encoded: Encoded, stays: bool) -> Encoded:
+        """The same values, in the layout that their device multiplies fastest if they stay on it."""
         return encoded
 
     @abstractmethod
@@ -223,8 +223,8 @@ class Int8(Int8Weights):
 
     name, rounds_activations = "int8", True
 
-    def laid_out(self, encoded: Encoded) -> Encoded:
-        return encoded | {"values": as_fractal(encoded["values"])}
+    def laid_out(self, encoded: Encoded, stays: bool) -> Encoded:
+        return encoded | {"values": laid_out(encoded["values"], stays)}
 
 
 def _levels(groups: Tensor, scale: Tensor, offset: Tensor) -> Tensor:

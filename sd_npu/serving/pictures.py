@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -79,19 +80,19 @@ class Decoded(NamedTuple):
         return self.colours if self.alpha is None else _on_white(self.colours, self.alpha)
 
 
-def _decode_file(path: Path, name: str, max_pixels: int) -> Decoded:
+def decode_file(path: Path, name: str, max_pixels: int = _MAX_PIXELS) -> Decoded:
     if not path.expanduser().is_file():
         raise OptionError(f"cannot read the picture {name}: there is no such file")
     return decode_picture(path.expanduser(), name, max_pixels)
 
 
-def read_picture(path: str | Path, name: str | None = None, max_pixels: int = _MAX_PIXELS) -> Image.Image:
-    """Reads a picture: upright, in 8-bit sRGB, and on white where it is transparent."""
-    return _decode_file(Path(path), name or str(path), max_pixels).on_white()
+def read_picture(path: str | os.PathLike[str]) -> Image.Image:
+    """Reads a picture as the commands and the demo do: upright, in 8-bit sRGB, and on white where it is transparent."""
+    return decode_file(Path(path), str(path)).on_white()
 
 
 def read_mask(path: Path) -> Image.Image:
-    return white_part(*_decode_file(path, str(path), _MAX_PIXELS), str(path))
+    return white_part(*decode_file(path, str(path)), str(path))
 
 
 def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int) -> Decoded:

@@ -60,10 +60,11 @@ class Queue:
     def tickets(self) -> list[Ticket]:
         return self._tickets.copy()
 
-    def require_room(self, replacing: int = 0) -> None:
+    def require_room(self, replacing: str | None = None) -> None:
+        """Raises if a request would be refused now. One that replaces an owner's takes that one's place."""
         if self.is_closed:
             raise UnavailableError("the server is shutting down")
-        if len(self._tickets) - replacing >= self.limit:
+        if sum(replacing is None or x.owner != replacing for x in self.tickets) >= self.limit:
             raise QueueFullError(f"the queue is full, at {self.limit} requests: try again in a moment")
 
     def admit(self, owner: str | None = None, replaces: bool = False) -> Ticket:
@@ -72,8 +73,8 @@ class Queue:
         With `replaces`, it takes the place of the owner's earlier request, which is stopped only if there is room.
         """
         with self._lock:
-            earlier = [x for x in self._tickets if replaces and x.owner == owner]
-            self.require_room(len(earlier))
+            earlier = [x for x in self._tickets if replaces and owner is not None and x.owner == owner]
+            self.require_room(owner if replaces else None)
             self._tickets.append(ticket := Ticket(None, owner))
             ticket.result.add_done_callback(lambda _: self._forget(ticket))
         for each in earlier:

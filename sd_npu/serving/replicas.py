@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,6 +18,9 @@ from .worker import Recipe, Result, Worker
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}  # Ray's names, by preference
 _PROGRESS_EVERY_S = 0.25
 _TRIES = 3  # a request that ends so many replicas is itself the cause
+_STUCK_S = 1800  # without a step. That is beyond any compile or decode
+# With these set, as vLLM-Ascend advises, Ray would show every replica every card, and all would take the first.
+_OWN_CARD = {f"RAY_EXPERIMENTAL_NOSET_{x}_VISIBLE_DEVICES": "" for x in ("ASCEND_RT", "CUDA")}
 
 
 class Replica:
@@ -29,6 +33,25 @@ class Replica:
         self._thread = ThreadPoolExecutor(1)
         self._worker = self._thread.submit(Worker, recipe).result()
         self._report = self._thread.submit(self._worker.warm_up).result()
+        self._advanced_at: float | None = None  # while a request runs
+
+    async def check_health(self) -> None:
+        """Raises if the card is dead or a request is stuck in it. Serve then replaces the replica."""
+        if (advanced_at := self._advanced_at) is None:
+            await asyncio.wrap_future(self._thread.submit(self._worker.check))
+        elif time.monotonic() - advanced_at > _STUCK_S:
+            raise LostError(f"the request has made no step for {_STUCK_S} s")
+
+    def _draw(self, orders: Sequence[Order], ticket: Ticket) -> Result:
+        def advance(done: float) -> None:
+            self._advanced_at = time.monotonic()
+            ticket.advance(done)
+
+        try:
+            advance(0)
+            return self._worker.run(orders, advance)
+        finally:
+            self._advanced_at = None
 
     async def report(self) -> dict[str, Any]:
         return self._report
@@ -36,7 +59,7 @@ class Replica:
     async def run(self, orders: Sequence[Order]) -> AsyncIterator[float | Result | Error]:
         """Yields the progress, and last the result or the error."""
         ticket = Ticket(None)
-        running = asyncio.wrap_future(self._thread.submit(self._worker.run, orders, ticket.advance))
+        running = asyncio.wrap_future(self._thread.submit(self._draw, orders, ticket))
         try:
             while not (await asyncio.wait([running], timeout=_PROGRESS_EVERY_S))[0]:
                 yield ticket.done
@@ -48,15 +71,17 @@ class Replica:
         yield error if isinstance(error, Error) else running.result()
 
 
-def needs(device: str, count: int, resources: dict[str, float]) -> tuple[str, dict[str, Any]]:
-    """The kind of device, and what each replica asks Ray for."""
+def needs(device: str, count: int, resources: dict[str, float], free: dict[str, float]) -> tuple[str, dict[str, Any]]:
+    """The kind of device, and what each replica asks Ray for. Serve would wait for ever for cards that are taken."""
     kind = next((x for x in _RESOURCES if resources.get(_RESOURCES[x])), "cpu") if device == "auto" else device
-    if (there := int(resources.get(_RESOURCES[kind], 0))) < count:
+    there, unused = (int(each.get(_RESOURCES[kind], 0)) for each in (resources, free))
+    if unused < count:
+        taken = f", of which other work holds {there - unused}" * (unused < there)
         raise UnsupportedError(
-            f"{count} replicas need {count} of Ray's {_RESOURCES[kind]} resource, and it has {there}"
+            f"{count} replicas need {count} of Ray's {_RESOURCES[kind]} resource, and it has {there}{taken}"
         )
     asks: Any = {"npu": {"resources": {"NPU": 1}}, "cuda": {"num_gpus": 1}, "cpu": {}}[kind]
-    return kind, asks
+    return kind, asks | ({} if kind == "cpu" else {"runtime_env": {"env_vars": _OWN_CARD}})
 
 
 class Replicas:
@@ -76,13 +101,15 @@ class Replicas:
         local: Any = {} if address else {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        kind, asks = needs(recipe.device, count, ray.cluster_resources())
+        resources = ray.cluster_resources()
+        kind, asks = needs(recipe.device, count, resources, resources if self._is_own else ray.available_resources())
         if kind == "cpu" and self._is_own:  # Ray sets a replica's threads by this
-            asks = {"num_cpus": int(ray.cluster_resources()["CPU"]) // count}
+            asks = {"num_cpus": int(resources["CPU"]) // count}
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         serve.start(proxy_location="Disabled", logging_config=quiet)
         settings: Any = {"max_ongoing_requests": 1, "max_constructor_retry_count": 2, "logging_config": quiet}
         deployment: Any = serve.deployment(Replica, num_replicas=count, ray_actor_options=asks, **settings)
+        logging.getLogger("sd_npu.serve").info("Waiting for Ray to place %d replicas, and for them to warm up", count)
         try:
             self._handle = serve.run(deployment.bind(replace(recipe, device=kind)), name=self._name, route_prefix=None)
         except BaseException as error:

@@ -8,8 +8,11 @@ import torch_npu
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
+from sd_npu.compiler import ge, static
 from sd_npu.executors.session import Session
+from sd_npu.features.quantize.layer import _as_buffers
 from sd_npu.ops.formats import FORMATS
+from sd_npu.options import Options
 from tests import models, other_models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -141,15 +144,56 @@ def test_everything_at_once_under_ge(mode):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    ("soc", "switch", "casts"), [("A2", b"enable", 1), ("A2", b"disable", 0), ("950", b"enable", 0)]
+    ("soc", "switch", "options", "layouts"),
+    [
+        ("A2", b"enable", {}, [29]),
+        ("A2", b"enable", {"memory": "auto"}, [2]),
+        ("A2", b"enable", {"parallel": sd_npu.Parallel(2, shard_weights=True)}, [2]),
+        ("A2", b"disable", {}, []),
+        ("950", b"enable", {}, []),
+    ],
+    ids=str,
 )
-def test_weights_are_nz_where_the_user_allows_private_formats(become, monkeypatch, soc, switch, casts):
+def test_weights_are_nz_where_the_user_allows_it_and_they_stay(become, monkeypatch, soc, switch, options, layouts):
     become(soc)
     monkeypatch.setattr(torch_npu._C, "_npu_getOption", lambda name: {"ALLOW_INTERNAL_FORMAT": switch}[name])
-    monkeypatch.setattr(torch_npu, "npu_format_cast", lambda x, format: asked.append((x.shape, format)) or x)
-    asked = []
+    monkeypatch.setattr(torch_npu, "npu_format_cast", lambda x, format: asked.append(format) or x)
+    asked, session = [], Session(Options(**options))
     with FakeTensorMode():
         values = torch.empty(64, 32, dtype=torch.int8, device="npu:0")
         for format in FORMATS.values():
-            assert format.laid_out({"values": values})["values"] is values
-    assert asked == [((64, 32), 29)] * casts
+            _as_buffers({"values": values}, format, session)
+    assert asked == layouts
+
+
+@pytest.mark.cpu_only
+def test_a_ge_graph_serves_only_the_layouts_that_it_was_built_for(monkeypatch):
+    """The rig's tensors have no layouts, so a weight's is told by its address."""
+
+    def key_with(nz_blocks):
+        model = make_model("flux", num_layers=0, num_single_layers=3).bfloat16()
+        accelerate(model, compile="blocks", graph="auto", kernels="ascend", quantize="int8")
+        nz = {x.data_ptr() for block in model.single_transformer_blocks[:nz_blocks] for x in block.buffers()}
+        weights = lambda given: (x for x in given if getattr(x, "dtype", None) == torch.int8)  # noqa: E731
+        monkeypatch.setattr(ge, "layouts_of", lambda given: [29 if x.data_ptr() in nz else 2 for x in weights(given)])
+        with static.warming():
+            run(model)
+        return engine.loaded[-1].options["ge.graph_key"]
+
+    monkeypatch.setattr("sd_npu.verify.ladder.Ladder._keep_the_faster", lambda *_: None)
+    assert key_with(3) != key_with(0)
+    with pytest.warns(sd_npu.FallbackWarning, match="running uncompiled.*NZ layout"):
+        key_with(2)  # the third block is not checked
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("cann", "lacking"),
+    [("8.5.0", {"npu_rotate_quant", "npu_quant_matmul_gelu"}), ("9.0.1", {"npu_rotate_quant"}), ("9.1.0", set())],
+)
+def test_an_operator_that_this_cann_lacks_is_never_called(cann, lacking, monkeypatch):
+    rig.require("npu_rotate_quant")
+    monkeypatch.setattr("sd_npu.devices.ascend.cann_version", lambda: cann)
+    run(model := accelerate(make_model("flux", **ONE_OF_EACH).bfloat16(), kernels="ascend", quantize="int8"))
+    assert {"npu_rotate_quant", "npu_quant_matmul_gelu"} - set(rig.calls) == lacking
+    assert {x.split()[0] for x in summary(model)["notes"] if f"and this is {cann}" in x} == lacking

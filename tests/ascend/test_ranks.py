@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sd_npu import Parallel
+from sd_npu import Parallel, UnsupportedError
 from sd_npu.compiler import static
-from sd_npu.features.parallel import mesh
+from sd_npu.features.memory import pool
+from sd_npu.features.parallel import cost, mesh
 from sd_npu.verify import ladder
 from tests import models
 from tests.ascend.rig import engine
@@ -103,3 +104,25 @@ def test_hccl_waits_as_long_as_the_ranks_were_told_to(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         mesh.join_process_group(900, [torch.device("npu:0")])
     assert (os.environ["HCCL_CONNECT_TIMEOUT"], os.environ["HCCL_EXEC_TIMEOUT"]) == ("900", "60")
+
+
+def test_hccls_aiv_mode_never_gets_two_communicators_at_once(monkeypatch):
+    monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "AIV")
+    with pytest.raises(UnsupportedError, match="HCCL_OP_EXPANSION_MODE=AIV"):
+        accelerate(make_model("flux"), parallel=Parallel(2, shard_weights=True))
+    assert cost.turns_for(10**10, ring=1) > cost.turns_for(10**10, ring=2) == 1  # turns would overlap a ring's hops
+
+
+def test_every_group_has_its_communicator_before_free_memory_is_measured():
+    stock = make_model("flux", num_layers=0).bfloat16()
+
+    def work(rank):
+        used, measured, reduce = set(), [], dist.all_reduce
+        dist.all_reduce = lambda x, op=dist.ReduceOp.SUM, group=None: used.add(group) or reduce(x, op, group)
+        pool._free_bytes = lambda _: measured.append(set(used)) or 10**9
+        settings = Parallel(2, shard_weights=True)
+        models.run(accelerate(copy.deepcopy(stock), parallel=settings, memory="auto"))
+        groups = mesh.mesh_for(settings)
+        return {groups.ulysses, groups.sequence, groups.weights} <= measured[0]
+
+    assert on_ranks(2, work) == [True] * 2

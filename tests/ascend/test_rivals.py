@@ -1,5 +1,6 @@
 """The kernels that run only where they have won a race or are pinned: other layouts, and MindIE-SD's."""
 
+import importlib
 import os
 import sys
 
@@ -102,3 +103,31 @@ def test_python_calls(family, path):
     print(f"counted: stock {stock}, fused {ours}, int8 {int8}")
     assert ours <= stock
     assert int8 <= 1.5 * stock
+
+
+@pytest.mark.parametrize(
+    ("soc", "before", "after"),
+    [("A2", None, False), ("310P", None, True), ("A2", False, False), ("A2", True, True), ("A2", "it fails", False)],
+)
+def test_importing_mindiesd_leaves_the_private_formats_as_they_were(become, monkeypatch, soc, before, after):
+    def real_import(name):
+        """Its line that sets the switch runs again."""
+        if name == "mindiesd":
+            importlib.reload(sys.modules["mindiesd.layers.moe.moe_mlp"])
+            assert ascend.private_formats()
+            return importlib.import_module("no_such_plugin" if before == "it fails" else "os")
+        return importlib.import_module(name)
+
+    if torch_before("2.10"):
+        pytest.skip("in the rig, MindIE-SD's plugin for this torch aborts as it loads")
+    become(soc)
+    options = {}
+    monkeypatch.setattr("torch_npu._C._npu_setOption", options.update)
+    monkeypatch.setattr("torch_npu._C._npu_getOption", lambda name: options[name].encode() if name in options else None)
+    monkeypatch.setitem(sys.modules, "mindiesd", mindiesd_kernels.load()[0])
+    options.clear()
+    if isinstance(before, bool):
+        torch.npu.config.allow_internal_format = before
+    monkeypatch.setattr(ascend, "import_module", real_import)
+    ascend.load_mindiesd.__wrapped__()
+    assert ascend.private_formats() is after

@@ -200,8 +200,11 @@ def test_a_kohya_lora_for_flux_and_tensors_that_replace_the_models_own(command, 
     weights = {f"{attention}.to_q.lora_A.weight": down, f"{attention}.to_q.lora_B.weight": up}
     save_file(weights | {f"{attention}.norm_q.weight": torch.rand(32)}, file)  # diffusers applies this one
     assert command(*ASK, "--lora", file)[0] == 0
-    save_file(weights | {f"{attention}.to_k.bias": torch.rand(len(up))}, file)
-    assert "to_k.bias" in command(*ASK, "--lora", file)[2]
+    save_file(weights | {f"{attention}.gate": torch.rand(len(up))}, file)
+    assert (
+        "does not apply, and that matter: transformer.transformer_blocks.0.attn.gate"
+        in command(*ASK, "--lora", file)[2]
+    )
 
 
 def test_quantize_into_a_link_leaves_nothing_when_the_disk_is_full_and_its_files_are_for_everyone(tmp_path):

@@ -90,7 +90,7 @@ def test_stock_and_another_cache_preset_cost_no_second_compile(toy, connect, no_
     assert first["sd_npu"]["warm_up_s"] > 0
     assert second["sd_npu"]["warm_up_s"] is None
     assert first["report"]["compiles"] == second["report"]["compiles"] == 2
-    assert second["sd_npu"]["weight_bytes"] < second["stock"]["weight_bytes"]
+    assert second["sd_npu"]["weight_bytes"] < 0.6 * second["stock"]["weight_bytes"]
 
 
 @pytest.mark.cpu_only
@@ -154,6 +154,43 @@ def test_a_full_queue_refuses_until_there_is_room(toy, connect):
         toy.studio.stop(lambda job: job is not jobs[0])
         last = toy.studio.submit(order, "someone", lambda comparison: comparison)
     assert torch.equal(*(job.result.result().ours.drawing.pixels for job in (jobs[0], last)))
+
+
+def test_a_request_takes_the_place_of_its_visitors_last_even_in_a_full_queue(toy):
+    order = toy.form.read(toy.form.defaults | QUICK, None)
+
+    def submit(visitor):
+        return toy.studio.submit(order, visitor, lambda comparison: comparison, replaces=True)
+
+    with held(toy) as entered:
+        first, *others = map(submit, "abcdefgh")
+        assert entered.wait(120)
+        second, third = submit("a"), submit("a")
+        with pytest.raises(Error, match="the queue is full"):
+            submit("i")
+        assert (first.is_stopped, second.is_stopped, any(x.is_stopped for x in others)) == (True, True, False)
+        toy.studio.stop(lambda job: job is not third)
+    assert third.result.result().ours.drawing.size == (32, 32)
+
+
+def test_another_web_page_is_refused(toy):
+    python, own = f"{toy.address}gradio_api/run/python", {"Origin": toy.address.rstrip("/")}
+    fields = {"data": list(toy.form.defaults.values())}
+    assert httpx.post(python, json=fields, headers=own).status_code == 200
+    for headers in ({"Origin": "http://evil.example"}, {"Origin": "http://localhost:1"}, {"Host": "evil.example"}):
+        reply = httpx.post(python, json=fields, headers=headers)
+        assert (reply.status_code, "--allow-" in reply.text) == (403, True)
+
+
+def test_the_python_reads_a_picture_as_the_page_does(served, connect, tmp_path, monkeypatch):
+    picture = Image.effect_noise((40, 50), 60).convert("RGBA")
+    picture.paste((0, 0, 0, 0), (0, 0, 20, 50))
+    picture.save(upload := tmp_path / "input.png")
+    with served(with_picture=True) as server:
+        client, fields = connect(server), {"picture": handle_file(upload), "steps": 4, "strength": 0.5}
+        ours = compare(client, **fields)[1]
+        run_snippet(client, tmp_path, monkeypatch, **fields)
+    assert np.abs(np.asarray(Image.open("out.png")).astype(int) - ours).max() <= 1
 
 
 def test_running_out_of_memory_is_a_message(toy, connect, device):

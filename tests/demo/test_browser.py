@@ -1,6 +1,7 @@
 """`sd-npu demo`, in Chromium."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -18,6 +19,7 @@ from tests.commands import forked_command
 from tests.docs import ROOT
 from tests.loras import make_lora
 from tests.ranks import free_port
+from tests.servers import held
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -81,6 +83,13 @@ def test_a_visit(server, page):
     expect(caption).to_contain_text(prompt)
     expect(caption).to_contain_text("The toy does not understand this")
     expect(page.locator(".stale")).to_be_hidden()
+    expect(page.locator(".tiles")).to_contain_text("too small to compare")
+    handle = page.get_by_role("slider", name="Share of stock's picture")
+    middle = handle.bounding_box()["x"]
+    for _ in range(2):
+        handle.press("ArrowRight")
+    expect(handle).to_have_attribute("aria-valuenow", "60")
+    assert handle.bounding_box()["x"] > middle + 20
     page.get_by_role("tab", name="Report").click()
     expect(page.locator("#report")).to_contain_text(f"{skipped} skipped")
 
@@ -112,10 +121,52 @@ def test_a_visit(server, page):
     page.get_by_role("tab", name="Doctor").click()
     expect(page.locator(".findings")).to_contain_text("diffusers")
     assert page.locator(".findings td:last-child").first.bounding_box()["width"] > 250
+    page.context.clear_cookies()
+    press("Compare")
+    expect(page.get_by_role("alert").filter(has_text="Your login has ended")).to_be_visible()
     assert not dialogs
     assert [url for url in fetched if url.startswith("http") and not url.startswith(address)] == []
     server.send_signal(signal.SIGTERM)
     assert server.wait(60) == 0
+
+
+def test_on_a_phone(toy, page):
+    phone = {"viewport": {"width": 380, "height": 700}, "has_touch": True, "is_mobile": True}
+    page = page.context.browser.new_page(**phone, reduced_motion="reduce")
+    page.goto(toy.address)
+    page.add_style_tag(content="* { animation: none !important }")
+    expect(page.locator("#cache")).to_be_hidden()
+    page.locator("#settings > button").click()
+    page.get_by_text("More options").click()
+    page.locator("#compile").get_by_label("off").check()
+    page.get_by_label("number input for Steps").fill("2")
+    page.get_by_label("Prompt").fill("一只在雪地里奔跑的红色狐狸" * 30)
+    with held(toy):
+        page.get_by_role("button", name="Compare").click()
+        expect(page.locator("#status")).to_contain_text(re.compile(r"warming up.* [1-9][.\d]*s", re.S))
+        expect(page.locator("#status")).not_to_contain_text("0.0%")
+    expect(page.locator("#status [aria-live]")).to_contain_text("Done, at")
+    expect(page.locator(".tiles")).to_be_in_viewport()
+    expect(page.locator("#caption")).to_contain_text("一只在雪地里奔跑的红色狐狸" * 15)
+    expect(page.locator("#results")).to_contain_text("The prompt was cut short")
+
+    handle, device = page.get_by_role("slider", name="Share of stock's picture"), page.context.new_cdp_session(page)
+
+    def swipe(across, down):
+        """From the handle. Returns how far the handle and the page have moved."""
+        handle.evaluate("x => x.scrollIntoView({block: 'center'})")
+        box, scrolled = handle.bounding_box(), page.evaluate("scrollY")
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        for step in range(11):
+            points, kind = [{"x": x + across * step / 10, "y": y + down * step / 10}], "Move" if step else "Start"
+            device.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        device.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return handle.bounding_box()["x"] - box["x"], page.evaluate("scrollY") - scrolled
+
+    assert swipe(80, 0) == (pytest.approx(80, abs=10), 0)
+    moved, scrolled = swipe(0, -150)
+    assert (moved, scrolled > 50) == (0, True)
 
 
 @pytest.mark.slow

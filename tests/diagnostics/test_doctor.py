@@ -16,7 +16,7 @@ from sd_npu.ops.reference import Kernels
 from tests import models
 from tests.commands import command
 
-CARDS = {"npu": {"found": {"cards": ["Ascend910B3"] * 8, "chip": "A2", "lacks": []}}}
+CARDS = {"npu": {"found": {"cards": ["Ascend910B3"] * 8, "chip": "A2", "lacks": [], "private_formats": False}}}
 
 
 @pytest.fixture
@@ -74,8 +74,9 @@ def test_the_pairs_that_the_vendor_supports(host, tmp_path, release):
 
 
 def test_a_torch_npu_that_leaves_private_formats_on(host):
-    assert "allow_internal_format" in host(torch="2.9.0", torch_npu="2.9.0.post1")["private memory formats"].fix
-    assert "private memory formats" not in host(torch="2.9.0", torch_npu="2.9.0.post2")
+    is_on = {"npu": {"found": CARDS["npu"]["found"] | {"private_formats": True}}}
+    assert "allow_internal_format" in host(is_on)["private memory formats"].fix
+    assert "private memory formats" not in host(torch="2.7.1", torch_npu="2.7.1.post4")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,8 @@ def test_settings_that_cost_speed_or_break_capture(monkeypatch):
     )
     fixes = [x.fix for x in examine_settings(has_npu=True, has_card=True)]
     assert fixes == ["unset TASK_QUEUE_ENABLE", "export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"]
+    monkeypatch.setattr("os.environ", {"HCCL_OP_EXPANSION_MODE": "AIV"})
+    assert [x.fix for x in examine_settings(has_npu=False, has_card=True)] == ["unset HCCL_OP_EXPANSION_MODE"]
 
 
 def test_an_import_that_kills_the_process_is_reported(tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ from diffusers.models import activations
 from diffusers.models.transformers import transformer_flux
 from torch import nn
 
+from sd_npu.executors.fused_block import FusedBlockPatch
+from sd_npu.executors.traced import TracedPatch
 from tests import models
 from tests.calls import python_calls
 from tests.models import accelerate, assert_differs, assert_same, make_model, run
@@ -90,3 +92,15 @@ def test_a_block_makes_no_more_python_calls_than_stock(family, path):
     print(f"counted: stock {stock}, fused {ours}, int8 {int8}")
     assert ours <= stock
     assert int8 <= 1.5 * stock
+
+
+@pytest.mark.graphs
+@pytest.mark.parametrize(("path", "most"), [("transformer_blocks.1", 900), ("single_transformer_blocks.1", 550)])
+def test_a_block_that_is_fused_by_patterns_makes_no_more_python_calls_than_it_did(path, most, monkeypatch):
+    """Uncompiled, it makes several times as many as stock, since each node of its graph is a call."""
+    monkeypatch.setattr(FusedBlockPatch, "run", TracedPatch.run)
+    model = accelerate(make_model("flux"), kernels="torch")
+    with torch.no_grad():
+        counted = python_calls(model, model.get_submodule(path))
+    print(f"counted: {counted.total()}")
+    assert counted.total() <= most

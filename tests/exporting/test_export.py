@@ -163,6 +163,13 @@ def test_code_that_has_changed_since_fails_the_first_call_check(pipe, folder, mo
 
 @torch.no_grad()
 @pytest.mark.slow
+def test_so_does_code_that_is_replaced_after_that_check(pipe, folder, monkeypatch):
+    draw(sd_npu.load_export(pipe, folder))
+    monkeypatch.setattr("diffusers.models.transformers.transformer_flux.apply_rotary_emb", lambda x, *_, **__: x)
+    with pytest.raises(sd_npu.VerificationError, match="failed the first-call check"):
+        draw(pipe)
+
+
 def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp_path):
     block, (x, condition, angles) = models.randomise(HomeMadeBlock()), inputs_for(9)
     exact = block(x, condition, angles)

@@ -1,5 +1,6 @@
 """`sd-npu serve` as its own processes: signals, ranks and replicas."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from safetensors.torch import save_file
 import sd_npu
 from sd_npu.errors import LostError, UnsupportedError
 from sd_npu.options import Options
-from sd_npu.serving import followers
+from sd_npu.serving import followers, replicas
 from sd_npu.serving.engine import Order, OutOfMemoryError
 from sd_npu.serving.queue import StoppedError
 from sd_npu.serving.replicas import needs
@@ -26,7 +27,7 @@ from sd_npu.serving.worker import Recipe, Worker
 from tests.commands import forked_command
 from tests.loras import make_lora
 from tests.ranks import on_ranks
-from tests.servers import SMALL, command, draw, metric, served, until
+from tests.servers import SMALL, command, draw, held, metric, served, until
 
 pytestmark = pytest.mark.cpu_only
 QUICK = "--compile", "false", "--dtype", "fp32", "--warm-up", 32
@@ -108,11 +109,47 @@ def test_ranks_stop_and_fail_together_and_one_that_fails_alone_is_lost(monkeypat
     on_ranks(2, work, may_die=[1])
 
 
-def test_a_replica_asks_ray_for_a_card():
-    assert needs("auto", 2, {"CPU": 8, "GPU": 2, "NPU": 8}) == ("npu", {"resources": {"NPU": 1}})
-    assert needs("auto", 2, {"CPU": 8, "GPU": 2}) == ("cuda", {"num_gpus": 1})
-    with pytest.raises(UnsupportedError, match="2 of Ray's NPU resource, and it has 0"):
-        needs("npu", 2, {"CPU": 8})
+def test_a_replica_asks_ray_for_a_free_card():
+    cluster = {"CPU": 8, "GPU": 2, "NPU": 8}
+    kind, asks = needs("auto", 2, cluster, cluster)
+    assert (kind, asks["resources"], needs("cuda", 2, cluster, cluster)[1]["num_gpus"]) == ("npu", {"NPU": 1}, 1)
+    with pytest.raises(UnsupportedError, match=r"2 of Ray's NPU resource, and it has 0$"):
+        needs("npu", 2, {"CPU": 8}, {"CPU": 8})
+    with pytest.raises(UnsupportedError, match="it has 8, of which other work holds 7"):
+        needs("auto", 2, cluster, {"CPU": 8, "NPU": 1})
+
+
+def test_ray_hides_the_other_cards_from_a_replica_even_in_a_shell_that_was_set_up_for_vllm(monkeypatch):
+    from ray._private.accelerators import NPUAcceleratorManager
+
+    shell = {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
+    for own, visible in (({}, None), (needs("npu", 1, *[{"NPU": 8}] * 2)[1]["runtime_env"]["env_vars"], "5")):
+        monkeypatch.setattr(os, "environ", shell | own)
+        NPUAcceleratorManager.set_current_process_visible_accelerator_ids(["5"])
+        assert os.environ.get("ASCEND_RT_VISIBLE_DEVICES") == visible
+
+
+def test_a_replica_is_unhealthy_when_it_is_stuck_or_its_idle_card_is_dead(monkeypatch):
+    inspect = partial(ModelSource.inspect, str(sd_npu.tiny_flux_path()), "huggingface")
+    replica = replicas.Replica(Recipe(inspect, Options(compile=False), "cpu", "fp32", warm_up=[]))
+    engine, order = replica._worker.engine, Order({"prompt": "a", "width": 16, "height": 16, "num_inference_steps": 1})
+
+    async def life():
+        await replica.check_health()
+        with held(engine) as entered:
+            await anext(stream := replica.run([order]))
+            assert entered.wait(120)
+            await replica.check_health()
+            monkeypatch.setattr(replicas, "_STUCK_S", 0)
+            with pytest.raises(LostError, match="no step"):
+                await replica.check_health()
+        assert [x async for x in stream][-1].drawings
+        await replica.check_health()
+        engine.device = torch.device("meta")  # whose tensors cannot be read either
+        with pytest.raises(LostError):
+            await replica.check_health()
+
+    asyncio.run(life())
 
 
 def is_cut_off():
@@ -131,10 +168,10 @@ def test_a_replica_that_dies_is_replaced(request, tmp_path):
         return
     with command("--replicas", 2, *QUICK, log=tmp_path / "log") as server, ThreadPoolExecutor(2) as pool:
 
-        def replicas():
+        def processes():
             return {x for x in psutil.Process(server.process.pid).children(True) if "ServeReplica" in str(x.cmdline())}
 
-        want, first = draw(server, num_inference_steps=50), replicas()
+        want, first = draw(server, num_inference_steps=50), processes()
         with pytest.raises(httpx.ReadTimeout):
             server.http.post(GENERATE, json=SMALL | {"num_inference_steps": 200, "n": 10}, timeout=1)
         until(lambda: metric(server, 'requests_total{outcome="cancelled"}'))
@@ -142,7 +179,7 @@ def test_a_replica_that_dies_is_replaced(request, tmp_path):
         until(lambda: metric(server, "requests_running") == 2)
         min(first, key=lambda x: x.pid).kill()
         assert all(np.array_equal(x.result(), want) for x in running)
-        until(lambda: len(replicas() - first) == 1 and server.http.get("/health").status_code == 200)
+        until(lambda: len(processes() - first) == 1 and server.http.get("/health").status_code == 200)
         everything = psutil.Process(server.process.pid).children(True)
         server.process.send_signal(signal.SIGTERM)
         assert (len(first), server.process.wait(120), psutil.wait_procs(everything, 60)[1]) == (2, 0, [])

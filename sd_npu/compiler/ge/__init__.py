@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ...devices.ascend import layouts_of
 from ...devices.runtime import require_alive
-from ...errors import OptionError, is_out_of_memory
+from ...errors import GraphError, OptionError, is_out_of_memory
 from .. import ge_cache
 from ..aten import retrace
 from ..dumps import Dump
@@ -43,9 +44,9 @@ def obstacle(config: Any, device: torch.device) -> str | None:
     return None
 
 
-def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...]) -> dict[str, str]:
+def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...], layouts: list[int]) -> dict[str, str]:
     values = [repr(node.meta.get("val")) for node in graph.graph.find_nodes(op="placeholder")]
-    recipe = graph.code, values, converters.sources(graph), [sorted(x.items()) for x in options]
+    recipe = graph.code, values, layouts, converters.sources(graph), [sorted(x.items()) for x in options]
     with suppress(OSError):  # a read-only home costs a compile in each process, nothing more
         ge_cache.folder().mkdir(parents=True, exist_ok=True)
         return {_FOLDER: str(ge_cache.folder()), _KEY: ge_cache.key_for(recipe)}
@@ -60,7 +61,7 @@ def _discard_entry(cache: dict[str, str]) -> bool:
     return bool(files)
 
 
-def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
+def _configure(given: Any, dump: Dump, cache: dict[str, str] | None, layouts: list[int]) -> Any:
     """A copy of the user's config, with a pass of ours around any of theirs.
 
     That pass drops needless transposes, checks the final graph's converters, and fills `cache`.
@@ -78,7 +79,7 @@ def _configure(given: Any, dump: Dump, cache: dict[str, str] | None) -> Any:
         converters.require_all(graph)
         graph.recompile()
         if cache is not None:
-            cache.update(_cache_options(graph, own_options()))
+            cache.update(_cache_options(graph, own_options(), layouts))
 
     config.post_grad_custom_post_pass = inspect
     # The config has no field for GE's cache options.
@@ -98,8 +99,9 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
     graph = retrace(graph, Repairs(graph))
     dump.graph("fx-for-ge", graph)
     cache: dict[str, str] = {}
+    layouts = layouts_of(inputs)
     backend = torchair.get_npu_backend(
-        compiler_config=_configure(config, dump, cache if cached else None),
+        compiler_config=_configure(config, dump, cache if cached else None, layouts),
         custom_decompositions=converters.decompositions(),
     )
     with dump.listening_to(torchair.logger), converters.naming_the_line():
@@ -107,6 +109,8 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
 
     def run(*arguments: Any) -> Any:
         """Runs the graph. GE reads its cache at the first call, so if that fails, it drops the entry and retries."""
+        if layouts and layouts_of(arguments) != layouts:  # GE would read them as it did the first time
+            raise GraphError("some blocks' int8 weights are in the NZ layout, and some are not")
         try:
             output = compiled(*arguments)
         except RuntimeError as error:

@@ -139,7 +139,7 @@ def quantized(format: WeightFormat, device: torch.device, dtype: torch.dtype) ->
     x, weight, bias = _inputs("stream weight vector", device, dtype)
     encoded = format.encode(weight, x)
     decoded = format.decode({name: y.cpu() for name, y in encoded.items()}).double()
-    return x, EncodedWeight(format, format.laid_out(encoded), bias[0], len(weight)), decoded
+    return x, EncodedWeight(format, format.laid_out(encoded, stays=True), bias[0], len(weight)), decoded
 
 
 def sparse_blocks(device: torch.device, dtype: torch.dtype) -> Blocks:

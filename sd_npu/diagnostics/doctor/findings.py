@@ -25,8 +25,6 @@ _TRY_IT = "sd-npu doctor --self-test shows whether it works"
 # The vendor's release notes mark each of its releases 7.3 to 26.1 as compatible with each of these series of CANN.
 _OLDEST_CANN, _NEWEST_CANN = (8, 5), (9, 1)
 _LISTED_TORCH_NPU = SpecifierSet(">=2.9,<2.14")
-# These leave the private memory formats on, on an A2.
-_WITH_PRIVATE_FORMATS = SpecifierSet("<2.9.0.post2")
 _CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
@@ -156,10 +154,9 @@ def _ascend(stages: Probe) -> Iterator[Finding]:
         fix = "install the Ascend driver; in a container, mount /usr/local/Ascend/driver"
         yield Finding("driver", "advice" if npu.get("cards") else "problem", "its version.info was not found", fix)
     yield _chip(npu, nodes)
-    version = stack.package_version("torch_npu")
-    if npu.get("chip") == "A2" and version and _WITH_PRIVATE_FORMATS.contains(version, prereleases=True):
-        detail = f"torch_npu {version} leaves them on, which slows convolutions and unfuses a float16 VAE's norms"
-        fix = "set torch.npu.config.allow_internal_format = False, or upgrade to torch-npu 2.9.0.post2 or later"
+    if npu.get("chip") in ("A2", "A3") and npu.get("private_formats") is not False:  # unset, they are on
+        detail = "they are on, which slows convolutions and unfuses a float16 VAE's norms"
+        fix = "set torch.npu.config.allow_internal_format = False, or upgrade torch-npu to its latest post-release"
         yield Finding("private memory formats", "advice", detail, fix)
     for topic, stage in (("TorchAir", "torchair"), ("CANN's compiler", "cann compiler")) if npu else ():
         if error := stages.get(stage, {}).get("error"):

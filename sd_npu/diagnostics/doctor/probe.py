@@ -1,6 +1,7 @@
 """A child process: imports the stack piece by piece, and says how far it got."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -26,8 +27,18 @@ def _cuda() -> dict[str, Any]:
     return {"cards": cards, "built": import_module("torch.backends.cuda").is_built()}
 
 
+def _private_formats() -> bool | None:
+    """The switch as a model would meet it, once MindIE-SD is imported and the card has started."""
+    from ...devices.ascend import load_mindiesd, private_formats
+
+    load_mindiesd()
+    with suppress(RuntimeError):  # the self-test tells of a card that does not start
+        import_module("torch_npu").npu.init()
+    return private_formats()
+
+
 def _npu() -> dict[str, Any]:
-    from ...devices.ascend import current_chip
+    from ...devices.ascend import current_chip, too_new_for_cann
     from ...ops.reference import Kernels
 
     npu = import_module("torch_npu").npu
@@ -37,7 +48,8 @@ def _npu() -> dict[str, Any]:
     return {
         "cards": [npu.get_device_name(0)] * npu.device_count(),
         "chip": chip.name if chip.operators else None,
-        "lacks": sorted(chip.operators - Kernels(chip=chip).vendor_operators),
+        "lacks": sorted(chip.operators - Kernels(chip=chip).vendor_operators - too_new_for_cann(chip).keys()),
+        "private_formats": _private_formats(),
     }
 
 

@@ -8,7 +8,8 @@ from .findings import Finding, Probe, examine, found
 _UNCOMPILED = "switches torch.compile off, so nothing is compiled"
 # For each: the values that do harm, and what they do.
 _HARMFUL = [
-    ("TASK_QUEUE_ENABLE", ("2",), "makes graph capture raise, so graph='aclgraph' cannot run"),
+    ("TASK_QUEUE_ENABLE", ("2",), "makes a refused shape stop the card for good, and graph='aclgraph' cannot run"),
+    ("HCCL_OP_EXPANSION_MODE", ("aiv",), "allows one collective at a time, so shard_weights is refused"),
     ("TASK_QUEUE_ENABLE", ("0",), "makes the host launch each kernel itself"),
     ("ASCEND_LAUNCH_BLOCKING", ("1",), "makes the host wait for every kernel"),
     ("CUDA_LAUNCH_BLOCKING", ("1",), "makes the host wait for every kernel"),

@@ -10,12 +10,15 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from ...devices.setup import Setup
+from ...devices.stack import require_concurrent_collectives
 from ...errors import UnsupportedError
 from ...executors.calls import BlockCall, Change, DenoiserCall, Feature, first_float
 from ...executors.discovery import Found
 from ...executors.patch import patch_of
 from ...executors.traced import BY_PATTERNS, TracedPatch
 from ...interop.copies import holds_objects
+from ...options.memory import AUTO
+from ...options.parallel import Parallel
 from ...verify.ladder import Ladder
 from .batch import run_own_samples, samples_of
 from .block import run_own_tokens
@@ -67,9 +70,11 @@ class SeveralRanks(Feature):
         changes, settings = [], self.options.parallel
         if settings is not None:
             self._refuse_what_cannot_be_split(found, splits_tokens=settings.ulysses * settings.ring > 1)
+        if self.is_on and self.options.shards_weights:
+            require_concurrent_collectives()
         if settings is not None and (self.is_on or world_size() > 1):
             devices = {weight.device for module in found.patches for weight in module.parameters()}
-            changes.append(Change(partial(mesh_for, settings, devices), lambda: None))  # type: ignore[arg-type]
+            changes.append(Change(partial(self._connect, settings, devices), lambda: None))
         for vae in found.vaes:
             if self.is_on and not can_share_tiles(vae):
                 self.log.note(
@@ -78,6 +83,11 @@ class SeveralRanks(Feature):
             wanted, before = settings if self.is_on else None, tile_sharing(vae)
             changes.append(Change(partial(set_tile_sharing, vae, wanted), partial(set_tile_sharing, vae, before)))
         return changes
+
+    def _connect(self, settings: Parallel, devices: set[torch.device]) -> None:
+        mesh = mesh_for(settings, devices)
+        if self.options.memory == AUTO:  # which takes what is free, so the communicators' buffers must exist by then
+            mesh.start_communicators()
 
     @staticmethod
     def _refuse_what_cannot_be_split(found: Found, splits_tokens: bool) -> None:

@@ -106,8 +106,8 @@ class Mesh:
         degrees = self._degrees = {"batch": settings.batch, "ring": settings.ring, "ulysses": settings.ulysses}
         if any(low != high for low, high in _extremes([*degrees.values(), settings.shard_weights])):
             raise OptionError(f"the ranks were given different layouts; this one has {settings}")
-        kind = "cpu" if dist.get_backend() == "gloo" else pick_device("auto").type
-        mesh = init_device_mesh(kind, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+        self._device = torch.device("cpu") if dist.get_backend() == "gloo" else pick_device("auto")
+        mesh = init_device_mesh(kind := self._device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         self.batch, self.ring, self.ulysses = map(mesh.get_group, degrees)
         self.sequence = mesh["ring", "ulysses"]._flatten().get_group()
         self.weights = None  # a group of its own, so that no exchange of tokens queues behind a block's weights
@@ -116,6 +116,12 @@ class Mesh:
         groups = {self.batch, self.ring, self.ulysses, self.sequence} - {dist.group.WORLD} | set(_ours)
         for group in groups if kind != "npu" else ():
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=settings.timeout), group)
+
+    def start_communicators(self) -> None:
+        """Runs a small collective on each group. HCCL takes 400 MB for a group at its first. Every rank calls it."""
+        groups = dist.group.WORLD, self.batch, self.sequence, *self.for_attention(self._device), self.weights
+        for group in dict.fromkeys(x for x in groups if x is not None and x.size() > 1):
+            dist.all_reduce(torch.zeros(1, device=self._device), group=group)
 
     def for_attention(self, device: torch.device) -> tuple[Any, Any]:
         """The ring's group and Ulysses', on HCCL alone for an NPU.

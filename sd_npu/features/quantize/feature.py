@@ -184,6 +184,9 @@ class Quantize(Feature):
         notes = [f"Int{format.bits} is an approximation. `sd-npu tune` measures what it costs"]
         if format.rounds_activations and any(x.kernels.activation_levels < 127 for x in ran):
             notes.append("Activations keep to 7 bits, since this CPU has no VNNI")
+        for chip in {x.kernels.chip for x in ran if x.kernels.chip and format.rounds_activations}:
+            lacking = {name: why for name, why in ascend.too_new_for_cann(chip).items() if "quant" in name}
+            notes += [f"{name} {why}, so its work takes two kernels" for name, why in lacking.items()]
         blocks = (x for x in modules if isinstance(patch_of(x), TracedPatch))
         formats = [x.format.name for block in blocks for x in block.modules() if isinstance(x, QuantizedLinear)]
         if count := sum(name == format.step_up for name in formats):

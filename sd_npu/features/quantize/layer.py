@@ -21,12 +21,13 @@ observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | Non
 )
 
 
-def _as_buffers(encoded: Encoded, format: WeightFormat) -> dict[str, nn.Parameter]:
+def _as_buffers(encoded: Encoded, format: WeightFormat, session: Session) -> dict[str, nn.Parameter]:
     """Lays the encoded tensors out for their device, and wraps them as Parameters.
 
     A captured graph copies every other input on each call.
     """
-    return {name: nn.Parameter(x, False) for name, x in format.laid_out(encoded).items()}
+    laid_out = format.laid_out(encoded, stays=not session.options.moves_weights)
+    return {name: x if isinstance(x, nn.Parameter) else nn.Parameter(x, False) for name, x in laid_out.items()}
 
 
 class QuantizedLinear(HostLinear):
@@ -43,11 +44,13 @@ class QuantizedLinear(HostLinear):
         `encoded` is the weight in that format, if it is at hand: kept from before, or read from a file.
         """
         if isinstance(layer, QuantizedLinear) and layer.format.tensors == format.tensors:
-            return vars(layer) | {"format": format, "session": session}
+            own = {name: layer.get_buffer(name) for name in format.tensors}
+            buffers = layer._buffers | _as_buffers(own, format, session)  # they may have to move from now on
+            return vars(layer) | {"_buffers": buffers, "format": format, "session": session}
         like = layer.placement
         encoded = {name: x.to(like.device) for name, x in (encoded or format.encode(layer.original(), like)).items()}
         layer.host.encoded_revision = layer.revision
-        buffers = {"placement": like} | _as_buffers(encoded, format)
+        buffers = {"placement": like} | _as_buffers(encoded, format, session)
         # `state_dict` holds the original, so that a saved model is a stock one.
         state = {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers), "format": format, "session": session}
         return HostLinear.state_of(layer) | state
@@ -103,7 +106,7 @@ class QuantizedLinear(HostLinear):
         super()._apply(fn, recurse)
         moved = {name: self.get_buffer(name) for name in self.format.tensors}
         kept = {name: moved[name].float() if x.is_meta else x.to(moved[name].device) for name, x in uncast.items()}
-        self._buffers.update(_as_buffers(moved | kept, self.format))
+        self._buffers.update(_as_buffers(moved | kept, self.format, self.session))
         return self
 
     def part(self, modulation: Any = None) -> parts.EncodedLinear:

@@ -56,6 +56,8 @@ def least_enough(
     least = _LEAST_OUTPUT * picture.values.index_select(1, sampled).float().norm(dim=(1, 2))
     size = torch.maximum(wanted.flatten(1).norm(dim=1), least).clamp_min(1e-30)
     errors = (outputs - wanted).norm(dim=(1, 3)) / size[:, None]
-    first = (errors[:, :-1] <= tolerance).logical_not().float().cumprod(1).sum(1).long()
+    # Earlier choices rank higher, since `argmax` on a card need not return the first of equals.
+    ranks = torch.arange(errors.shape[1], 0, -1, dtype=torch.float32, device=errors.device)
+    first = torch.where(errors <= tolerance, ranks, -ranks).argmax(1)
     heads = torch.arange(len(first), device=first.device)
     return choices[first, heads], errors[heads, first]
