@@ -30,7 +30,8 @@ def add_warning(message: str) -> None:
 @contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
     """Yields a list that gains this thread's warnings. An enclosing one gains them too."""
-    token = _collected.set(collected := [])
+    collected: list[str] = []
+    token = _collected.set(collected)
     try:
         yield collected
     finally:

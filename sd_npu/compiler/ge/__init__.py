@@ -114,7 +114,7 @@ def lower(graph: GraphModule, inputs: list[Any], config: Any, dump: Dump, cached
         try:
             output = compiled(*arguments)
         except RuntimeError as error:
-            if (device := device_of(arguments)).type == "npu":
+            if (device := device_of(list(arguments))).type == "npu":
                 require_alive(device)
             if is_out_of_memory(error) or not _discard_entry(cache):
                 raise

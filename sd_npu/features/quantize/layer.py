@@ -45,7 +45,7 @@ class QuantizedLinear(HostLinear):
         """
         if isinstance(layer, QuantizedLinear) and layer.format.tensors == format.tensors:
             own = {name: layer.get_buffer(name) for name in format.tensors}
-            buffers = layer._buffers | _as_buffers(own, format, session)  # they may have to move from now on
+            buffers = {**layer._buffers, **_as_buffers(own, format, session)}  # they may have to move from now on
             return vars(layer) | {"_buffers": buffers, "format": format, "session": session}
         like = layer.placement
         encoded = {name: x.to(like.device) for name, x in (encoded or format.encode(layer.original(), like)).items()}
