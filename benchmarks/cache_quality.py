@@ -21,10 +21,10 @@ from torch import Tensor
 import sd_npu
 from pipelines.tiny_flux import shapes
 from sd_npu.diagnostics.metrics import psnr
-from sd_npu.executors.discovery import Found
 from sd_npu.features.quantize.feature import block_layers
 from sd_npu.ops.formats import FORMATS
 from sd_npu.options.cache import PRESETS
+from sd_npu.runtime.discovery import Found
 
 Change = Callable[[Any], Any]
 

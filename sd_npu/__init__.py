@@ -7,27 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error, ExportError, FallbackWarning, OptionError, UnsupportedError, VerificationError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import adapter, ops
     from .api import accelerate, free_originals, report, restore
     from .assets import tiny_flux_path
-    from .compiler.ge.converters import register_converter
-    from .executors.backend import Backend
-    from .executors.decorator import compile
+    from .checkpoint.saving import save_quantized
+    from .compiler.backends.ge.converters import register_converter
     from .exporting.loading import load_export
     from .exporting.saving import export
+    from .generation.media import read_picture
     from .interop.schedulers import cached_steps
+    from .loading.quantized import load_quantized
     from .options.cache import Cache
     from .options.parallel import Parallel
     from .options.sparse import Sparse
     from .reporting import Report
-    from .serving.pictures import read_picture
-    from .serving.quantized.loading import load_quantized
-    from .serving.quantized.saving import save_quantized
+    from .runtime.backend import Backend
+    from .runtime.decorator import compile
     from .warming import warm_up
 
-__version__ = "0.1.0"
 __all__ = [
     "Backend",
     "Cache",
@@ -68,14 +68,14 @@ _HOMES = {
     "cached_steps": ".interop.schedulers",
     "Parallel": ".options.parallel",
     "Sparse": ".options.sparse",
-    "Backend": ".executors.backend",
-    "compile": ".executors.decorator",
-    "register_converter": ".compiler.ge.converters",
+    "Backend": ".runtime.backend",
+    "compile": ".runtime.decorator",
+    "register_converter": ".compiler.backends.ge.converters",
     "export": ".exporting.saving",
     "load_export": ".exporting.loading",
-    "save_quantized": ".serving.quantized.saving",
-    "load_quantized": ".serving.quantized.loading",
-    "read_picture": ".serving.pictures",
+    "save_quantized": ".checkpoint.saving",
+    "load_quantized": ".loading.quantized",
+    "read_picture": ".generation.media",
     "warm_up": ".warming",
     "Report": ".reporting",
     "tiny_flux_path": ".assets",

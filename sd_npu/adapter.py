@@ -12,9 +12,9 @@ from . import ops
 from .devices.ascend import load_torch_npu
 from .devices.choice import has_npu, pick_device
 from .devices.runtime import device_name
-from .executors.backend import Backend
 from .features.parallel.long_context import LongContextAttention
 from .features.parallel.mesh import join_process_group
+from .runtime.backend import Backend
 
 __all__ = [
     "HAS_NPU",

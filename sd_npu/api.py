@@ -9,16 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .compiler.runners import Runner
+from .compiler.backends.base import Runner
 from .devices import ascend
 from .errors import UnsupportedError
-from .executors.calls import Change
-from .executors.denoiser import DenoiserPatch
-from .executors.discovery import Found, plan_patches
-from .executors.fused_graph import last_graph_of
-from .executors.patch import patch_of, set_patch
-from .executors.session import Session, refuse_unavailable
-from .executors.traced import BY_DECORATOR
 from .features.cache.feature import StepCache
 from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
@@ -33,6 +26,13 @@ from .options.cache import Cache, CacheChoice
 from .options.parallel import Parallel
 from .options.sparse import AttentionChoice, Sparse
 from .reporting import Report, build_report
+from .runtime.calls import Change
+from .runtime.denoiser import DenoiserPatch
+from .runtime.discovery import Found, plan_patches
+from .runtime.fused_graph import last_graph_of
+from .runtime.patch import patch_of, set_patch
+from .runtime.session import Session, refuse_unavailable
+from .runtime.traced import BY_DECORATOR
 
 Target = TypeVar("Target")
 # A call passes through them in this order, and their changes are made in it.

@@ -9,15 +9,15 @@ from torch import nn
 
 from . import ops
 from .devices.choice import dtype_name
-from .executors.denoiser import DenoiserPatch
-from .executors.discovery import components_of, named_modules
-from .executors.graph_lookup import graphs_of, sessions_of
-from .executors.patch import Outcome, patch_of
-from .executors.spatial import VaePatch, describe_layers
-from .executors.text_layers import describe_text_encoder
-from .executors.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
 from .ops import functional
-from .verify.ladder import Ladder
+from .runtime.denoiser import DenoiserPatch
+from .runtime.discovery import components_of, named_modules
+from .runtime.graph_lookup import graphs_of, sessions_of
+from .runtime.patch import Outcome, patch_of
+from .runtime.spatial import VaePatch, describe_layers
+from .runtime.text_layers import describe_text_encoder
+from .runtime.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
+from .verify.fallback import Ladder
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention", "swiglu")
 _NAMES_SHOWN = 3

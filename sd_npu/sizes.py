@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .errors import OptionError
 
 Size = int | str | tuple[int, int]
+FPS = 16  # Wan's, for a model that does not tell its own
 MAX_SIDE = 8192
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from .api import accelerate, restore
 from .blocks.host_linear import HostLinear
-from .executors.discovery import denoisers_of, named_modules
-from .executors.part import PartPatch
-from .executors.patch import patch_of, set_patch
-from .executors.session import Session
 from .features.cache.feature import StepCache
 from .features.layers import Form, convert
-from .features.memory.unit import unit_of
+from .features.memory.offload_group import unit_of
 from .features.quantize.layer import QuantizedLinear
 from .options import Options
 from .options.cache import Cache, CacheChoice
+from .runtime.discovery import denoisers_of, named_modules
+from .runtime.part import PartPatch
+from .runtime.patch import patch_of, set_patch
+from .runtime.session import Session
 
 
 def _sessions(pipe: Any) -> set[Session]:

@@ -13,7 +13,7 @@ import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from torch._inductor import config as inductor_config
 
-from sd_npu.compiler.runners import torch_obstacle
+from sd_npu.compiler.backends.base import torch_obstacle
 from sd_npu.devices.choice import pick_device
 from tests import models
 
@@ -88,7 +88,7 @@ def _quick_inductor(request):
 def no_inductor(request, monkeypatch):
     """For a test that is not about Inductor: Dynamo's graphs run as they are, unless --full is given."""
     if not request.config.getoption("--full") and not torch_obstacle():
-        monkeypatch.setattr("sd_npu.compiler.inductor.lower", lambda graph, _: graph.forward)
+        monkeypatch.setattr("sd_npu.compiler.backends.inductor.lower", lambda graph, _: graph.forward)
 
 
 @pytest.fixture

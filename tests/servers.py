@@ -18,13 +18,13 @@ from PIL import Image
 
 import sd_npu
 from sd_npu.cli.listening import address_of, listen
+from sd_npu.loading.source import ModelSource
 from sd_npu.options import Options
-from sd_npu.serving.http.app import build_app, serving
-from sd_npu.serving.http.orders import Limits, Orders
-from sd_npu.serving.http.origins import OriginPolicy
-from sd_npu.serving.service import Service
-from sd_npu.serving.source import ModelSource
-from sd_npu.serving.worker import Recipe, Worker
+from sd_npu.server.http.app import build_app, serving
+from sd_npu.server.http.origins import OriginPolicy
+from sd_npu.server.http.parser import Limits, Orders
+from sd_npu.server.service import Service
+from sd_npu.server.worker import Recipe, Worker
 from tests import models
 
 KEY = "a key"

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sd_npu.features.memory import movers
+from sd_npu.features.memory import transfer
 
 
 class RaceError(AssertionError):
@@ -84,5 +84,5 @@ class Runtime(TorchDispatchMode):
 def as_on_a_card(monkeypatch):
     """Weights on the CPU then travel as a card's do: packed, and through slots."""
     runtime = Runtime()
-    monkeypatch.setattr(movers, "mover_for", lambda device, shards: movers.Slots(device, runtime))
+    monkeypatch.setattr(transfer, "mover_for", lambda device, shards: transfer.Slots(device, runtime))
     return runtime

@@ -21,7 +21,7 @@ from tests.ranks import on_ranks
 
 COMMANDS = typer.main.get_command(app).commands
 RUN_ELSEWHERE = {"docs/ascend.md": "tests/ascend/test_ge.py", "docs/demo.md": "tests/demo/test_api.py"}
-RUN_ELSEWHERE |= {"docs/serve.md": "tests/serving/test_images.py"}
+RUN_ELSEWHERE |= {"docs/serve.md": "tests/server/test_images.py"}
 RUN_BELOW = {"docs/parallel.md", "docs/adding-a-family.md", "docs/export.md"}
 PLAIN = [page for page in PAGES if examples(page) and page not in {*RUN_ELSEWHERE, *RUN_BELOW}]
 

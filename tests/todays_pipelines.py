@@ -17,7 +17,7 @@ from diffusers.pipelines import ltx2 as ltx2_parts
 from PIL import Image
 
 from pipelines.tiny_flux import parts
-from sd_npu.serving.parts import without_video
+from sd_npu.loading.parts import without_video
 from tests import models, saved_pipelines
 from tests.models import HEAD_SIZE, HEADS, TEXT, WIDTH, randomise
 from tests.saved_pipelines import qwen_tokenizer

@@ -1,6 +1,6 @@
 """Looks at a block's modules as they are now, and decides for each whether it may be fused or must be called.
 
-It is done outside any compiled graph, and again after any change (`kept.py`).
+It is done outside any compiled graph, and again after any change (`binding_cache.py`).
 So a LoRA, a hook or a processor takes effect at once.
 """
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import __version__
 from ..devices.stack import require_torch
 from ..errors import Error, FallbackWarning, is_out_of_memory, one_line
+from ..version import __version__
 from .audit import audit
 from .bench import bench
 from .demo import demo

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
-from ..serving.hubs import fetch_configs, local_or_hub
+from ..loading.hubs import fetch_configs, local_or_hub
 from ..sizes import to_size
 from . import flags
 from .terminal import print_table, progress_bars, quieten_libraries

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, OptionError
-from ..serving.files import check_room, save_file
-from ..serving.pictures import STILLS, VIDEOS
+from ..generation.files import check_room, save_file
+from ..generation.media import STILLS, VIDEOS
 
 FORMAT_VERSION = 1
 _NAME_LETTERS = 40  # of a prompt. At four bytes each, they fit any file system

@@ -13,8 +13,8 @@ from PIL import Image
 
 from ..errors import OptionError
 from ..features.parallel.cost import Workload, best_layout
+from ..loading.hubs import local_or_hub
 from ..options.parallel import Parallel
-from ..serving.hubs import local_or_hub
 from ..sizes import require_frames, require_multiple, to_size
 from . import flags
 from .ranks import as_ranks, is_first
@@ -126,12 +126,12 @@ def bench(
         from ..diagnostics import bench_ranks, workloads
         from ..diagnostics.bench import first_step_inputs, run_benchmark
         from ..diagnostics.step_inputs import knows_inputs, step_inputs
+        from ..generation.request import build_request
+        from ..loading.pipeline import placement
+        from ..loading.source import ModelSource
         from ..models.spec import spec_of
-        from ..serving import loading
-        from ..serving.request import build_request
-        from ..serving.source import ModelSource
 
-        where, precision = loading.placement(device, dtype, options)
+        where, precision = placement(device, dtype, options)
         source = None if name is None else ModelSource.inspect(name, hub)
         if source is not None:
             source.require_stock("bench")

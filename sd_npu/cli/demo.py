@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from ..errors import OptionError, UnsupportedError
+from ..loading.hubs import fetch_lora, model_or_toy
 from ..options import Options
-from ..serving.http.origins import OriginPolicy
-from ..serving.hubs import fetch_lora, model_or_toy
+from ..server.http.origins import OriginPolicy
 from ..sizes import MAX_SIDE
 from . import flags
 from .listening import is_loopback, listen
@@ -59,24 +59,22 @@ def demo(
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     with progress_bars() as bars:
         task = bars.add_task("Loading", total=1)
+        from ..demo.comparison import Studio
         from ..demo.form import Form
         from ..demo.server import serving
         from ..demo.snippet import Loaded
-        from ..demo.studio import Studio
-        from ..serving import loading
-        from ..serving.source import ModelSource
+        from ..loading.pipeline import placement, ready_pipeline
+        from ..loading.source import ModelSource
         from ..switching import streaming_only
 
-        where, precision = loading.placement(device, dtype, Options())
+        where, precision = placement(device, dtype, Options())
         source = ModelSource.inspect(name, hub, with_picture=image)
         source.require_stock("the demo")
         precision = source.runnable_dtype(precision, dtype)
         form = Form(source, where, precision, max_size, memory)
         # The code that visitors are shown names the folder.
         loras = [replace(x, name=fetch_lora(x.name, hub)) for x in loras]
-        pipe = loading.ready_pipeline(
-            source, where, precision, loras, offload, streaming_only(base), scheduler, tile_vae
-        )
+        pipe = ready_pipeline(source, where, precision, loras, offload, streaming_only(base), scheduler, tile_vae)
         bars.advance(task)
     studio, loaded = (
         Studio(pipe, source, where, max_queue),

@@ -14,8 +14,8 @@ from ..diagnostics.doctor.findings import found, probe
 from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import OptionError
+from ..generation.files import check_writable, save_file
 from ..options import DTYPE_NAMES
-from ..serving.files import check_writable, save_file
 from . import flags
 from .terminal import print_table, progress_bars
 

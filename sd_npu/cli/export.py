@@ -9,8 +9,8 @@ import typer
 from ..assets import TINY_FLUX_NOTICE, TINY_FLUX_SIZE
 from ..devices.new_folder import is_unfinished
 from ..errors import OptionError
+from ..loading.hubs import model_or_toy
 from ..options import Options
-from ..serving.hubs import model_or_toy
 from ..sizes import require_frames, require_multiple, to_sizes
 from . import flags
 from .terminal import progress_bars, quieten_libraries, remarks
@@ -62,8 +62,8 @@ def export(
         task = bars.add_task("Loading", total=2)
         from ..diagnostics.examples import load_example
         from ..exporting.saving import export as save
-        from ..serving import loading
-        from ..serving.source import ModelSource
+        from ..loading.pipeline import placement
+        from ..loading.source import ModelSource
 
         example: dict[str, Any] = {"sizes": sizes}
         if is_callable:
@@ -73,7 +73,7 @@ def export(
             example = {"args": args, "kwargs": kwargs}
         else:
             options = Options(graph="ge" if format == "air" else "inductor", kernels=kernels)
-            where, precision = loading.placement(device, dtype, options)
+            where, precision = placement(device, dtype, options)
             source = ModelSource.inspect(name, hub)
             source.require_stock("an export")
             precision = source.runnable_dtype(precision, dtype)

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 from ..errors import OptionError
+from ..generation.media import VIDEOS, read_mask, read_picture, read_video
+from ..loading.hubs import HubChoice, local_or_hub
+from ..loading.lora import ExpertChoice, Lora
+from ..loading.schedulers import SchedulerChoice
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import CacheChoice
 from ..options.sparse import AttentionChoice
-from ..serving.hubs import HubChoice, local_or_hub
-from ..serving.lora import ExpertChoice, Lora
-from ..serving.pictures import VIDEOS, read_mask, read_picture, read_video
-from ..serving.schedulers import SchedulerChoice
 
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 

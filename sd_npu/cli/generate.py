@@ -9,11 +9,11 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
+from ..generation.files import check_writable, read_lines, refuse_to_overwrite
+from ..generation.media import STILLS, VIDEOS, read_picture
+from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options import Options
-from ..serving.files import check_writable, read_lines, refuse_to_overwrite
-from ..serving.hubs import local_or_hub_file, model_or_toy
-from ..serving.pictures import FPS, STILLS, VIDEOS, read_picture
-from ..sizes import to_size
+from ..sizes import FPS, to_size
 from . import flags
 from .batch import Destination
 from .ranks import as_ranks, is_first
@@ -122,13 +122,13 @@ def generate(
     with progress_bars() as bars:
         starting = bars.add_task("Starting", total=1)
         from ..exporting import manifest
-        from ..serving import loading
-        from ..serving.request import build_request
-        from ..serving.source import ModelSource
+        from ..generation.request import build_request
+        from ..loading.pipeline import placement
+        from ..loading.source import ModelSource
         from .job import Job
         from .runs import advising_on_memory, draw_list, draw_one
 
-        where, precision = loading.placement(device, dtype, options)
+        where, precision = placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}

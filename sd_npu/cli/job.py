@@ -12,16 +12,16 @@ from rich.progress import Progress
 
 from ..api import accelerate
 from ..exporting.loading import load_export
+from ..generation.engine import Engine, Order
+from ..generation.media import STILLS, VIDEOS, encode
+from ..generation.prompt_cache import PROMPT_CACHE_BYTES
+from ..generation.run import Drawing
+from ..loading.hubs import locate_lora
+from ..loading.lora import Lora
+from ..loading.pipeline import accelerated_pipeline, ready_pipeline
+from ..loading.schedulers import SchedulerChoice
+from ..loading.source import ModelSource
 from ..options import Options
-from ..serving.drawing import Drawing
-from ..serving.engine import Engine, Order
-from ..serving.hubs import locate_lora
-from ..serving.loading import accelerated_pipeline, ready_pipeline
-from ..serving.lora import Lora
-from ..serving.pictures import STILLS, VIDEOS, encode
-from ..serving.prompts import PROMPT_CACHE_BYTES
-from ..serving.schedulers import SchedulerChoice
-from ..serving.source import ModelSource
 from ..switching import streaming_only
 from .terminal import warn
 

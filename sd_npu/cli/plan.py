@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import Error
+from ..loading.hubs import model_or_toy
 from ..options import DTYPE_NAMES, Options
 from ..options.memory import spelt
-from ..serving.hubs import model_or_toy
 from ..sizes import to_size
 from . import flags
 from .terminal import print_table, quieten_libraries
@@ -43,8 +43,8 @@ def plan(
 
     from ..devices.choice import dtype_name, pick_dtype
     from ..diagnostics.plan import Card, Planner, best_of
-    from ..serving.request import build_request
-    from ..serving.source import ModelSource
+    from ..generation.request import build_request
+    from ..loading.source import ModelSource
 
     target, source = Card.named(card), ModelSource.inspect(name, hub)
     usual = pick_dtype(torch.device("cpu")) if target.kind == "cpu" else torch.bfloat16

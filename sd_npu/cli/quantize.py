@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ..loading.hubs import model_or_toy
 from ..options import DTYPE_NAMES, QuantizeChoice
 from ..options.memory import spelt
-from ..serving.hubs import model_or_toy
 from . import flags
 from .terminal import progress_bars, quieten_libraries
 
@@ -30,8 +30,8 @@ def quantize(
         task = bars.add_task("Starting", total=None)
         import torch
 
-        from ..serving.quantized.saving import convert
-        from ..serving.source import quieten_loaders
+        from ..loading.conversion import convert
+        from ..loading.source import quieten_loaders
 
         def announce(part: str, done: int, total: int) -> None:
             bars.update(task, description=part, completed=done, total=total)

@@ -13,9 +13,9 @@ from ..diagnostics.metrics import psnr
 from ..diagnostics.plan import advice_on_memory
 from ..errors import Error, OptionError, is_out_of_memory, one_line
 from ..features.parallel.mesh import all_reduce_max, join_process_group, world_size
-from ..serving.drawing import side_by_side
-from ..serving.files import check_writable, refuse_to_overwrite, save_file
-from ..serving.pictures import encode
+from ..generation.files import check_writable, refuse_to_overwrite, save_file
+from ..generation.media import encode
+from ..generation.run import side_by_side
 from ..switching import temporarily_stock
 from .batch import Batch, Destination
 from .job import Job

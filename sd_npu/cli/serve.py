@@ -13,9 +13,9 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..devices.folders import cache_folder, data_folder
 from ..errors import OptionError, UnsupportedError
+from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options.memory import to_bytes
-from ..serving.http.origins import OriginPolicy
-from ..serving.hubs import local_or_hub_file, model_or_toy
+from ..server.http.origins import OriginPolicy
 from ..sizes import MAX_SIDE, to_size
 from . import flags
 from .listening import address_of, is_loopback, listen
@@ -23,7 +23,7 @@ from .ranks import ENDING_SIGNALS, as_ranks, is_first
 from .terminal import quieten_libraries, remarks, warn
 
 if TYPE_CHECKING:
-    from ..serving.queue import Queue
+    from ..generation.queue import Queue
 
 
 def _limit(help: str, most: int, least: int = 1) -> Any:
@@ -133,13 +133,13 @@ def serve(
         warn(f"anyone who can reach {host} can use this server; --api-key asks for a key")
 
     quieten_libraries()
-    from ..serving.http.app import build_app, serving
-    from ..serving.http.orders import Limits, Orders
-    from ..serving.http.video_store import VideoStore, move_videos
-    from ..serving.replicas import Replicas
-    from ..serving.service import Service
-    from ..serving.source import ModelSource
-    from ..serving.worker import Recipe, Worker
+    from ..loading.source import ModelSource
+    from ..server.http.app import build_app, serving
+    from ..server.http.parser import Limits, Orders
+    from ..server.http.video_store import VideoStore, move_videos
+    from ..server.replicas import Replicas
+    from ..server.service import Service
+    from ..server.worker import Recipe, Worker
 
     inspect = partial(ModelSource.inspect, name, hub, image, (), single_files)
     loading = device, dtype, loras, scheduler, offload, tile_vae, shard_weights

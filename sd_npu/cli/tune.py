@@ -9,12 +9,12 @@ import typer
 
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
+from ..generation.files import check_writable, read_lines, refuse_to_overwrite, save_file
+from ..generation.media import read_picture
+from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options import QuantizeChoice
 from ..options.cache import Cache
 from ..options.sparse import AttentionChoice, Sparse
-from ..serving.files import check_writable, read_lines, refuse_to_overwrite, save_file
-from ..serving.hubs import local_or_hub_file, model_or_toy
-from ..serving.pictures import read_picture
 from ..sizes import to_size
 from . import flags
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
@@ -91,20 +91,20 @@ def tune(
         task = bars.add_task("Loading", total=None)
         from ..devices.runtime import device_name
         from ..diagnostics.tune import fastest_above, run_trials, settings_to_try
-        from ..serving import loading
-        from ..serving.request import build_request
-        from ..serving.source import ModelSource
+        from ..generation.request import build_request
+        from ..loading.pipeline import placement, ready_pipeline
+        from ..loading.source import ModelSource
         from ..switching import streaming_only
         from . import charts
 
-        where, precision = loading.placement(device, dtype, options)
+        where, precision = placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
         source.require_stock("tune")
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         settings |= {"prompt": lines[0], "strength": strength}
         request = build_request(source, pixels, pictures, inputs, frames, fps=None, **settings)
-        pipe = loading.ready_pipeline(source, where, precision, loras, offload, streaming_only(options), scheduler)
+        pipe = ready_pipeline(source, where, precision, loras, offload, streaming_only(options), scheduler)
         with_sparse = attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens
         tried = settings_to_try(with_sparse, quantize, quantize_text_encoder)
         bars.update(task, total=None if calibrate else (len(tried) + 1) * (len(lines) + 1) + 1)

@@ -9,8 +9,8 @@ import torch
 import torch._dynamo.exc
 
 from ..errors import GraphError
+from .backends.base import Runner, limit_of
 from .dumps import Dump
-from .runners import Runner, limit_of
 
 _serial = itertools.count()
 

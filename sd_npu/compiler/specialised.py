@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..errors import GraphError, is_out_of_memory, one_line
 from . import aten
+from .backends.base import Runner, limit_of
 from .dumps import Dump
-from .runners import Runner, limit_of
 
 
 def scalar_inputs(graph: GraphModule) -> list[int]:

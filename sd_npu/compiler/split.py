@@ -17,7 +17,7 @@ from ..ops.reference import Kernels
 from .aten import arguments, aten, is_random
 from .patterns import Fused, FusedInterpreter, fused, is_fused
 from .patterns.nodes import CASTS, calls, hint, is_float, is_one, same, shape, value
-from .pieces import all_tokens, exchanged_attention, own_tokens, piece_length
+from .shards import all_tokens, exchanged_attention, own_tokens, piece_length
 from .token_axis import SIZED_RESHAPES, axis_after, touched_axes
 
 _LINEAR = (fused.linear, fused.encoded_linear, fused.swiglu_linear, aten.linear.default)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from . import ge_cache
-from .runners import Runner
+from .backends import ge_cache
+from .backends.base import Runner
 
 MOST_SHAPES, MOST_WARMED_SHAPES = 4, 16
 is_warming: ContextVar[bool] = ContextVar("sd_npu_warming", default=False)

@@ -9,16 +9,16 @@ from typing import Any, get_args
 import torch
 from PIL import Image
 
-from ..compiler.runners import Runner
+from ..compiler.backends.base import Runner
 from ..devices import ascend
 from ..errors import OptionError, UnsupportedError
+from ..generation.media import MAX_UPLOAD_PIXELS, decode_file
+from ..generation.request import build_request
+from ..loading.source import ModelSource
 from ..models.family import load_family
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
 from ..options.sparse import AttentionChoice
-from ..serving.pictures import MAX_UPLOAD_PIXELS, decode_file
-from ..serving.request import build_request
-from ..serving.source import ModelSource
 from ..sizes import FrameRule
 
 OFF = "off"

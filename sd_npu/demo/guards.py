@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import Error, OptionError
-from ..serving.http.origins import OriginPolicy
+from ..server.http.origins import OriginPolicy
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import gradio as gr
 
 from ..assets import TINY_FLUX_PROMPTS, TINY_FLUX_SUBJECTS
-from ..serving.lora import Lora
+from ..loading.lora import Lora
 from . import views
 from .form import CHOICES, MAX_PROMPT, MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS, Form
 

@@ -20,16 +20,16 @@ from ..diagnostics.doctor.findings import probe
 from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
-from ..serving.drawing import side_by_side
-from ..serving.http.origins import OriginPolicy
-from ..serving.pictures import encode
-from ..serving.queue import StoppedError, Ticket
+from ..generation.media import encode
+from ..generation.queue import StoppedError, Ticket
+from ..generation.run import side_by_side
+from ..server.http.origins import OriginPolicy
 from . import views
+from .comparison import Comparison, Studio
 from .form import CHOICES, MAX_UPLOAD_MB, Form
 from .guards import Guards, as_messages, refuse_all_but_uploads, uploaded
 from .page import lay_out
 from .snippet import Loaded, snippet
-from .studio import Comparison, Studio
 
 _FILES_KEPT_S = 3600
 _SCRIPT = Path(__file__).with_name("page.js")

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..serving import folders
-from ..serving.lora import Lora, adapter_name, experts_for
-from ..serving.parts import is_model_class
-from ..serving.schedulers import SchedulerChoice, choose_scheduler
-from ..serving.source import ModelSource
+from ..checkpoint import folders
+from ..checkpoint.skeletons import is_model_class
+from ..loading.lora import Lora, adapter_name, experts_for
+from ..loading.schedulers import SchedulerChoice, choose_scheduler
+from ..loading.source import ModelSource
 from .form import Form, Wish
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from ..assets import TINY_FLUX_SUBJECTS, tiny_flux_prompt
 from ..diagnostics.metrics import psnr
 from ..features.cache.budget import FEWEST_STEPS
+from .comparison import Comparison, Run
 from .form import Wish
-from .studio import Comparison, Run
 
 _QUOTED = 200  # characters of a prompt
 _CPU_NOISE = 100 * 10**6  # by this much, the C library's own habits move a process's resident memory

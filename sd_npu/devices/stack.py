@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from .. import __version__
 from ..errors import UnsupportedError
+from ..version import __version__
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
 # Not in the package's requirements, or pip would replace a torch that matches the user's torch_npu.

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .. import __version__
 from ..api import accelerate, report
 from ..compiler.static import warming
 from ..devices.choice import dtype_name
 from ..devices.runtime import device_name, require_alive, seconds_of
 from ..errors import Error, one_line
-from ..executors.backend import Backend
-from ..executors.calls import first_float
 from ..features.quantize.layer import QuantizedLinear
 from ..interop.copies import hookless_twin
 from ..models.spec import blocks_of, is_vae, spec_of
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import ACCELERATE_ONLY, Options
+from ..runtime.backend import Backend
+from ..runtime.calls import first_float
+from ..version import __version__
 from .meters import ProductCounter, peak_bytes_of
 from .metrics import relative_error
 

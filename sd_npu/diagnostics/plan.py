@@ -12,6 +12,8 @@ import psutil
 import torch
 
 from ..api import planned
+from ..checkpoint import folders
+from ..checkpoint.skeletons import cast_as_loaded, skeleton
 from ..errors import Error, OptionError
 from ..features.memory.activations import BlockShape, unet_activations
 from ..features.memory.inventory import Inventory
@@ -19,14 +21,12 @@ from ..features.memory.plan import Plan, Stage, plan_for
 from ..features.memory.pool import USABLE
 from ..features.memory.tiling import Tiling, tiling_within, tilings
 from ..features.parallel.cost import LINK, Workload, step_seconds
+from ..loading.parts import dtype_of_part, is_model_class
+from ..loading.source import ModelSource
 from ..models.spatial import pixels_per_latent
 from ..options import Options
 from ..options.memory import AUTO, spelt, to_bytes
 from ..options.parallel import Parallel
-from ..serving import folders
-from ..serving.parts import dtype_of_part, is_model_class
-from ..serving.skeletons import cast_as_loaded, skeleton
-from ..serving.source import ModelSource
 from .workloads import decode_inputs
 
 HOST_LINK = 20e9  # bytes a second from pinned memory, over PCIe 4.0 x16; assumed

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..api import accelerate, report
 from ..errors import OptionError, UnsupportedError
+from ..generation.run import draw
 from ..options import Options
 from ..options.cache import PRESETS, Cache
-from ..serving.drawing import draw
 from ..switching import back_to_stock, switch_cache, temporarily_stock
 from .metrics import psnr, ssim
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..compiler import ge
+from ..compiler.backends import ge
+from ..compiler.backends.vendor import own_config
 from ..compiler.dumps import Dump
-from ..compiler.vendor import own_config
 from ..errors import ExportError
 from .calls import Call
 

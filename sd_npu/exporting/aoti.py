@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ..compiler.runners import device_of
+from ..compiler.backends.base import device_of
 from ..devices import cpu
 from ..devices.runtime import current_card
 from ..errors import ExportError
@@ -38,7 +38,7 @@ def require_hardware(folder: Path, then: dict[str, Any], device: torch.device) -
 
 
 def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels, file: Path) -> None:
-    from ..compiler.inductor import register_back_end  # loading an export must not import Inductor
+    from ..compiler.backends.inductor import register_back_end  # loading an export must not import Inductor
 
     register_back_end(device_of(list(inputs)))
     program = torch.export.export(graph, tuple(x.detach() for x in inputs))

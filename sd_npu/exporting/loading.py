@@ -15,10 +15,6 @@ from ..blocks.host_linear import HostLinear
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..devices.setup import Setup
 from ..errors import ExportError, one_line
-from ..executors.discovery import denoisers_of
-from ..executors.fused_graph import Lowered
-from ..executors.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
-from ..executors.session import Session
 from ..interop.copies import descendants
 from ..interop.hooks import Wrapping, has_global_hooks, wrapping
 from ..interop.known_code import untrusted_code, with_processors
@@ -27,8 +23,12 @@ from ..ops import native
 from ..ops.native import build
 from ..ops.reference import TORCH, Kernels
 from ..options import Options
+from ..runtime.discovery import denoisers_of
+from ..runtime.fused_graph import Lowered
+from ..runtime.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
+from ..runtime.session import Session
 from ..verify.compare import GraphReference
-from ..verify.ladder import Candidate, Ladder
+from ..verify.fallback import Candidate, Ladder
 from . import aoti, manifest
 from .calls import Call, Facts, nearest_difference, of_the_module, output_from, read_module
 

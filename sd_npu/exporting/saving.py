@@ -11,18 +11,18 @@ import torch
 from torch import nn
 
 from ..compiler import aten
+from ..compiler.backends.base import Runner
 from ..compiler.patterns import Fused, FusedInterpreter
-from ..compiler.runners import Runner
 from ..devices.ascend import current_chip
 from ..devices.choice import dtype_name
 from ..devices.new_folder import new_folder
 from ..devices.setup import Setup
 from ..errors import ExportError, OptionError, UnsupportedError
-from ..executors.discovery import denoisers_of
-from ..executors.session import Session, refuse_unavailable
-from ..features.memory.unit import SHARDED, is_sharded
+from ..features.memory.offload_group import SHARDED, is_sharded
 from ..ops.reference import Kernels
 from ..options import GeluChoice, KernelChoice, Options, check_choice
+from ..runtime.discovery import denoisers_of
+from ..runtime.session import Session, refuse_unavailable
 from ..sizes import Size, to_sizes
 from ..warming import request_for
 from . import air, aoti, manifest

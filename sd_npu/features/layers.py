@@ -11,12 +11,12 @@ from torch import nn
 
 from ..blocks.host_linear import HostLinear
 from ..errors import UnsupportedError
-from ..executors.calls import Change
-from ..executors.discovery import Found
 from ..interop import hooks
 from ..interop.copies import PLAIN_TENSORS
 from ..interop.lora import is_wrapper
 from ..ops.formats import WeightFormat
+from ..runtime.calls import Change
+from ..runtime.discovery import Found
 
 
 def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:

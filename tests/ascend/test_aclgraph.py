@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import sd_npu
-from sd_npu.compiler import aclgraph
-from sd_npu.compiler.vendor import load_vendor
+from sd_npu.compiler.backends import aclgraph
+from sd_npu.compiler.backends.vendor import load_vendor
 from tests import models
 from tests.blocks import HomeMadeBlock, inputs_for
 from tests.marks import slow

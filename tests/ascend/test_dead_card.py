@@ -8,9 +8,9 @@ import torch
 import sd_npu
 from sd_npu.devices.runtime import require_alive
 from sd_npu.errors import LostError
-from sd_npu.executors import session
 from sd_npu.ops import selection
-from sd_npu.serving.service import Service
+from sd_npu.runtime import session
+from sd_npu.server.service import Service
 from tests import commands, servers
 from tests.ascend.rig.task_queue import TaskQueue
 from tests.models import accelerate, make_model, run, summary
@@ -89,8 +89,8 @@ def test_generate_fails_and_writes_nothing(queue, is_told, tmp_path, monkeypatch
     if is_told:
         queue.fail_at("npu_rotary_mul")
     else:  # the error went to someone who swallowed it
-        decode = sd_npu.serving.drawing._pixels
-        monkeypatch.setattr("sd_npu.serving.drawing._pixels", lambda x: setattr(queue, "is_dead", True) or decode(x))
+        decode = sd_npu.generation.run._pixels
+        monkeypatch.setattr("sd_npu.generation.run._pixels", lambda x: setattr(queue, "is_dead", True) or decode(x))
     with queue.running():
         result = commands.forked_command("generate", "a cat", "--device", "cpu", "--size", "32", *commands.QUICK)
     assert (result.returncode, os.listdir()) == (1, [])

@@ -15,8 +15,8 @@ from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBl
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 import sd_npu
-from sd_npu.compiler.ge import repairs
-from sd_npu.compiler.vendor import load_vendor
+from sd_npu.compiler.backends.ge import repairs
+from sd_npu.compiler.backends.vendor import load_vendor
 from tests import models, operators
 from tests.ascend.rig import engine
 from tests.blocks import HomeMadeBlock, inputs_for

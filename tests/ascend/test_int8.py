@@ -8,11 +8,12 @@ import torch_npu
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
-from sd_npu.compiler import ge, static
-from sd_npu.executors.session import Session
+from sd_npu.compiler import static
+from sd_npu.compiler.backends import ge
 from sd_npu.features.quantize.layer import _as_buffers
 from sd_npu.ops.formats import FORMATS
 from sd_npu.options import Options
+from sd_npu.runtime.session import Session
 from tests import models, other_models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -180,7 +181,7 @@ def test_a_ge_graph_serves_only_the_layouts_that_it_was_built_for(monkeypatch):
             run(model)
         return engine.loaded[-1].options["ge.graph_key"]
 
-    monkeypatch.setattr("sd_npu.verify.ladder.Ladder._keep_the_faster", lambda *_: None)
+    monkeypatch.setattr("sd_npu.verify.fallback.Ladder._keep_the_faster", lambda *_: None)
     assert key_with(3) != key_with(0)
     with pytest.warns(sd_npu.FallbackWarning, match="running uncompiled.*NZ layout"):
         key_with(2)  # the third block is not checked

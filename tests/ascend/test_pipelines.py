@@ -7,10 +7,10 @@ import torch
 from diffusers.models import normalization
 
 import sd_npu
-from sd_npu.executors import session
-from sd_npu.executors.fused_block import FusedBlockPatch
-from sd_npu.executors.traced import TracedPatch
 from sd_npu.ops import selection
+from sd_npu.runtime import session
+from sd_npu.runtime.fused_block import FusedBlockPatch
+from sd_npu.runtime.traced import TracedPatch
 from tests import models, operators, pipelines
 from tests.ascend.rig import kernels as rig
 from tests.loras import make_lora

@@ -18,7 +18,7 @@ import sd_npu
 from sd_npu.compiler import aten
 from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.step_inputs import step_inputs
-from sd_npu.executors.graph_lookup import sessions_of
+from sd_npu.runtime.graph_lookup import sessions_of
 from tests.ascend.rig import kernels as rig
 from tests.ascend.rig.trace import Trace
 from tests.models import run, summary

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import sd_npu
+from sd_npu.autotune import kernels as autotune
 from sd_npu.devices import ascend
 from sd_npu.devices.stack import torch_before
 from sd_npu.ops.selection import select_kernels
-from sd_npu.verify import race
 from tests import models
 from tests.ascend.rig import engine, mindiesd_kernels
 from tests.ascend.rig import kernels as rig
@@ -80,8 +80,8 @@ def test_a_winner_with_no_converter_runs_on_fused_operators_and_is_left_out_of_a
         return 1.0 if rig.calls["adaln"] > before else 2.0
 
     monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
-    monkeypatch.setattr(race, "LEAST_SIZE", 0)
-    monkeypatch.setattr(race, "seconds_of", clock)
+    monkeypatch.setattr(autotune, "LEAST_SIZE", 0)
+    monkeypatch.setattr(autotune, "seconds_of", clock)
     pipe = make_pipeline("flux", transformer=make_model("flux", num_layers=0)).to(torch.bfloat16)
     with sd_npu.compiler.static.warming():
         denoise(accelerate(pipe, compile=True, kernels="ascend"))

@@ -10,7 +10,9 @@ import torch_npu
 from torch._subclasses import FakeTensorMode
 
 import sd_npu
-from sd_npu.compiler import ge, runners, static
+from sd_npu.compiler import static
+from sd_npu.compiler.backends import base as runners
+from sd_npu.compiler.backends import ge
 from sd_npu.compiler.dumps import Dump
 from sd_npu.devices import stack
 from sd_npu.devices.runtime import rounding_dtype
@@ -77,7 +79,7 @@ class TestAuto:
                 return float(bool(runs) != (name == "ge"))
 
             monkeypatch.setattr(interpreter, "run", lambda *x: runs.append(1) or stock(*x))
-            monkeypatch.setattr("sd_npu.verify.ladder.seconds_of", seconds_of)
+            monkeypatch.setattr("sd_npu.verify.fallback.seconds_of", seconds_of)
 
         return choose
 
@@ -176,7 +178,7 @@ def test_inductor_on_an_npu_is_refused_with_what_to_install_or_gets_its_back_end
     calls = []
     monkeypatch.setattr(stack, "package_version", lambda name: "3.2")
     monkeypatch.setattr(torch_npu.utils._dynamo, "register_inductor_npu", lambda: calls.append("registered"))
-    monkeypatch.setattr("sd_npu.compiler.inductor.lower", lambda *_: calls.append("lowered"))
+    monkeypatch.setattr("sd_npu.compiler.backends.inductor.lower", lambda *_: calls.append("lowered"))
     assert runners.Runner("inductor").obstacle(NPU) is None
     with FakeTensorMode():
         runners.Runner("inductor").lower(None, [torch.empty(3, device=NPU)], Dump(None, ""))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_npu
 
-from sd_npu.features.memory.unit import unit_of
+from sd_npu.features.memory.offload_group import unit_of
 from tests import streams
 from tests.ascend.rig.trace import Trace
 from tests.ascend.test_real_width import with_no_values

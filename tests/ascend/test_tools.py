@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import sd_npu
-from sd_npu.compiler.ge import repairs
-from sd_npu.compiler.ge.converters import has_converter
+from sd_npu.compiler.backends.ge import repairs
+from sd_npu.compiler.backends.ge.converters import has_converter
 from sd_npu.devices.wheel import Wheel
 from sd_npu.diagnostics.audit.result import audit_operator
 from sd_npu.diagnostics.audit.support import Support, overloads

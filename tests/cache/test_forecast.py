@@ -8,8 +8,8 @@ import torch
 
 import sd_npu
 from sd_npu.features.cache.budget import StepBudget
-from sd_npu.features.cache.course import Course
 from sd_npu.features.cache.forecast import Forecaster
+from sd_npu.features.cache.noise_schedule import Course
 from sd_npu.options.cache import PRESETS
 
 
@@ -91,7 +91,7 @@ def test_what_the_model_takes_out_itself_is_not_paid_back_twice(monkeypatch):
         return torch.dist(*ends)
 
     allowing_for_it = miss()
-    monkeypatch.setattr("sd_npu.features.cache.course._PULL", 0)
+    monkeypatch.setattr("sd_npu.features.cache.noise_schedule._PULL", 0)
     assert allowing_for_it < 0.5 * miss()
 
 

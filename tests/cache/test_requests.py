@@ -12,7 +12,7 @@ import torch
 
 import sd_npu
 from sd_npu.diagnostics.metrics import psnr
-from sd_npu.features.cache.course import Course
+from sd_npu.features.cache.noise_schedule import Course
 from sd_npu.interop.schedulers import current_loop
 from tests import models, pipelines
 from tests.ascend.rig.trace import Trace

@@ -13,7 +13,7 @@ EXACT = ("--dtype", "fp32", "--compare")
 
 
 def test_an_unconditional_model_with_all_its_files_in_one_folder(command, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("sd_npu.serving.loading.pick_dtype", lambda device: torch.bfloat16)  # as on a card
+    monkeypatch.setattr("sd_npu.loading.pipeline.pick_dtype", lambda device: torch.bfloat16)  # as on a card
     flat = shutil.copytree(folder("unconditional"), tmp_path / "flat")
     for part in ("unet", "scheduler"):
         shutil.copytree(flat / part, flat, dirs_exist_ok=True)

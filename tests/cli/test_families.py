@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 import sd_npu
-from sd_npu.serving.request import build_request
-from sd_npu.serving.source import ModelSource
+from sd_npu.generation.request import build_request
+from sd_npu.loading.source import ModelSource
 from tests import commands
 from tests.commands import QUICK, assert_matches_stock, assert_refused, json_of
-from tests.serving.test_pictures import CLEAN, VARIANTS
+from tests.server.test_pictures import CLEAN, VARIANTS
 
 SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
 

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.serving.pictures import encode
+from sd_npu.generation.media import encode
 from tests import models, saved_pipelines
 from tests.commands import QUICK, assert_refused
 from tests.loras import make_lora

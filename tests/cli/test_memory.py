@@ -13,9 +13,9 @@ import torch
 import transformers
 
 import sd_npu
+from sd_npu.checkpoint import model as model_files
 from sd_npu.cli import main
-from sd_npu.serving import engine
-from sd_npu.serving.quantized import model as model_files
+from sd_npu.generation import engine
 from tests import commands, models
 from tests.commands import QUICK, assert_matches_stock, assert_refused
 from tests.loras import make_lora

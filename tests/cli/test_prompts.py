@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 import sd_npu
 from sd_npu.cli.batch import Destination
-from sd_npu.serving import engine
-from sd_npu.serving.files import read_lines
-from sd_npu.serving.source import ModelSource
+from sd_npu.generation import engine
+from sd_npu.generation.files import read_lines
+from sd_npu.loading.source import ModelSource
 from tests import commands, models
 from tests.cli.test_loading import WEIGHTS
 from tests.commands import QUICK, assert_refused

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.serving.single_files import assign_files, load_single_file
+from sd_npu.loading.single_files import assign_files, load_single_file
 from tests import models
 from tests.cli.test_loading import ASK, WEIGHTS, assert_shows, drawn, load
 from tests.commands import assert_refused

@@ -17,10 +17,12 @@ from safetensors.torch import save_file
 import sd_npu
 from sd_npu.cli import runs
 from sd_npu.cli.job import Job
-from sd_npu.serving import engine, loading, modular
-from sd_npu.serving.pictures import encode, read_video
-from sd_npu.serving.request import build_request
-from sd_npu.serving.source import ModelSource
+from sd_npu.generation import engine
+from sd_npu.generation.media import encode, read_video
+from sd_npu.generation.request import build_request
+from sd_npu.loading import modular
+from sd_npu.loading.pipeline import ready_pipeline
+from sd_npu.loading.source import ModelSource
 from tests import todays_pipelines
 from tests.cli.test_loading import edit_json
 from tests.commands import assert_refused
@@ -141,7 +143,7 @@ def test_a_modular_pipeline_takes_loras_and_needs_only_its_workflows_parts(comma
 
 def test_a_modular_pipeline_is_offloaded_to_its_card(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**40, 2**40))
-    pipe = loading.ready_pipeline(source_of(folder("minimax-h3")), torch.device("cpu"), torch.float32, (), False)
+    pipe = ready_pipeline(source_of(folder("minimax-h3")), torch.device("cpu"), torch.float32, (), False)
     modular.offload(pipe, card := torch.device("cuda", 1))
     assert (pipe._execution_device, pipe.transformer.device.type) == (card, "cpu")
 

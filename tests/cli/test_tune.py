@@ -5,8 +5,8 @@ from PIL import Image
 
 import sd_npu
 from sd_npu.diagnostics import tune
+from sd_npu.generation.files import read_lines
 from sd_npu.options.cache import PRESETS, Cache
-from sd_npu.serving.files import read_lines
 from tests import saved_pipelines
 from tests.commands import assert_refused
 

@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.serving.drawing import draw
-from sd_npu.serving.single_files import load_single_file
+from sd_npu.generation.run import draw
+from sd_npu.loading.single_files import load_single_file
 from tests import commands, models, saved_pipelines
 from tests.cli.test_loading import ASK, assert_shows, drawn, load
 from tests.commands import assert_refused

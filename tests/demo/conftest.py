@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import sd_npu
+from sd_npu.demo.comparison import Studio
 from sd_npu.demo.form import Form
 from sd_npu.demo.server import serving
 from sd_npu.demo.snippet import Loaded
-from sd_npu.demo.studio import Studio
-from sd_npu.serving import loading
-from sd_npu.serving.http.origins import OriginPolicy
-from sd_npu.serving.source import ModelSource
+from sd_npu.loading.pipeline import ready_pipeline
+from sd_npu.loading.source import ModelSource
+from sd_npu.server.http.origins import OriginPolicy
 from tests import models
 from tests.ranks import free_port
 
@@ -21,7 +21,7 @@ from tests.ranks import free_port
 def _served(model=None, with_picture=False, max_queue=8, loras=()):
     source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
     place = models.DEVICE, torch.float32
-    studio = Studio(loading.ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
+    studio = Studio(ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
     form = Form(source, *place, None)
     with serving(form, Loaded(*place, loras), studio, "127.0.0.1", free_port(), OriginPolicy()) as address:
         yield SimpleNamespace(address=address, studio=studio, form=form, pipe=studio.pipe)

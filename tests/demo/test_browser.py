@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
-from sd_npu.serving.lora import Lora
+from sd_npu.loading.lora import Lora
 from tests import models, saved_pipelines
 from tests.commands import forked_command
 from tests.docs import ROOT

@@ -15,8 +15,8 @@ import torch
 from peft import LoraConfig
 
 import sd_npu
-from sd_npu.features.memory import movers
-from sd_npu.features.memory.unit import unit_of
+from sd_npu.features.memory import transfer
+from sd_npu.features.memory.offload_group import unit_of
 from sd_npu.switching import temporarily_stock
 from tests import models, other_models, saved_pipelines, streams
 from tests.budgets import least_for, weight_bytes
@@ -302,7 +302,7 @@ def test_a_folder_that_cannot_be_written_to_is_named(tmp_path):
 @pytest.mark.cpu_only
 def test_a_host_that_is_short_of_memory_pins_none(monkeypatch, tmp_path):
     streams.as_on_a_card(monkeypatch)
-    monkeypatch.setattr(movers, "_can_pin", lambda nbytes: False)
+    monkeypatch.setattr(transfer, "_can_pin", lambda nbytes: False)
     make_model("flux", **DEEP).save_pretrained(tmp_path / "model")
     model = diffusers.FluxTransformer2DModel.from_pretrained(tmp_path / "model")
     addresses, want = [x.data_ptr() for x in model.parameters()], run(model)

@@ -7,7 +7,7 @@ import torch
 
 import sd_npu
 from sd_npu import Parallel
-from sd_npu.features.memory.unit import unit_of
+from sd_npu.features.memory.offload_group import unit_of
 from tests import saved_pipelines
 from tests.budgets import least_for, weight_bytes
 from tests.loras import make_lora

@@ -15,15 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sd_npu
 from sd_npu import Parallel
 from sd_npu.diagnostics.meters import ProductCounter
-from sd_npu.executors.discovery import named_modules
-from sd_npu.executors.fused_block import FusedBlockPatch
-from sd_npu.executors.patch import patch_of
 from sd_npu.features.cache.forecast import Forecaster
 from sd_npu.features.parallel import cost
 from sd_npu.features.parallel.shards import Split
 from sd_npu.features.parallel.vae import set_tile_sharing, tile_sharing
 from sd_npu.features.quantize.check import _Sample
 from sd_npu.ops.reference import Kernels
+from sd_npu.runtime.discovery import named_modules
+from sd_npu.runtime.fused_block import FusedBlockPatch
+from sd_npu.runtime.patch import patch_of
 from tests import models, pipelines
 from tests.loras import make_lora
 from tests.marks import slow

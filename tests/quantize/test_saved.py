@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import sd_npu
+from sd_npu.checkpoint import model as model_files
 from sd_npu.features.quantize.layer import QuantizedLinear
-from sd_npu.serving.quantized import model as model_files
 from tests import models, other_models, saved_pipelines, todays_pipelines
 from tests.budgets import least_for
 from tests.loras import make_lora

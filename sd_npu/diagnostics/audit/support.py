@@ -7,7 +7,7 @@ import torch
 from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 
-from ...compiler.ge.repairs import REPAIRS
+from ...compiler.backends.ge.repairs import REPAIRS
 from ...devices.ascend import load_torch_npu
 from ...devices.stack import package_version
 from ...devices.wheel import Wheel

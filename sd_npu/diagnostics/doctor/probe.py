@@ -54,7 +54,7 @@ def _npu() -> dict[str, Any]:
 
 
 def _torchair() -> dict[str, Any]:
-    from ...compiler.vendor import load_vendor
+    from ...compiler.backends.vendor import load_vendor
 
     load_vendor("torchair")
     return {}

@@ -13,20 +13,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...api import accelerate
+from ...autotune.choices import times_file
+from ...autotune.kernels import DEFAULT, Race, describe, winners
+from ...compiler.backends.base import Runner
 from ...compiler.dumps import Dump
 from ...compiler.graph import Graph
-from ...compiler.runners import Runner
 from ...devices.choice import dtype_name, pick_device, pick_dtype
 from ...devices.runtime import device_name, rounding_dtype, seconds_of
 from ...errors import FallbackWarning, UnsupportedError, one_line
-from ...executors.choices import times_file
 from ...ops.formats import FORMATS
 from ...ops.reference import Kernels
 from ...ops.selection import select_kernels
 from ...ops.sparse.devices import select_sparse_kernels
 from ...ops.sparse.kernels import SparseKernels
 from ...verify.compare import tensors_in
-from ...verify.race import DEFAULT, Race, describe, winners
 from ..metrics import relative_error
 from ..workloads import decode_inputs, random_weights
 from . import cases

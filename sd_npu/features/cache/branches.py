@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves_with_path
 
-from ...executors.calls import DenoiserCall
 from ...interop.copies import PLAIN_VALUES
 from ...interop.lazy import LazyTensor
-from .course import Course
+from ...runtime.calls import DenoiserCall
 from .forecast import Forecaster
 from .jumps import LATENTS_SLACK, OTHER_SLACK, Track
+from .noise_schedule import Course
 
 _ROUNDINGS = 3  # a miss is made of three readings
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from ...errors import UnsupportedError
-from ...executors.calls import Change, DenoiserCall, Feature
-from ...executors.discovery import Found
-from ...executors.session import Session
 from ...interop.schedulers import Loop
-from ...verify.ladder import Ladder
+from ...runtime.calls import Change, DenoiserCall, Feature
+from ...runtime.discovery import Found
+from ...runtime.session import Session
+from ...verify.fallback import Ladder
 from .request import Request
 
 _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidance, accounts for

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .course import Course, lagrange
+from .noise_schedule import Course, lagrange
 
 # A miss this large, relative to the output, is no longer a small correction. Paying it back in full would overshoot,
 # and under strong guidance the overshoots grow.

@@ -10,13 +10,13 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...executors.calls import DenoiserCall
 from ...interop.schedulers import Loop
 from ...options.cache import Cache
-from ...verify.ladder import Agree
+from ...runtime.calls import DenoiserCall
+from ...verify.fallback import Agree
 from .branches import Branch, Inputs
 from .budget import StepBudget
-from .course import Course
+from .noise_schedule import Course
 from .readings import model_state, sketch, to_host
 
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from ...devices.setup import Setup
 from ...errors import Error, OptionError, one_line
-from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
-from ...executors.discovery import Found
-from ...executors.session import Session
 from ...options.memory import AUTO, spelt, to_bytes
+from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
+from ...runtime.discovery import Found
+from ...runtime.session import Session
 from ..refusals import allow, refuse
 from .activations import BlockShape, unet_activations
 from .inventory import Inventory
+from .offload_group import Unit, unit_of
 from .plan import Plan, Stage, plan_for
 from .pool import Pool, refuse_offloading
-from .shares import refuse_while_sharded
 from .tiling import (
     Tiling,
     budgeting_of,
@@ -31,7 +31,7 @@ from .tiling import (
     tiling_within,
     tilings,
 )
-from .unit import Unit, unit_of
+from .weight_shard import refuse_while_sharded
 
 
 def _stream_values(call: BlockCall) -> tuple[int, int]:

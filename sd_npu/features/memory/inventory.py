@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ...executors.discovery import Found
 from ...interop.copies import descendants
 from ...models.spec import blocks_of
+from ...runtime.discovery import Found
+from .offload_group import is_movable, own_tensors, planned_size, unit_of
 from .packing import aligned
 from .plan import Size, Stage
-from .unit import is_movable, own_tensors, planned_size, unit_of
 
 
 def size_of(module: nn.Module, shares: int, planned: Mapping[nn.Module, int]) -> Size:

@@ -14,11 +14,11 @@ from ...errors import UnsupportedError
 from ...interop.copies import descendants
 from ...interop.hooks import weight_hooks
 from ...options.memory import AUTO, spelt, to_bytes
-from . import movers
+from . import transfer
 from .inventory import Inventory
+from .offload_group import Unit, unit_of
 from .plan import Plan, Stage, plan_for
-from .shares import Share
-from .unit import Unit, unit_of
+from .weight_shard import Share
 
 USABLE = 0.95  # of what is free: the allocator's blocks have gaps, and the runtime wants some too
 
@@ -48,7 +48,7 @@ class Pool:
     ) -> None:
         """Sets up the pool of one device. `group` has the ranks that share the weights, if any do."""
         self._inventory, self._device, self._group, self._on_sharding = inventory, device, group, on_sharding
-        self._mover, self._lock = movers.mover_for(device, group is not None), threading.RLock()
+        self._mover, self._lock = transfer.mover_for(device, group is not None), threading.RLock()
         self.budget = math.inf if memory is None else self._free() if memory == AUTO else to_bytes(memory)
         self.step: tuple[Stage, Plan] | None = None  # while a denoiser last ran
         self._stage: Stage | None = None

@@ -13,15 +13,15 @@ from ...blocks import parts
 from ...blocks.host_linear import HostLinear
 from ...devices.setup import Setup
 from ...errors import UnsupportedError
-from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
-from ...executors.discovery import Found
-from ...executors.fused_block import FusedBlockPatch
-from ...executors.session import Session
 from ...interop.copies import hookless_twin
 from ...interop.known_code import untrusted_code
 from ...models.declarations import Modulation
 from ...models.family import load_family
 from ...models.spec import DenoiserSpec
+from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
+from ...runtime.discovery import Found
+from ...runtime.fused_block import FusedBlockPatch
+from ...runtime.session import Session
 from ..layers import Form, linear_layers, plan_conversions
 from .tables import SLOW, Lookup, ModulationTables
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ...blocks.host_linear import HostLinear, HostWeight
-from ...executors.calls import DenoiserCall
 from ...interop.schedulers import Loop
+from ...runtime.calls import DenoiserCall
 
 Lookup = Callable[[HostLinear], Tensor]  # gives a layer's output for one step
 SLOW = "The modulation weights go to the device on every step, which is slow"

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...devices.setup import Setup
-from ...executors.calls import DenoiserCall
-from ...executors.session import Session
 from ...interop.copies import hookless_twin, is_repeatable
 from ...ops.reference import TORCH
+from ...runtime.calls import DenoiserCall
+from ...runtime.session import Session
 from ...verify.compare import reference_on
-from ...verify.ladder import Candidate
+from ...verify.fallback import Candidate
 from .mesh import all_reduce_max
 from .shards import Split
 

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from ...blocks.attention import Attention, LocalAttention
 from ...blocks.base import Arguments, FusedBlock
 from ...blocks.context import ForwardContext
-from ...executors.calls import BlockCall, NeedsAllTokens
-from ...executors.fused_block import UNEXPECTED, FusedBlockPatch
 from ...interop.lazy import Rows, compact_form
 from ...ops.reference import Kernels
+from ...runtime.calls import BlockCall, NeedsAllTokens
+from ...runtime.fused_block import UNEXPECTED, FusedBlockPatch
 from ...verify.log import Log
 from .attention import RingOfOne, SequenceParallel
 from .mesh import all_reduce_max

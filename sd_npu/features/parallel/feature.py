@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 from ...devices.setup import Setup
 from ...devices.stack import require_concurrent_collectives
 from ...errors import UnsupportedError
-from ...executors.calls import BlockCall, Change, DenoiserCall, Feature, first_float
-from ...executors.discovery import Found
-from ...executors.patch import patch_of
-from ...executors.traced import BY_PATTERNS, TracedPatch
 from ...interop.copies import holds_objects
 from ...options.memory import AUTO
 from ...options.parallel import Parallel
-from ...verify.ladder import Ladder
+from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature, first_float
+from ...runtime.discovery import Found
+from ...runtime.patch import patch_of
+from ...runtime.traced import BY_PATTERNS, TracedPatch
+from ...verify.fallback import Ladder
 from .batch import run_own_samples, samples_of
 from .block import run_own_tokens
 from .cfg import CfgParallel

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...blocks.attention import AttentionSite
-from ...compiler.pieces import running_ranks
+from ...compiler.shards import running_ranks
 from ...devices.setup import Setup
-from ...executors.calls import BlockCall, NeedsAllTokens
 from ...interop.lazy import compact_form
+from ...runtime.calls import BlockCall, NeedsAllTokens
 from ...verify.log import Log
 from .mesh import all_reduce_max
 from .shards import Sharded, Split

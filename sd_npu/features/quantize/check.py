@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...blocks.host_linear import HostLinear, HostWeight
 from ...devices.setup import Setup
-from ...executors.session import Session
 from ...ops.formats import EncodedWeight
 from ...ops.reference import Kernels
+from ...runtime.session import Session
 from ...verify.compare import reference_on
-from ...verify.ladder import Agree, Candidate
+from ...verify.fallback import Agree, Candidate
 from .layer import QuantizedLinear, observer
 
 _SAMPLED_TOKENS = 48

@@ -13,19 +13,19 @@ from ...blocks.host_linear import HostLinear
 from ...devices import ascend
 from ...devices.setup import Setup
 from ...errors import OptionError, UnsupportedError
-from ...executors.calls import BlockCall, Change, Feature, first_float
-from ...executors.denoiser import DenoiserPatch
-from ...executors.discovery import Found
-from ...executors.patch import patch_of
-from ...executors.session import Session
-from ...executors.traced import TracedPatch
 from ...interop import hooks
 from ...models.spec import DenoiserSpec
 from ...ops.formats import FORMATS, WeightFormat
 from ...ops.reference import Kernels
 from ...options import Options
+from ...runtime.calls import BlockCall, Change, Feature, first_float
+from ...runtime.denoiser import DenoiserPatch
+from ...runtime.discovery import Found
+from ...runtime.patch import patch_of
+from ...runtime.session import Session
+from ...runtime.traced import TracedPatch
 from ...verify.compare import is_finite
-from ...verify.ladder import Ladder
+from ...verify.fallback import Ladder
 from ..layers import Form, convert, linear_layers, plan_conversions
 from .check import LayerCheck
 from .layer import QuantizedLinear

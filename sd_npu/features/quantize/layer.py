@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ...blocks import parts
 from ...blocks.host_linear import LOADED, HostLinear
 from ...devices.setup import Setup
-from ...executors.session import Session
 from ...interop.known_code import code_of
 from ...ops.formats import Encoded, EncodedWeight, WeightFormat
 from ...options import Options
+from ...runtime.session import Session
 
 # While a block is checked: is given each layer with its input and output, and returns the output to go on with.
 observer: ContextVar[Callable[["QuantizedLinear", Tensor, Tensor], Tensor] | None] = ContextVar(

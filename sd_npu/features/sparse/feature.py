@@ -12,20 +12,20 @@ from ...blocks.attention import LocalAttention
 from ...devices import ascend
 from ...devices.setup import Setup
 from ...errors import UnsupportedError
-from ...executors.calls import BlockCall, Change, DenoiserCall, Feature
-from ...executors.discovery import Found
-from ...executors.patch import patch_of
-from ...executors.session import Session
-from ...executors.traced import BY_PATTERNS
 from ...ops.reference import Kernels, Mask
 from ...ops.sparse.attention import Tokens, sparse_attention
 from ...ops.sparse.devices import largest_head, select_sparse_kernels
 from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
+from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
+from ...runtime.discovery import Found
+from ...runtime.patch import patch_of
+from ...runtime.session import Session
+from ...runtime.traced import BY_PATTERNS
 from ...verify.compare import Reference
-from ...verify.ladder import Candidate, Ladder
-from ...verify.rehearsal import must_be_exact
+from ...verify.dry_run import must_be_exact
+from ...verify.fallback import Candidate, Ladder
 from .node import SPARSE, running
-from .tally import Tally
+from .stats import Tally
 from .tokens import masks_the_picture, text_and_picture, tokens_of
 
 _BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all

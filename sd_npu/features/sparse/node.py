@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from torch import Tensor
 
 from ...blocks.attention import AttentionSite, DenseAttention
-from ...compiler.pieces import python_operator
+from ...compiler.shards import python_operator
 from ...ops.reference import TORCH, Kernels, Mask
 from ...ops.registry import is_traced
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...devices.setup import Setup
-from ...executors.calls import BlockCall, DenoiserCall
-from ...executors.fused_block import FusedBlockPatch
 from ...ops.sparse.attention import Tokens
+from ...runtime.calls import BlockCall, DenoiserCall
+from ...runtime.fused_block import FusedBlockPatch
 
 
 def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:

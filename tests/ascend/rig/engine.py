@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torch_npu
 
-from sd_npu.compiler.vendor import load_vendor
+from sd_npu.compiler.backends.vendor import load_vendor
 from tests.ascend.rig import interpreter
 
 load_vendor("torchair")

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import torch
 
-from .kernels import HALF, INT_MAX, calls, chip, faults, need, rounded, wide
+from tests.ascend.rig.kernels import HALF, INT_MAX, calls, chip, faults, need, rounded, wide
 
 
 def la(

@@ -1,0 +1,1 @@
+"""Model folders on disk: how diffusers lays them out, and our quantised format."""

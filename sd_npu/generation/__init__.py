@@ -1,0 +1,1 @@
+"""Runs one request on a loaded pipeline, and reads and writes its files."""

@@ -1,0 +1,111 @@
+"""Draws orders on one pipeline, so that nothing of one reaches the next. The server, the demo and `generate` use it."""
+
+import copy
+import gc
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..compiler.static import warming
+from ..devices.runtime import require_alive
+from ..errors import Error, OptionError, about, is_out_of_memory, one_line
+from ..loading.lora import Lora
+from ..loading.schedulers import shifted
+from ..loading.source import ModelSource
+from ..options.cache import Cache, CacheChoice
+from ..switching import switch_cache
+from .lora_cache import LoraShelf
+from .prompt_cache import PROMPT_CACHE_BYTES, PromptCache
+from .queue import StoppedError
+from .run import Drawing, draw
+
+Result = TypeVar("Result")
+
+
+class OutOfMemoryError(Error):
+    """One request has needed too much. The next can run."""
+
+
+@dataclass(frozen=True)
+class Order:
+    request: dict[str, Any]  # the pipeline's arguments
+    seed: int = 0
+    cache: CacheChoice | Cache | None = None
+    loras: tuple[Lora, ...] = ()
+    inputs: tuple[str, ...] = ()  # the pictures that it has, which may take a sibling of the pipeline
+    flow_shift: float | None = None
+    warms_up: bool = False
+
+
+def _plain(error: Exception) -> Error:
+    """Turns an exception into the error that a client is told. It has no traceback, which would hold tensors."""
+    if is_out_of_memory(error):
+        return OutOfMemoryError("the server ran out of memory: try a smaller size, or fewer frames")
+    if isinstance(error, Error):
+        return copy.copy(error)
+    if any(frame.name in ("check_inputs", "check_image_input") for frame in traceback.extract_tb(error.__traceback__)):
+        return OptionError(one_line(error))
+    logging.getLogger(__name__).exception("A request has failed")
+    return Error(f"{type(error).__name__}: {one_line(error)}")
+
+
+class Engine:
+    """A loaded pipeline with its LoRAs and its cache of prompts. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        pipe: Any,
+        source: ModelSource,
+        device: torch.device,
+        shelf: LoraShelf | None = None,
+        prompt_cache_bytes: int = PROMPT_CACHE_BYTES,
+    ) -> None:
+        self.pipe, self.source, self.device = pipe, source, device
+        self.prompts, self._shelf = PromptCache(prompt_cache_bytes), shelf or LoraShelf(pipe)
+        self._pipes: dict[tuple[str, ...], Any] = {(): pipe}
+
+    def draw(self, order: Order, label: str, on_step: Callable[[int, int], None] | None = None) -> Drawing:
+        """Draws one order with its own LoRAs, cache and shift. `on_step` is told the steps done, and their total."""
+        if order.inputs not in self._pipes:
+            self._pipes[order.inputs] = self.source.taking(order.inputs).sharing_parts_of(self.pipe)
+        pipe = self._pipes[order.inputs]
+        with about("lora"):
+            self._shelf.activate(order.loras)
+        switch_cache(pipe, order.cache)
+        with ExitStack() as undo:
+            undo.enter_context(self.prompts.serving(pipe, self._shelf.in_text_encoders()))
+            if pipe is not self.pipe:  # only the one that was loaded knows its offload hooks
+                undo.callback(self.pipe.maybe_free_model_hooks)
+            if order.flow_shift is not None:
+                undo.callback(vars(pipe).update, scheduler=pipe.scheduler)
+                vars(pipe)["scheduler"] = shifted(pipe.scheduler, order.flow_shift)
+            if order.warms_up:
+                undo.enter_context(warming())
+            return draw(pipe, order.request, order.seed, label, on_step)
+
+    def contained(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`. If that fails, it leaves the pipeline fit for the next request, and raises an error of ours."""
+        try:
+            return work()
+        except Exception as error:
+            failure = _plain(error)
+        self.require_device()
+        if hasattr(self.pipe, "maybe_free_model_hooks"):  # a modular pipeline tidies up itself
+            self.pipe.maybe_free_model_hooks()
+        if hasattr(getattr(self.pipe, "vae", None), "clear_cache"):  # a video VAE keeps the frames that it had got to
+            self.pipe.vae.clear_cache()
+        if not isinstance(failure, StoppedError | OptionError):
+            gc.collect()
+            if self.device.type != "cpu":
+                torch.get_device_module(self.device).empty_cache()
+        raise failure
+
+    def require_device(self) -> None:
+        """Raises `LostError` if the device is gone."""
+        with suppress(RuntimeError):  # too full to tell: the probe after the next drawing will
+            require_alive(self.device)

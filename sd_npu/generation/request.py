@@ -1,0 +1,186 @@
+"""Turns what a user has asked for into a call of whichever pipeline the model has, by that pipeline's signature."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from ..errors import FallbackWarning, OptionError, UnsupportedError, about
+from ..loading.source import ModelSource
+from ..sizes import require_frames, require_multiple
+from .masks import require_selection
+
+_FLAGS = {"prompt": "prompt", "negative_prompt": "--negative-prompt", "guidance_scale": "--guidance"}
+_FLAGS |= {"strength": "--strength", "num_inference_steps": "--steps"}
+_INPUT_FLAGS = {"mask_image": "--mask", "last_image": "--last-image"}
+Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and videos, by the pipeline's names
+
+
+def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
+    """The further pictures and videos, under the pipeline's names for them.
+
+    It refuses an input that the pipeline does not take, and a request that lacks one that it needs.
+    """
+    own, name = source.arguments, source.pipeline.__name__
+    inputs = {"mask" if x == "mask_image" and x not in own and "mask" in own else x: y for x, y in given.items()}
+    if unknown := [x for x in inputs if x not in own or x in _FLAGS]:
+        raise OptionError(f"{name} takes no {_INPUT_FLAGS.get(unknown[0], f'picture or video named {unknown[0]}')}")
+    needed = [x for x, default in own.items() if default is inspect.Parameter.empty]
+    needed += [x for x in ("mask_image", "control_video", "conditioning_frames") if x in own]
+    needed += ["control_image"] * ("control_image" in own and "image" in own)
+    needed += ["video"] * ("VideoToVideo" in name)
+    needed += ["last_image"] * bool(source.config.get("pos_embed_seq_len"))  # a model of first and last frames
+    if {"background_video", "mask_video"} & set(inputs):  # together, they replace a character
+        needed += [x for x in ("background_video", "mask_video") if x in own]
+    needed += ["video"] * (source.declared.redraws_video and "mask" in inputs)
+    if lacking := [x for x in needed if x not in (*_FLAGS, source.picture_argument, *inputs)]:
+        flag = _INPUT_FLAGS.get(lacking[0], f"--input {lacking[0]}=FILE")
+        raise UnsupportedError(f"{name} needs `{lacking[0]}`: give {flag} to generate, or call it from Python")
+    if "layers" in own or (source.has_fixed_size and any(x.startswith("audio") for x in own)):
+        raise UnsupportedError(f"{name} makes no single picture: call it from Python, with sd_npu.accelerate")
+    return inputs
+
+
+def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Image.Image]) -> dict[str, Any]:
+    """The arguments for the size and the pictures."""
+    request: dict[str, Any] = {}
+    if source.has_fixed_size and size not in (None, source.default_size):
+        raise OptionError("this {} draws only at {}x{}".format(source.pipeline.__name__, *source.default_size))
+    if pictures:
+        # An editing pipeline sizes its references itself, as does one with its own area. Others would stretch them.
+        as_given = source.edits or (size is None and "target_size" in source.config)
+        size = size or source.size_at(pictures[0].width / pictures[0].height)
+        pictures = pictures if as_given else [ImageOps.fit(picture, size) for picture in pictures]
+        request[str(source.picture_argument)] = pictures if len(pictures) > 1 else pictures[0]
+    if size := size or (source.default_size if source.is_toy else None):
+        require_multiple(size, source.size_multiple)
+        sizes = {"width": size[0], "height": size[1]}
+        sizes["max_area"] = math.prod(size)  # Kontext would scale to its own area
+        sizes["use_resolution_binning"] = False  # PixArt and Sana would draw at another size, and crop
+        request |= {name: value for name, value in sizes.items() if name in source.arguments}
+    return request
+
+
+def _following_the_video(
+    source: ModelSource, inputs: Inputs, size: tuple[int, int] | None, frames: int | None
+) -> tuple[Inputs, tuple[int, int], int | None]:
+    """The inputs, size and length for a pipeline that redraws a video. It would pad or misplace one that differs."""
+    if "video" not in inputs:
+        return inputs, size or source.default_size, frames
+    if not isinstance(video := inputs["video"], list):
+        raise OptionError("--input video takes an .mp4 or a .gif")
+    size = size or source.size_at(video[0].width / video[0].height)
+    if frames is None and (rule := source.frame_rule):
+        frames = rule.at_most(min(len(video), source.default_frames or len(video)))
+        if frames < len(video):
+            message = f"only the first {frames} of the video's {len(video)} frames are used; --frames sets how many"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+    length, fitted = frames or len(video), dict(inputs)
+    for name in (name for name in ("video", "mask") if name in inputs):
+        clip = given if isinstance(given := inputs[name], list) else [given] * length
+        if len(clip) < length:
+            raise OptionError(f"cannot draw {length} frames: the {name} has only {len(clip)}")
+        fitted[name] = [ImageOps.fit(frame, size) for frame in clip[:length]]
+    return fitted, size, length
+
+
+def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str, Any]:
+    """The arguments for a video's length and frame rate."""
+    request, name = {}, source.pipeline.__name__
+    if frames is not None:
+        if source.frame_rule and not source.frames_argument:
+            raise OptionError(f"{name} takes no --frames: it draws as many as its input has")
+        with about("num_frames"):
+            require_frames(frames, source.frame_rule)
+        request[str(source.frames_argument)] = frames
+    if fps is not None and "frame_rate" in source.arguments:
+        request["frame_rate"] = fps
+    elif fps not in (None, source.fps) and source.has_audio:
+        raise OptionError(f"{name} makes its sound for {source.fps} frames a second, so it takes no other --fps")
+    return request
+
+
+def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, Any]:
+    """Adapts a request to a pipeline that has `true_cfg_scale`, the scale of two-pass guidance.
+
+    --guidance means that scale once there is a negative prompt.
+    """
+    own_scale = source.arguments.get("true_cfg_scale")
+    if own_scale is None:
+        return request
+    if own_scale <= 1 and "negative_prompt" in request and request.get("guidance_scale", 1) <= 1:
+        raise OptionError("this model reads --negative-prompt only in two-pass guidance: also give --guidance above 1")
+    # It is on by default, or is the only guidance that there is; but only with a negative prompt.
+    if own_scale > 1 or ("guidance_scale" in request and "guidance_scale" not in source.arguments):
+        request = {"negative_prompt": " "} | request
+    if "guidance_scale" in request and "negative_prompt" in request:
+        request["true_cfg_scale"] = request.pop("guidance_scale")
+    return request
+
+
+def _pictures(source: ModelSource, given: Image.Image | Sequence[Image.Image] | None) -> list[Image.Image]:
+    pictures = [given] if isinstance(given, Image.Image) else list(given or ())
+    if source.declared.takes_several_pictures:
+        return pictures
+    if any(picture != pictures[0] for picture in pictures[1:]):
+        raise OptionError(f"--image takes one value with {source.pipeline.__name__}, and was given {len(pictures)}")
+    return pictures[:1]
+
+
+def build_request(
+    source: ModelSource,
+    size: tuple[int, int] | None,
+    pictures: Image.Image | Sequence[Image.Image] | None,
+    inputs: Inputs | None = None,
+    num_frames: int | None = None,
+    fps: int | None = None,
+    **given: Any,
+) -> dict[str, Any]:
+    """Checks a request, and returns the keyword arguments of the pipeline's call.
+
+    `given` has diffusers' usual names, and None leaves a default.
+    """
+    name, pictures = source.pipeline.__name__, _pictures(source, pictures)
+    inputs = _further_inputs(source, inputs or {})
+    if pictures and source.picture_argument in inputs:
+        raise OptionError(f"--image and --input both give `{source.picture_argument}`")
+    if source.needs_picture and not pictures and source.picture_argument not in inputs:
+        raise OptionError(f"this {name} starts from a picture: give --image")
+    if "prompt" in source.arguments and given.get("prompt", "") is None:
+        with about("prompt"):
+            raise OptionError(f"this {name} needs a prompt: say what to draw")
+    request = {argument: value for argument, value in given.items() if value is not None}
+    if "prompt" in request:
+        request["prompt"] = source.spelling_of(request["prompt"])
+    if source.declared.redraws_video:
+        inputs, size, num_frames = _following_the_video(source, inputs, size, num_frames)
+    with about("size"):
+        request |= _sized(source, size, pictures)
+    request |= _timed(source, num_frames, fps)
+    # What goes with the picture is cropped as that is, so that a mask stays in its place. So is a last frame alone.
+    fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
+    fitted = fitted or (size if "last_image" in inputs else None)
+    request |= {x: ImageOps.fit(y, fitted) if fitted and isinstance(y, Image.Image) else y for x, y in inputs.items()}
+    for mask in (x for name in ("mask", "mask_image") if isinstance(x := request.get(name), Image.Image)):
+        with about("mask"):
+            require_selection(mask, "at this size", "what it selects is cropped off, or too thin")
+    if "background_video" in inputs and "mode" in source.arguments:  # it would be ignored in any other
+        request["mode"] = "replace"
+    if source.own_steps and request.get("num_inference_steps") not in (None, source.own_steps):
+        message = f"this model comes with its own {source.own_steps} steps, so --steps has no effect"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    asked = {**source.arguments, **request}
+    if (
+        source.spec.is_convolutional
+        and asked.get("strength")
+        and (asked.get("num_inference_steps") or 1000) * asked["strength"] < 1
+    ):
+        raise OptionError("at this strength no step is left: raise --strength or --steps")
+    request = _with_guidance(source, request)
+    for argument, flag in _FLAGS.items():
+        if argument in request and argument not in source.arguments:
+            raise OptionError(f"{name} takes no {flag}")
+    return request

@@ -1,0 +1,383 @@
+"""What a model's small files and its pipeline's signature tell, so that a request is refused before weights load."""
+
+import inspect
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ..api import free_originals
+from ..assets import TINY_FLUX_SIZE, tiny_flux_path, tiny_flux_prompt
+from ..checkpoint import folders, manifest
+from ..checkpoint.folders import read_json
+from ..checkpoint.skeletons import is_model_class
+from ..errors import Error, OptionError, UnsupportedError, one_line
+from ..features.parallel.cost import Workload, best_layout
+from ..models.spatial import frames_per_latent, pixels_per_latent
+from ..models.spec import DenoiserSpec, spec_of
+from ..options.parallel import Parallel
+from ..sizes import FrameRule, size_at
+from .declarations import Declaration, declaration_of
+from .hubs import HubChoice, fetch_configs, fetch_file, fetch_weights, folder_of_part
+from .modular import Workflow, progress_bar_owners
+from .parts import (
+    class_of,
+    dtype_of_part,
+    is_processor_class,
+    load_part,
+    require_libraries,
+    require_vocabulary,
+)
+from .pipeline_classes import PICTURES, choose_pipeline, parameters_of
+from .single_files import assign_files, load_single_file, require_single_file_support
+
+_FRAMES = ("num_frames", "video_length")  # the names under which pipelines take --frames
+_NEEDS_A_PICTURE = re.compile(r"Edit|Img2Img|ImageToVideo|Control|Inpaint|Fill")
+
+
+def quieten_loaders() -> None:
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+
+
+def _denoisers(classes: dict[str, Any]) -> dict[str, DenoiserSpec]:
+    """The spec of each denoiser among the classes, by the name of its component. ControlNets are left out."""
+    return {name: spec for name, cls in classes.items() if cls and (spec := spec_of(cls)) and not spec.is_controlnet}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A diffusers pipeline in a folder or on a hub."""
+
+    name: str
+    hub: HubChoice
+    configs: Path
+    pipeline: Any
+    spec: DenoiserSpec
+    denoiser: str  # the component's name
+    config: dict[str, Any]  # the denoiser's
+    vae_config: dict[str, Any]  # empty for a model of pixels
+    workflow: Workflow | None = None  # for a pipeline that runs as a modular one
+    files: dict[str, str] = field(default_factory=dict)  # that replace the weights of denoisers, by component
+
+    @classmethod
+    def inspect(
+        cls,
+        name: str,
+        hub: HubChoice,
+        with_picture: bool = False,
+        inputs: Collection[str] = (),
+        single_files: Sequence[str] = (),
+    ) -> "ModelSource":
+        """Fetches and checks a model's configs, and picks its pipeline, without loading any weights.
+
+        `inputs` names the further pictures and videos that requests will have.
+        """
+        if folders.is_quantized(configs := fetch_configs(name, hub)):
+            manifest.read(configs)
+        if not (configs / folders.INDEX).is_file() and not folders.is_modular(configs):
+            raise OptionError(f"model {name!r} is not a whole pipeline: it has no model_index.json")
+        index = folders.read_index(configs)
+        class_name = str(index.get("_class_name"))
+        if not isinstance(saved := getattr(diffusers, class_name, None), type):
+            raise UnsupportedError(f"model {name!r} is a {class_name}, which diffusers {diffusers.__version__} lacks")
+        pipeline, workflow = choose_pipeline(saved, index, [*["image"] * with_picture, *inputs])
+        used = {part: x for part, x in folders.classes_in(index).items() if not workflow or part in workflow.components}
+        classes = {part: class_of(*names) for part, names in used.items()}
+        if not (denoisers := _denoisers(classes)):
+            raise UnsupportedError(f"model {name!r} is a {class_name} with no transformer or UNet of diffusers")
+        denoiser = next((x for x in ("transformer", "unet") if x in denoisers), next(iter(denoisers)))
+        vae = next((x for x in ("vae", "vqvae", "movq") if x in classes), None)
+        config, vae_config = (
+            read_json(folder_of_part(configs, hub, x) / "config.json") if x else {} for x in (denoiser, vae)
+        )
+        for part, part_class in classes.items():
+            if part_class is not None:
+                require_libraries(part, part_class)
+            elif workflow:
+                raise UnsupportedError(f"this model's {part} is a {'.'.join(used[part])}, and its code is never run")
+            require_vocabulary(part, part_class, folder_of_part(configs, hub, part))
+        if workflow and (lacking := [x for x in workflow.needed if x not in classes]):
+            raise OptionError(f"model {name!r} has no {lacking[0]}, which {class_name} needs for this request")
+        files = assign_files(single_files, denoisers, denoiser)
+        for part in files:
+            require_single_file_support(classes[part])
+        return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
+
+    def taking(self, inputs: Collection[str]) -> "ModelSource":
+        """A source with the same parts, for the pipeline that takes these pictures."""
+        if not inputs:
+            return self
+        pipeline, workflow = choose_pipeline(self.pipeline, folders.read_index(self.configs), inputs)
+        sibling = replace(self, pipeline=pipeline, workflow=workflow)
+        if lacking := sorted(sibling.parts.keys() - self.parts.keys()):
+            raise OptionError(
+                f"a picture needs the {lacking[0]}, which is loaded only if the server starts with --image"
+            )
+        return sibling
+
+    def sharing_parts_of(self, pipe: Any) -> Any:
+        """Builds this source's pipeline on the models of `pipe`, a sibling. diffusers' `from_pipe` would cast them."""
+        if type(pipe) is self.pipeline:
+            return pipe
+        return self.pipeline(**self.absent | self.settings | {name: getattr(pipe, name) for name in self.parts})
+
+    def folder(self, part: str) -> Path:
+        return folder_of_part(self.configs, self.hub, part)
+
+    @property
+    def declared(self) -> Declaration:
+        return declaration_of(self.pipeline)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The class of each part that the pipeline takes and the model has."""
+        accepted = self.workflow.components if self.workflow else inspect.signature(self.pipeline).parameters
+        classes = folders.classes_in(folders.read_index(self.configs))
+        return {name: class_of(*names) for name, names in classes.items() if name in accepted}
+
+    @cached_property
+    def guider_config(self) -> Mapping[str, Any]:
+        """The config of the guider that stands for the pipeline's `guidance_scale`. Empty if there is none."""
+        if "guidance_scale" in parameters_of(self.pipeline, self.workflow):
+            return {}
+        if "guider" in self.parts:
+            return read_json(self.folder("guider") / "guider_config.json")
+        return getattr(self._constant("guider"), "config", {})
+
+    @cached_property
+    def own_steps(self) -> int | None:
+        """The fixed number of steps of a model that comes with its own noise levels. None for any other."""
+        return len(folders.read_index(self.configs).get("sample_sigmas") or ()) or None
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """The arguments of the pipeline's call, with their defaults.
+
+        A guider's scale counts as one: `draw` hands it over.
+        """
+        parameters = parameters_of(self.pipeline, self.workflow).values()
+        named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+        arguments = {x.name: x.default for x in named if x.name != "self"}
+        if "guidance_scale" in (guider := self.guider_config):
+            arguments["guidance_scale"] = guider["guidance_scale"] if guider.get("enabled", True) else 1.0
+        return arguments | ({"num_inference_steps": self.own_steps} if self.own_steps else {})
+
+    def _constant(self, name: str) -> Any:
+        """An attribute that a modular pipeline has before it has any weights. None for a classic pipeline."""
+        return getattr(self.workflow.empty, name, None) if self.workflow else None
+
+    @property
+    def picture_argument(self) -> str | None:
+        return next((name for name in PICTURES if name in self.arguments), None)
+
+    @property
+    def frames_argument(self) -> str | None:
+        return next((name for name in _FRAMES if name in self.arguments), None)
+
+    @property
+    def needs_picture(self) -> bool:
+        if self.picture_argument is None:
+            return False
+        annotation = parameters_of(self.pipeline, self.workflow)[self.picture_argument].annotation
+        is_optional = type(None) in get_args(annotation)
+        return not is_optional or bool(_NEEDS_A_PICTURE.search(self.pipeline.__name__))
+
+    @property
+    def edits(self) -> bool:
+        """Whether the picture is a reference, which the pipeline sizes itself."""
+        is_first_frame = self.picture_argument == "image" and self.frames_per_token is not None
+        is_optional = self.picture_argument is not None and not self.needs_picture
+        return "Edit" in self.pipeline.__name__ or (is_optional and not is_first_frame)
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return "width" not in self.arguments and self.picture_argument is None
+
+    @property
+    def pixels_per_token(self) -> int:
+        """The pixels on each side of a token, as far as the configs tell."""
+        patch = self.config.get("patch_size") or 1
+        return pixels_per_latent(self.vae_config) * self.spec.packing * (patch if isinstance(patch, int) else patch[-1])
+
+    @property
+    def size_multiple(self) -> int:
+        """What each side of a picture must be a multiple of."""
+        return self.pixels_per_token * self.declared.tokens_per_side
+
+    @property
+    def frames_per_token(self) -> int | None:
+        """The frames that one latent frame stands for. None for a model of still pictures."""
+        takes_video = any(name == "video" or name.endswith("_video") for name in self.arguments)
+        return frames_per_latent(self.vae_config) if self.frames_argument or takes_video else None
+
+    @property
+    def frame_rule(self) -> FrameRule | None:
+        """The rule for the numbers of frames that the model can draw. None for a model of still pictures."""
+        if (packed := self.frames_per_token) is None:
+            return None
+        seconds = self._constant("min_duration"), self._constant("max_duration")
+        limits = (seconds[0] * self.fps, seconds[1] * self.fps) if all(seconds) else None
+        if clip := self.vae_config.get("clip_length"):  # a VAE that encodes clip by clip
+            return FrameRule(clip, math.ceil(clip / packed), limits)
+        return FrameRule(packed, 1, limits)
+
+    @property
+    def default_frames(self) -> int | None:
+        return self.arguments.get(self.frames_argument or "") or self.declared.frames
+
+    @property
+    def fps(self) -> int:
+        """The model's own frame rate."""
+        told = (self.arguments.get("frame_rate"), self._constant("fps"))
+        return round(next((x for x in told if isinstance(x, (int, float))), self.declared.fps))
+
+    @property
+    def has_audio(self) -> bool:
+        return "audio_vae" in self.parts
+
+    @property
+    def is_quantized(self) -> bool:
+        return folders.is_quantized(self.configs)
+
+    def require_stock(self, work: str) -> None:
+        if self.is_quantized:
+            raise OptionError(
+                f"{work} needs the stock model, and {self.name} is quantised: give the one that it came from"
+            )
+
+    @property
+    def is_toy(self) -> bool:
+        return self.configs == tiny_flux_path()
+
+    @property
+    def label(self) -> str:
+        """The model's name for clients: a hub id, or the last part of a path."""
+        return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
+
+    def spelling_of(self, prompt: str) -> str:
+        """The prompt as the model gets it: respelt for the toy if it understands it, and otherwise unchanged."""
+        return (self.is_toy and tiny_flux_prompt(prompt)) or prompt
+
+    @property
+    def default_size(self) -> tuple[int, int]:
+        size = self.arguments.get("width"), self.arguments.get("height")
+        if self.is_toy or all(isinstance(side, int) for side in size):
+            return TINY_FLUX_SIZE if self.is_toy else size  # type: ignore[return-value]
+        if sample := self.config.get("sample_size"):
+            rows, columns = (sample, sample) if isinstance(sample, int) else sample
+            return columns * pixels_per_latent(self.vae_config), rows * pixels_per_latent(self.vae_config)
+        if "target_size" in self.config or "canvas_max_pixels" in self.settings:
+            return self.size_at(16 / 9 if self.frames_argument else 1)
+        return (1024, 1024) if self.frames_argument is None else (832, 480)
+
+    def size_at(self, ratio: float) -> tuple[int, int]:
+        """The size at which the model draws that width over height."""
+        if most := self.settings.get("canvas_max_pixels"):
+            area = min(most, self.settings.get("canvas_short_edge", math.inf) ** 2 * max(ratio, 1 / ratio))
+        else:
+            area = self.config.get("target_size", 0) ** 2 or math.prod(self.default_size)
+        return size_at(ratio, area, self.size_multiple)
+
+    def tokens(self, request: dict[str, Any]) -> int:
+        """The number of tokens in the picture or video that the request asks for."""
+        asked = {**self.arguments, **request}
+        area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
+        frames = asked.get(self.frames_argument or "") or asked.get("segment_frame_length") or self.default_frames
+        length = len(request["video"]) if "video" in request else frames or 1
+        return (1 + (length - 1) // (self.frames_per_token or 1)) * area // self.pixels_per_token**2
+
+    def branches(self, request: dict[str, Any]) -> int:
+        """The number of guidance branches in a step: 2 with classifier-free guidance, and otherwise 1."""
+        asked = {**self.arguments, **request}
+        if "true_cfg_scale" in asked:
+            return 1 + (asked["true_cfg_scale"] > 1 and asked.get("negative_prompt") is not None)
+        return 1 + ("negative_prompt" in asked and asked["guidance_scale"] > 1)
+
+    def layout(self, request: dict[str, Any], ranks: int, allows_ring: bool = True, shards: bool = False) -> Parallel:
+        """The parallel layout that the cost model finds quickest for this request.
+
+        Ranks that share weights all share tokens.
+        """
+        if not self.spec.splits_tokens:
+            return Parallel(batch=ranks, shard_weights=shards)
+        work = Workload.of(self.config, self.tokens(request), 1 if shards else self.branches(request))
+        return replace(best_layout(work, ranks, allows_ring), shard_weights=shards)
+
+    def runnable_dtype(self, dtype: torch.dtype, flag: str) -> torch.dtype:
+        """The dtype to run in: `dtype`, unless it is bfloat16 and the pipeline hands it to NumPy, which has none.
+
+        Early pipelines do. They get float32 if `flag`, the value of --dtype, is auto, and are refused otherwise.
+        """
+        names = inspect.unwrap(self.pipeline.__call__).__code__.co_names
+        if dtype != torch.bfloat16 or "numpy" not in names or "float" in names:
+            return dtype
+        if flag != "auto":
+            raise OptionError(f"{self.pipeline.__name__} cannot return a picture in bfloat16: use --dtype fp32 or fp16")
+        return torch.float32
+
+    def dtypes(self, dtype: torch.dtype | None) -> Any:
+        own = dtype_of_part(self.parts.get("vae"), dtype)
+        return dtype if own == dtype else {"default": dtype, "vae": own}
+
+    @property
+    def absent(self) -> dict[str, None]:
+        """The parts that were saved as null, which `from_pretrained` must be told of."""
+        index, accepted = folders.read_index(self.configs), inspect.signature(self.pipeline).parameters
+        return {name: None for name, entry in index.items() if entry == [None, None] and name in accepted}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the index gives the pipeline besides its parts, such as the boundary between two experts."""
+        if self.workflow:
+            return self.workflow.settings
+        index, accepted = folders.read_index(self.configs), inspect.signature(self.pipeline).parameters
+        return {name: x for name, x in index.items() if name in accepted and not isinstance(x, list)}
+
+    def fetch(self) -> Path:
+        """Fetches the weights of the parts that will run, and returns the model's folder."""
+        unused = folders.classes_in(folders.read_index(self.configs)).keys() - self.parts.keys()
+        return fetch_weights(self.name, self.hub, self.configs, {*unused, *self.files})
+
+    def paths(self) -> list[Path]:
+        """The files and folders that `load` reads. It fetches them."""
+        folder = self.fetch()
+        index = folder / (folders.MODULAR_INDEX if folders.is_modular(folder) else folders.INDEX)
+        parts = [folder_of_part(folder, self.hub, name, with_weights=name not in self.files) for name in self.parts]
+        return [index, *parts, *(fetch_file(file, self.hub) for _, file in sorted(self.files.items()))]
+
+    def load(self, dtype: torch.dtype) -> Any:
+        """Loads the pipeline for a command, with its own progress bars off."""
+        quieten_loaders()
+        for owner in progress_bar_owners(pipe := self.assemble(dtype)):
+            owner.set_progress_bar_config(disable=True)
+        return pipe
+
+    def assemble(self, dtype: Any) -> Any:
+        """Loads the parts, and builds the pipeline from them. A quantised one needs no dtype."""
+        parts, classes, dtypes = self.absent, self.parts, self.dtypes(dtype)
+        for name, file in self.files.items():  # first: one that does not fit is refused before more is fetched
+            parts[name] = load_single_file(fetch_file(file, self.hub), classes.pop(name), self.folder(name), dtype)
+        is_modular = folders.is_modular(folder := self.fetch())
+        try:
+            for name, cls in classes.items():
+                if is_model_class(cls) or is_processor_class(cls) or (is_modular and cls is not None):
+                    own = dtype_of_part(cls, dtype)
+                    parts[name] = load_part(name, cls, folder_of_part(folder, self.hub, name, with_weights=True), own)
+            if self.workflow:
+                pipe = self.workflow.assemble(parts)
+            elif is_modular:
+                pipe = self.pipeline(**parts, **self.settings)
+            else:
+                pipe = self.pipeline.from_pretrained(folder, torch_dtype=dtypes, use_safetensors=True, **parts)
+        except (Error, OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
+            raise Error(f"cannot load model {self.name!r}: {one_line(error)}") from error
+        return free_originals(pipe) if self.is_quantized and not self.files else pipe

@@ -1,0 +1,177 @@
+"""One call of a denoiser or of a block, as the features see it, and `Feature` itself."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from ..blocks.attention import DENSE, Attention, LocalAttention
+from ..blocks.context import ForwardContext
+from ..compiler.shards import Ranks
+from ..devices.setup import Setup
+from ..interop.lazy import materialize
+from ..interop.schedulers import Loop, current_loop
+from ..models.spec import DenoiserSpec
+from ..ops.reference import Kernels
+from ..verify.fallback import Ladder
+from ..verify.log import Log
+
+if TYPE_CHECKING:
+    from .discovery import Found
+    from .session import Session
+
+
+def first_float(tree: Any) -> Tensor | None:
+    if isinstance(tree, Tensor):
+        return tree if tree.is_floating_point() else None
+    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else ():
+        if (found := first_float(branch)) is not None:
+            return found
+    return None
+
+
+@dataclass
+class DenoiserCall:
+    module: nn.Module
+    spec: DenoiserSpec
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """All the call's arguments by name, in the order of the signature."""
+        given = dict(zip(self.spec.parameters, self.args, strict=False)) | self.kwargs
+        return {name: given[name] for name in self.spec.parameters if name in given} | given
+
+    @cached_property
+    def latent(self) -> Any:
+        """The latents, or the first of them where a model takes a list. None in a call that has none."""
+        return first_float(list(self.arguments.values()))
+
+    @property
+    def timestep(self) -> Any:
+        return self.arguments.get(self.spec.timestep or "")
+
+    @cached_property
+    def loop(self) -> Loop:
+        return current_loop()
+
+    @property
+    def has_values(self) -> bool:
+        return self.latent is not None and Setup.of(self.latent).has_values
+
+
+class NeedsAllTokens(Exception):
+    """A block cannot run on one rank's piece of its tokens. The message says why."""
+
+    def __init__(self, why: str, runs_stock: bool = False) -> None:
+        super().__init__(why)
+        self.runs_stock = runs_stock
+
+
+class Shard(Protocol):
+    """One rank's share of a block's call. A call that has one holds only that rank's piece of the arguments."""
+
+    variant: Hashable  # sets its graphs apart
+    sizes: Hashable  # of the whole call, which all ranks share
+    whole: dict[str, Any]  # that call's arguments
+
+    def attended_positions(self, lengths: Sequence[int]) -> Tensor:
+        """For each query that attention is given, its place in the joined streams, or -1 for padding. On the host."""
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over the ranks."""
+
+    def attention(self, inner: LocalAttention, kernels: Kernels) -> Attention:
+        """Wraps `inner` so that it attends over the tokens of all ranks."""
+
+    def attention_alone(self, inner: LocalAttention, kernels: Kernels) -> Attention:
+        """Attention for the check: the same arithmetic, with this rank's tokens taken for a whole sequence."""
+
+
+@dataclass
+class BlockCall:
+    patch: Any
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    forward: ForwardContext
+    attention: LocalAttention = DENSE
+    modulation: Callable[..., Tensor] | None = None  # looks up this step's projections of the timestep
+    shard: Shard | None = None
+    ranks: Ranks | None = None  # in the place of `shard`, for a traced block, whose arguments stay whole in shape
+
+    def stock(self) -> Any:
+        args, kwargs = (self.args, self.kwargs) if self.ranks is None else materialize((self.args, self.kwargs))
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
+class Change(NamedTuple):
+    """One change of the user's model. `undo` must also work if `apply` was cut short, or never began."""
+
+    apply: Callable[[], None]
+    undo: Callable[[], None]
+
+
+class Feature:
+    """An option that works on any denoiser. It owns its state, its check and its part of the report.
+
+    Every feature plans, also when it is off: it may have to take back what an earlier `accelerate` did.
+    """
+
+    # Why it needs each block to be called, which rules out one graph for a family's whole model.
+    needs_blocks: ClassVar[str | None] = None
+    # What it puts in a block's graph that calls back into Python, which Ascend's graphs cannot do.
+    runs_python_in_graphs: ClassVar[str | None] = None
+
+    def __init__(self, session: "Session") -> None:
+        self.session, self.options, self.log = session, session.options, Log()
+
+    @property
+    def is_on(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def attention(self) -> LocalAttention | None:
+        """What takes the place of dense attention in every block, fused or traced."""
+        return None
+
+    def plan(self, found: "Found") -> list[Change]:
+        """What has to change in the target. It refuses what cannot work, and changes nothing."""
+        return []
+
+    def refuse(self, found: "Found") -> None:
+        """Raises for what cannot work once all features have made the changes that they have planned."""
+
+    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
+        return inner(call)
+
+    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        return inner(call)
+
+    def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
+        """Wraps the call of a layer of a model that is no denoiser, such as a text encoder."""
+        return inner(call)
+
+    def weight_group(self) -> Any:
+        """The process group whose ranks share the weights, if this feature has one."""
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of each value over the processes that this feature spreads a request on."""
+        return values
+
+    def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
+        """Whether the feature has looked at the first call of each of these blocks that it needs to."""
+        return True
+
+    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+        """The feature's fields of the report on these modules."""
+        return {}
+
+    def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
+        return {}
+
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+        return self.log.notes

@@ -1,0 +1,1 @@
+"""`sd-npu serve`: the HTTP routes, and the workers behind them."""

@@ -1,0 +1,97 @@
+"""Puts the routes together, and serves them on a thread beside the model's."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse, Response
+
+from ...errors import Error
+from ...generation.lora_cache import loras_in
+from ...generation.queue import UnavailableError
+from ..service import Service
+from .errors import ApiError
+from .guards import Guards
+from .handler import Desk
+from .images import image_routes
+from .metrics import Metrics
+from .origins import OriginPolicy
+from .parser import Orders
+from .video_store import VideoStore
+from .videos import Videos
+
+_LAST_REPLIES_S = 30  # for clients to take what was drawn before the end
+
+
+async def _as_openai_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = ApiError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1])
+    failure = ApiError.of(error)
+    request.state.remark = f"{getattr(request.state, 'remark', '')} {str(failure)[:300]!r}".strip()
+    return failure.response()
+
+
+def build_app(
+    service: Service, orders: Orders, store: VideoStore | None, api_key: str | None, policy: OriginPolicy
+) -> FastAPI:
+    desk = Desk(service, orders, Metrics(service))
+    videos, started = Videos(desk, store), int(time.time())
+    app = FastAPI(openapi_url=None, lifespan=videos.running)  # its pages of documentation load from other hosts
+    app.include_router(image_routes(desk))
+    app.include_router(videos.routes())
+    for kind in (ApiError, Error, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _as_openai_error)
+    most_bytes = orders.limits.upload_bytes
+    app.add_middleware(Guards, api_key=api_key, policy=policy, most_bytes=most_bytes, metrics=desk.metrics)
+    if policy.origins:  # outermost, since a browser asks first, and without the key
+        app.add_middleware(CORSMiddleware, policy.origins, allow_methods=["*"], allow_headers=["*"])
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "sd_npu"}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(orders.source.label)]}
+
+    @app.get("/v1/loras")
+    def loras() -> dict[str, Any]:
+        return {"object": "list", "data": [{"id": name, "object": "lora"} for name in loras_in(orders.lora_folder)]}
+
+    @app.get("/health")
+    def health() -> Response:
+        return JSONResponse({"status": (status := service.status())}, 200 if status == "healthy" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/report")
+    async def report() -> dict[str, Any]:
+        if service.report is None:
+            raise UnavailableError("the model is still loading")
+        return service.report
+
+    return app
+
+
+@contextmanager
+def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    settings: Any = {"log_config": None, "access_log": False, "timeout_graceful_shutdown": _LAST_REPLIES_S}
+    server = uvicorn.Server(uvicorn.Config(app, ws="none", **settings))
+    (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,193 @@
+"""The fields of a request, as OpenAI, vLLM-Omni and SGLang name them, read from JSON or from a form."""
+
+import asyncio
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import parse_qsl
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from starlette.datastructures import FormData, UploadFile
+from starlette.requests import Request
+
+from ...loading.lora import ExpertChoice
+from ...options.cache import CacheChoice
+from .errors import ApiError
+
+MAX_PROMPT, MAX_N, MAX_LORAS, MAX_PICTURES, MAX_SEED = 8000, 10, 4, 16, 2**63 - 1
+MAX_FIELDS, MAX_NAME, MAX_DEPTH = 100, 128, 8
+MAX_TEXT_BYTES = 256_000  # of a body without files, or one field of a form. Parsing it holds up every other thread
+Uploads = dict[str, list[UploadFile]]
+Scale = Annotated[float, Field(ge=0, le=30)]
+_ALIASES = {"image[]": "image", "input_reference": "image"}
+_PICTURES = ("image", "mask", "mask_image", "last_image")
+_NOT_READ = ("image", "images", "mask", "mask_image", "last_image", "url", "path")
+_NOT_READ_ENDINGS = ("_reference", "_url", "_path")
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
+_LORA_PART = re.compile(r"lora(?:\[\d*\])?\[(\w+)\]")  # how OpenAI's client writes an object into a form
+
+
+def _require_plain(value: Any, name: str, depth: int = 0) -> None:
+    """Refuses a value that is nested too deeply, or has text that no reply could quote."""
+    if depth > MAX_DEPTH:
+        raise ApiError(f"{name} is nested more than {MAX_DEPTH} deep", name)
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise ApiError(f"{name} holds half of a surrogate pair, which is no text", name)
+    for inner in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_plain(inner, name, depth + 1)
+
+
+def _require_name(name: str) -> None:
+    if len(name) > MAX_NAME or _SURROGATE.search(name):
+        raise ApiError(f"a field's name must be text of at most {MAX_NAME} characters")
+
+
+def _parsed(text: str, name: str) -> Any:
+    """A field's value that comes as JSON text, as it must in a form."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"{name} is not valid JSON: {error}", name) from None
+    _require_plain(value, name)
+    return value
+
+
+class LoraField(BaseModel):
+    """One LoRA of a request. A `path` is never read: the name alone decides."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    name: str = Field(max_length=255)
+    scale: float = Field(1.0, ge=-10, le=10)
+    expert: ExpertChoice | None = None
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    model: str | None = Field(None, max_length=255)
+    user: str | None = None
+    size: str = Field("auto", max_length=32)
+    width: int | None = Field(None, ge=1)
+    height: int | None = Field(None, ge=1)
+    seed: int | None = Field(None, ge=0, le=MAX_SEED)
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    num_inference_steps: int | None = Field(None, ge=1)
+    guidance_scale: Scale | None = None
+    guidance_scale_2: Scale | None = None
+    true_cfg_scale: Scale | None = None
+    flow_shift: float | None = Field(None, gt=0, le=100)
+    strength: float | None = Field(None, gt=0, le=1)
+    cache: Literal["off", CacheChoice] | None = None
+    lora: list[LoraField] = Field([], max_length=MAX_LORAS)
+    n: int = Field(1, ge=1, le=MAX_N)
+    stream: Literal[False, "false"] = False
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _as_a_list(cls, given: Any) -> Any:
+        given = _parsed(given, "lora") if isinstance(given, str) else given
+        return given if isinstance(given, list) else [given]
+
+    @property
+    def ignored(self) -> list[str]:
+        return sorted(self.model_extra or ())
+
+
+class ImageFields(Fields):
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
+    output_compression: int = Field(95, ge=0, le=100)
+
+
+class VideoFields(Fields):
+    n: int = Field(1, ge=1, le=1)
+    seconds: float | None = Field(None, gt=0, le=3600)
+    num_frames: int | None = Field(None, ge=1)
+    fps: int | None = Field(None, ge=1, le=120)
+
+
+Kind = TypeVar("Kind", bound=Fields)
+
+
+def _from_form(form: FormData) -> tuple[dict[str, Any], Uploads]:
+    given: dict[str, Any] = {}
+    uploads: Uploads = {}
+    columns: dict[str, list[str]] = {}  # of the LoRAs
+    for name, value in form.multi_items():
+        _require_name(name)
+        if isinstance(value, UploadFile):
+            if (known := _ALIASES.get(name, name)) not in _PICTURES:
+                raise ApiError(f"{name} takes no file", name)
+            uploads.setdefault(known, []).append(value)
+        elif part := _LORA_PART.fullmatch(name):
+            columns.setdefault(part[1], []).append(value)
+        elif value or name == "prompt":
+            given[name] = value
+    if len(set(map(len, columns.values()))) > 1:
+        raise ApiError("in a form, give each LoRA the same fields, or give `lora` as a JSON string", "lora")
+    loras = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return given | ({"lora": loras} if loras else {}), uploads
+
+
+async def _text_of(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > MAX_TEXT_BYTES:
+            advice = "Pictures are uploaded as files, in a multipart form"
+            raise ApiError(f"a request's text is over {MAX_TEXT_BYTES // 1000} kB. {advice}", None, 413, "over_limit")
+    return body
+
+
+def _from_text(body: bytes, content_type: str) -> dict[str, Any]:
+    # curl calls whatever it posts a form.
+    is_form = content_type.startswith("application/x-www-form-urlencoded") and not body.lstrip().startswith(b"{")
+    try:
+        if is_form:
+            pairs: Any = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
+            return _from_form(FormData(pairs))[0]
+        given = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the body is neither JSON nor a form: {error}", code="invalid_json") from None
+    if not isinstance(given, dict):
+        raise ApiError("the body must be a JSON object", code="invalid_json")
+    return given
+
+
+def _validated(given: dict[str, Any], kind: type[Kind]) -> Kind:
+    # OpenAI's client flattens `extra_body`. Those written for vLLM-Omni may send it as it is.
+    extra = _parsed(x, "extra_body") if isinstance(x := given.pop("extra_body", None), str) else x
+    if not isinstance(extra, dict | None):
+        raise ApiError("extra_body must be an object", "extra_body")
+    given = {name: value for each in (given, extra or {}) for name, value in each.items() if value is not None}
+    if len(given) > MAX_FIELDS:
+        raise ApiError(f"a request has at most {MAX_FIELDS} fields")
+    for name, value in given.items():
+        _require_name(name)
+        _require_plain(value, name)
+        if (stem := name.partition("[")[0]) in _NOT_READ or stem.endswith(_NOT_READ_ENDINGS):
+            raise ApiError(f"{name}: a picture must be uploaded as a file. Paths and URLs are not read", name)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = [str(x) for x in first["loc"]] or ["body"]
+        raise ApiError(f"{'.'.join(place)}: {first['msg']}", place[0]) from None
+
+
+async def read_fields(request: Request, kind: type[Kind]) -> tuple[Kind, Uploads]:
+    """Reads and validates a request's fields and uploads, from JSON or a form.
+
+    Closing the request frees the uploads.
+    """
+    content_type = request.headers.get("content-type", "").lower()
+    if not content_type.startswith("multipart/"):
+        body = await _text_of(request)
+        return await asyncio.to_thread(lambda: _validated(_from_text(body, content_type), kind)), {}
+    try:
+        form = await request.form(max_files=MAX_PICTURES + 2, max_fields=MAX_FIELDS, max_part_size=MAX_TEXT_BYTES)
+    except (ValueError, LookupError) as error:
+        raise ApiError(f"the form is damaged: {error}") from None
+    given, uploads = _from_form(form)
+    return await asyncio.to_thread(_validated, given, kind), uploads

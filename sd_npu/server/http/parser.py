@@ -1,0 +1,163 @@
+"""Checks a request's fields against the model and the server's limits, and makes the engine's orders of them."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...errors import Error, about
+from ...generation.engine import Order
+from ...generation.lora_cache import loras_in
+from ...generation.masks import has_hole, transparent_part, white_part
+from ...generation.media import MAX_UPLOAD_PIXELS, Decoded, decode_picture
+from ...generation.request import build_request
+from ...loading.lora import EXPERTS, Lora, expert_in_name, experts_for
+from ...loading.schedulers import require_shift
+from ...loading.source import ModelSource
+from ...options.cache import Cache, CacheChoice
+from ...sizes import require_multiple, to_size
+from .errors import ApiError
+from .fields import Fields, LoraField, Uploads, VideoFields
+
+_MOST_OBLONG = 32  # beyond this, pipelines would scale the short side to nothing
+_MASKS = {"mask": transparent_part, "mask_image": white_part}
+
+
+@dataclass(frozen=True)
+class Limits:
+    side: int
+    steps: int
+    frames: int
+    upload_bytes: int
+
+
+def _at_most(value: int | None, limit: int, param: str, unit: str) -> None:
+    if value is not None and value > limit:
+        raise ApiError(f"{param} asks for {value} {unit}, and this server's limit is {limit}", param, code="over_limit")
+
+
+def _decoded(uploads: Uploads) -> dict[str, list[Decoded]]:
+    """Decodes the uploads. Together they must keep to the pixel limit of one."""
+    decoded: dict[str, list[Decoded]] = {}
+    left = MAX_UPLOAD_PIXELS
+    if {"mask", "mask_image"} <= uploads.keys():
+        raise ApiError("give `mask` or `mask_image`, not both", "mask")
+    for name, files in uploads.items():
+        if len(files) > 1 and name != "image":
+            raise ApiError(f"{name} takes one file", name)
+        for upload in files:
+            with about(name):
+                decoded.setdefault(name, []).append(picture := decode_picture(upload.file, f"in {name}", left))
+            left -= math.prod(size := picture.colours.size)
+            if max(size) > _MOST_OBLONG * min(size):
+                raise ApiError(f"the picture in {name} is over {_MOST_OBLONG} times as long as it is wide", name)
+    return decoded
+
+
+class Orders:
+    def __init__(
+        self, source: ModelSource, limits: Limits, lora_folder: Path | None, default_cache: CacheChoice | Cache | None
+    ) -> None:
+        self.source, self.limits, self.lora_folder, self._cache = source, limits, lora_folder, default_cache
+        self._taking = cache(source.taking)
+
+    def _size(self, fields: Fields, source: ModelSource) -> tuple[int, int] | None:
+        if (fields.width is None) != (fields.height is None):
+            raise ApiError("width and height go together", "width" if fields.width is None else "height")
+        if fields.width is None and fields.size == "auto":
+            return None
+        with about(param := "size" if fields.width is None else "width"):
+            size = to_size(fields.size if fields.width is None else f"{fields.width}x{fields.height}")
+            _at_most(max(size), self.limits.side, param, "pixels a side")
+            require_multiple(size, source.size_multiple)
+        return size
+
+    def _frames(self, fields: Fields, source: ModelSource) -> int | None:
+        rule = source.frame_rule
+        if not isinstance(fields, VideoFields):
+            if rule is not None and 1 not in rule.lengths:
+                raise ApiError("this model makes videos: use /v1/videos", "model")
+            return None if rule is None else 1
+        if rule is None:
+            raise ApiError("this model makes no videos: use /v1/images/generations", "model")
+        if fields.num_frames is not None or fields.seconds is None:
+            _at_most(fields.num_frames, self.limits.frames, "num_frames", "frames")
+            is_too_long = (source.default_frames or 0) > self.limits.frames
+            return fields.num_frames or (rule.at_most(self.limits.frames) if is_too_long else None)
+        frames = rule.nearest(round(fields.seconds * (fields.fps or source.fps)))
+        _at_most(frames, self.limits.frames, "seconds", "frames")
+        return frames
+
+    def _lora(self, field: LoraField, known: dict[str, Path]) -> Lora:
+        if (path := known.get(field.name.removesuffix(".safetensors"))) is None:
+            where = "/v1/loras lists them" if self.lora_folder else "it was started with no --lora-dir"
+            raise ApiError(f"this server has no LoRA named {field.name!r}: {where}", "lora", code="lora_not_found")
+        parts = list(self.source.parts)
+        meant: Any = expert_in_name(path.name) if set(EXPERTS.values()) <= set(parts) else None
+        lora = Lora(str(path), field.scale, field.expert or meant or "both")
+        with about("lora"):
+            experts_for(lora, parts)
+        return lora
+
+    def _settings(self, fields: Fields, source: ModelSource) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The request's settings, split into those for `build_request` and those that the pipeline gets as they are."""
+        own = source.arguments
+        _at_most(fields.num_inference_steps, self.limits.steps, "num_inference_steps", "steps")
+        steps = fields.num_inference_steps
+        if steps is None and (own.get("num_inference_steps") or 0) > self.limits.steps:
+            steps = self.limits.steps
+        usual = {"prompt": fields.prompt if "prompt" in own else None, "num_inference_steps": steps}
+        guidance = {"guidance_scale": fields.guidance_scale, "negative_prompt": fields.negative_prompt or None}
+        literal: dict[str, Any] = {"guidance_scale_2": fields.guidance_scale_2}
+        if fields.true_cfg_scale is not None:  # the client tells the two kinds of guidance apart itself
+            negative = fields.negative_prompt or (" " if fields.true_cfg_scale > 1 else None)
+            literal |= guidance | {"true_cfg_scale": fields.true_cfg_scale, "negative_prompt": negative}
+            guidance = {}
+        literal = {name: value for name, value in literal.items() if value is not None}
+        if unknown := [name for name in literal if name not in own]:
+            raise ApiError(f"{source.pipeline.__name__} takes no {unknown[0]}", unknown[0])
+        return usual | guidance | {"strength": fields.strength}, literal
+
+    def _inpaints(self) -> bool:
+        """Whether the model redraws part of a picture, and does not take it as a reference."""
+        try:
+            plain, masked = self._taking(("image",)), self._taking(("image", "mask_image"))
+        except Error:
+            return False
+        return not plain.edits and plain.picture_argument == "image" and "control_image" not in masked.arguments
+
+    def _pictures(self, uploads: Uploads, is_edit: bool) -> tuple[list[Image.Image], dict[str, Any]]:
+        """The pictures of `image`, and the others by the pipelines' names for them."""
+        decoded, further = _decoded(uploads), {}
+        pictures = decoded.pop("image", [])
+        is_alone = is_edit and len(pictures) == 1 and decoded.keys().isdisjoint(_MASKS)
+        if is_alone and has_hole(pictures[0].alpha) and self._inpaints():  # as OpenAI's clients expect
+            decoded["mask"] = pictures
+        for name, (picture,) in sorted(decoded.items()):
+            with about(name):
+                read = _MASKS[name](*picture, f"in {name}") if name in _MASKS else picture.on_white()
+            further["mask_image" if name in _MASKS else name] = read
+        return [picture.on_white() for picture in pictures], further
+
+    def of(self, fields: Fields, uploads: Uploads, is_edit: bool = False) -> list[Order]:
+        """One order for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
+        pictures, further = self._pictures(uploads, is_edit)
+        inputs = ("image",) * bool(pictures) + tuple(further)
+        source, seed = self._taking(inputs), secrets.randbits(32) if fields.seed is None else fields.seed
+        size, frames, fps = self._size(fields, source), self._frames(fields, source), getattr(fields, "fps", None)
+        if size is None and not source.has_fixed_size:
+            own = source.size_at(pictures[0].width / pictures[0].height) if pictures else source.default_size
+            _at_most(max(own), self.limits.side, "size", "pixels a side, as the model's own size,")
+        settings, literal = self._settings(fields, source)
+        request = build_request(source, size, pictures, further, frames, fps, **settings) | literal
+        if fields.flow_shift is not None:
+            with about("flow_shift"):
+                require_shift(source)
+        known = loras_in(self.lora_folder) if fields.lora else {}
+        loras = tuple(self._lora(field, known) for field in fields.lora)
+        cache = None if fields.cache == "off" else fields.cache or self._cache
+        return [Order(request, seed + index, cache, loras, inputs, fields.flow_shift) for index in range(fields.n)]

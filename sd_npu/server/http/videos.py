@@ -1,0 +1,139 @@
+"""/v1/videos: jobs to create, list, poll, fetch and delete."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from starlette.responses import FileResponse, JSONResponse, Response
+
+from ...errors import Error
+from ...generation.files import save_file
+from ...generation.media import encode
+from ...generation.queue import Ticket, UnavailableError
+from ...generation.run import Drawing
+from .errors import ApiError
+from .fields import VideoFields
+from .guards import log
+from .handler import Desk, result_of
+from .video_store import CUT_OFF, Job, VideoStore
+
+_POLL = {"openai-poll-after-ms": "1000"}
+_EXPIRE_EVERY_S = 60
+
+
+class Videos:
+    """The /v1/videos routes and their unfinished jobs. A model of still pictures has no store, and so no jobs."""
+
+    def __init__(self, desk: Desk, store: VideoStore | None) -> None:
+        self._desk, self._store = desk, store
+        self._open: dict[str, tuple[Ticket, asyncio.Task[None]]] = {}
+
+    @asynccontextmanager
+    async def running(self, _: Any) -> AsyncIterator[None]:
+        """The app's lifespan: deletes expired jobs while the server runs, and waits for the open ones at its end."""
+
+        async def expire() -> None:
+            while True:
+                self._jobs()
+                await asyncio.sleep(_EXPIRE_EVERY_S)
+
+        expiring = asyncio.create_task(expire())
+        yield
+        expiring.cancel()
+        await asyncio.gather(*(task for _, task in self._open.values()))
+
+    def _jobs(self) -> dict[str, Job]:
+        return self._store.jobs() if self._store else {}
+
+    def _find(self, id: str) -> tuple[VideoStore, Job]:
+        if self._store is None or (job := self._jobs().get(id)) is None:
+            raise ApiError("there is no such video: it may have expired", "id", 404, "not_found")
+        return self._store, job
+
+    def _shown(self, job: Job) -> Job:
+        ticket = self._open[job["id"]][0] if job["id"] in self._open else None
+        if ticket is None or ticket.started_at is None:
+            return job
+        return job | {"status": "in_progress", "progress": int(99 * ticket.done)}
+
+    async def _finish(self, store: VideoStore, job: Job, ticket: Ticket) -> None:
+        def write(drawing: Drawing) -> Job:
+            save_file(encode(drawing.frames(), ".mp4", job["fps"], drawing.audio), store.content(job))
+            size, seconds = "{}x{}".format(*drawing.size), f"{len(drawing.pixels) / job['fps']:.3g}"
+            return {"size": size, "seconds": seconds, "warnings": list(drawing.warnings)}
+
+        try:
+            facts = await asyncio.to_thread(write, (await result_of(ticket)).drawings[0])
+        except UnavailableError:
+            facts = {"error": CUT_OFF}
+        except Exception as error:
+            if not isinstance(error, Error):
+                log.exception("%s has failed", job["id"])
+            facts = {"error": {"code": (failure := ApiError.of(error)).code, "message": str(failure)}}
+        del self._open[job["id"]]
+        try:
+            store.end(job, **facts)
+        except Error as error:  # the disk is full; the job is known until the server ends
+            log.warning("%s", error)
+        remark = facts["error"]["message"] if "error" in facts else "; ".join(facts["warnings"])
+        log.info("%s %s %s", job["id"], job["status"], remark)
+
+    async def create(self, request: Request) -> Response:
+        accepted = await self._desk.accept(request, VideoFields)
+        fields, (order,), ticket = accepted.fields, accepted.orders, accepted.ticket
+        source, asked, store = self._desk.orders.source, order.request, self._store
+        assert store is not None  # the order has been refused otherwise
+        fps, frames = fields.fps or source.fps, asked.get(source.frames_argument or "") or source.default_frames or 1
+        size = (asked["width"], asked["height"]) if "width" in asked else source.default_size
+        facts = {"model": fields.model or source.label, "prompt": fields.prompt, "size": "{}x{}".format(*size)}
+        try:
+            job = store.add(facts | {"seconds": f"{frames / fps:.3g}", "fps": fps, "seed": order.seed})
+        except Error:
+            ticket.stop()
+            raise
+        self._open[job["id"]] = ticket, asyncio.create_task(self._finish(store, job, ticket))
+        request.state.remark += f" {job['id']}"
+        return JSONResponse(job | {"ignored": fields.ignored}, headers=_POLL)
+
+    async def list(
+        self,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> dict[str, Any]:
+        """`after` need not exist any more: a client may delete each job as it pages."""
+        ids = sorted(jobs := self._jobs(), reverse=order == "desc")
+        ids = [x for x in ids if after is None or (x < after if order == "desc" else x > after)]
+        page = ids[:limit]
+        ends = {"first_id": next(iter(page), None), "last_id": next(reversed(page), None), "has_more": ids != page}
+        return {"object": "list", "data": [self._shown(jobs[x]) for x in page], **ends}
+
+    async def retrieve(self, id: str) -> Response:
+        return JSONResponse(self._shown(self._find(id)[1]), headers=_POLL)
+
+    async def content(self, id: str, variant: Literal["video"] = "video") -> Response:
+        store, job = self._find(id)
+        if (status := self._shown(job)["status"]) != "completed":
+            raise ApiError(f"this video has no content: its status is {status}", "id", 404, "not_ready")
+        if not store.content(job).is_file():
+            raise ApiError("this video's file was removed from the server", "id", 404, "not_found")
+        return FileResponse(store.content(job), media_type="video/mp4", filename=f"{id}.mp4")
+
+    async def delete(self, id: str) -> dict[str, Any]:
+        """It also stops one that is not finished."""
+        store, job = self._find(id)
+        if id in self._open:
+            self._open[id][0].stop()
+        store.delete(job)
+        return {"id": id, "object": "video.deleted", "deleted": True}
+
+    def routes(self) -> APIRouter:
+        routes = APIRouter(prefix="/v1/videos")
+        routes.post("")(self.create)
+        routes.get("")(self.list)
+        routes.get("/{id}")(self.retrieve)
+        routes.get("/{id}/content")(self.content)
+        routes.delete("/{id}")(self.delete)
+        return routes

@@ -1,1 +1,0 @@
-"""Folders of quantised models: their format, and how they are saved, converted to and loaded."""
