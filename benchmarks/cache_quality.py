@@ -24,7 +24,7 @@ from sd_npu.diagnostics.metrics import psnr
 from sd_npu.features.quantize.feature import block_layers
 from sd_npu.ops.formats import FORMATS
 from sd_npu.options.cache import PRESETS
-from sd_npu.runtime.discovery import Found
+from sd_npu.runtime.discovery import ModelParts
 
 Change = Callable[[Any], Any]
 
@@ -58,7 +58,7 @@ def _peers() -> Iterator[tuple[str, str, Change]]:
 @torch.no_grad()
 def _round_plainly(pipe: Any) -> None:
     """The layers that sd_npu quantises, to sixteen levels between the ends of each of its groups."""
-    for layer in block_layers(Found.within(pipe), FORMATS["int4-weights"]):
+    for layer in block_layers(ModelParts.within(pipe), FORMATS["int4-weights"]):
         groups = layer.weight.view(layer.out_features, -1, min(64, layer.in_features // 2))
         low, high = groups.aminmax(dim=-1, keepdim=True)
         groups.copy_(((groups - low) / (step := (high - low) / 15)).round() * step + low)
@@ -87,7 +87,7 @@ def main(
     request = {"height": shapes.SIZE, "width": shapes.SIZE, "output_type": "pt", "max_sequence_length": text_tokens}
     request |= {"true_cfg_scale": cfg, "negative_prompt": ""} if cfg > 1 else {}
 
-    def draw(change: Change, steps: int) -> tuple[list[Tensor], int]:
+    def generate(change: Change, steps: int) -> tuple[list[Tensor], int]:
         pipe = copy.deepcopy(stock)
         pipe.__class__ = type("FluxPipeline", (diffusers.FluxPipeline,), {})  # cache-dit patches the class
         with _counting_blocks(pipe.transformer) as calls:
@@ -97,7 +97,7 @@ def main(
         return pictures, len(calls)
 
     def show(name: str, change: Change, steps: int) -> float:
-        pictures, blocks = draw(change, steps)
+        pictures, blocks = generate(change, steps)
         scores = [psnr(*pair) for pair in zip(pictures, uncached, strict=True)]
         print(
             f"{name:42}{all_blocks / blocks:5.2f}x{statistics.fmean(scores):7.1f} dB, worst {min(scores):.1f}",
@@ -105,7 +105,7 @@ def main(
         )
         return all_blocks / blocks
 
-    uncached, all_blocks = draw(lambda pipe: None, steps)
+    uncached, all_blocks = generate(lambda pipe: None, steps)
     for preset, settings in () if quantize else PRESETS.items():
         saving = show(f"sd_npu: {preset}", partial(sd_npu.accelerate, cache=settings, compile=False), steps)
         show("fewer steps", lambda pipe: None, round(steps / saving))

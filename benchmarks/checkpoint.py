@@ -35,7 +35,7 @@ def _pipeline(scheduler: str, device: torch.device) -> Any:
     return pipe
 
 
-def _draw(pipe: Any, pictures: int, steps: int) -> Tensor:
+def _generate(pipe: Any, pictures: int, steps: int) -> Tensor:
     generators = [torch.Generator().manual_seed(seed) for seed in range(pictures)]
     return torch.from_numpy(pipe(pictures, generators, num_inference_steps=steps, output_type="np").images)
 
@@ -64,8 +64,8 @@ def main(
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(1 + rounds if rounds else 0):
         for name, (pipe, count) in variants.items():
-            seconds[name].append(seconds_of(partial(_draw, pipe, batch, count), where))
-    drawn = {name: _draw(pipe, pictures, count) for name, (pipe, count) in variants.items()}
+            seconds[name].append(seconds_of(partial(_generate, pipe, batch, count), where))
+    drawn = {name: _generate(pipe, pictures, count) for name, (pipe, count) in variants.items()}
 
     print(f"Measured on {device_name(where)}, float32, {scheduler}, {steps} steps, batch {batch}\n")
     print("| | Steps computed | First request | Later | Speed | Mean PSNR | Worst |\n|---|---|---|---|---|---|---|")

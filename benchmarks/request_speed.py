@@ -16,7 +16,7 @@ from sd_npu.devices.choice import pick_device
 from sd_npu.devices.runtime import device_name, seconds_of
 from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.step_inputs import step_inputs
-from sd_npu.interop.copies import hookless_twin
+from sd_npu.interop.copies import hookless_copy
 
 _FAST_FREQUENCIES = 80  # of 128: those that turn by more than about half a circle over the schedule
 
@@ -31,17 +31,17 @@ def main(size: int = 512, steps: int = 28, dtype: str = "float32", device: str =
 
     def pipeline() -> Any:
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-        pipe = diffusers.FluxPipeline(scheduler, None, None, None, None, None, hookless_twin(model))
+        pipe = diffusers.FluxPipeline(scheduler, None, None, None, None, None, hookless_copy(model))
         pipe.set_progress_bar_config(disable=True)
         return partial(pipe, **request, height=size, width=size, output_type="latent")
 
     eager, ours = pipeline(), pipeline()
     sd_npu.accelerate(ours.func, quantize="int8", cache="balanced")
-    for draw in (eager, ours):
-        draw(num_inference_steps=1)
+    for generate in (eager, ours):
+        generate(num_inference_steps=1)
     print(f"Measured on {device_name(where)}, {dtype}, {size} px, {steps} steps")
     for _ in range(rounds):
-        before, after = (seconds_of(partial(draw, num_inference_steps=steps), where) for draw in (eager, ours))
+        before, after = (seconds_of(partial(generate, num_inference_steps=steps), where) for generate in (eager, ours))
         counts = sd_npu.report(ours.func).cache
         print(f"eager {before:.1f} s, int8 + balanced {after:.1f} s: {before / after:.2f}x, {counts}", flush=True)
 

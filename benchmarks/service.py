@@ -39,7 +39,7 @@ class Server:
         address = next(x for line in process.stdout or () for x in re.findall(r"(http://\S+)/v1", line))
         self.process, self.http = process, httpx.Client(base_url=address, timeout=600, trust_env=False)
 
-    def draw(self, fields: dict[str, Any]) -> str:
+    def generate(self, fields: dict[str, Any]) -> str:
         return str(self.http.post(_ROUTE, json=fields).raise_for_status().json()["data"][0]["b64_json"])
 
     def metric(self, name: str) -> float:
@@ -90,7 +90,7 @@ def _crowd(server: Server, requests: int, loras: int, victim: str | None = None)
     pick = random.Random(0)
     kinds = [_mixed(pick, loras) for _ in range(min(60, requests // 4))]
     for _ in range(2):  # the first round compiles
-        alone = list(map(server.draw, kinds))
+        alone = list(map(server.generate, kinds))
     plan = [(pick.randrange(len(kinds)), pick.random()) for _ in range(requests)]
     sizes, waits, is_over = list[float](), list[float](), threading.Event()
 
@@ -103,7 +103,7 @@ def _crowd(server: Server, requests: int, loras: int, victim: str | None = None)
                 return f"bad: {server.http.post(_ROUTE, json=kinds[kind] | {'size': '9x9'}).status_code}"
             if luck < 0.1:
                 server.http.post(_ROUTE, json=kinds[kind] | {"num_inference_steps": 200}, timeout=40 * luck)
-            return "equal" if server.draw(kinds[kind]) == alone[kind] else "DIFFERENT"
+            return "equal" if server.generate(kinds[kind]) == alone[kind] else "DIFFERENT"
         except httpx.ReadTimeout:
             return "cancelled"
         except httpx.HTTPError as error:
@@ -139,7 +139,7 @@ def load(requests: int = 500) -> None:
     with _loras(50) as folder, _serving("--lora-dir", folder) as server:
         before = server.metric("sd_npu_compiles")
         for name in (*range(50), None):
-            server.draw(
+            server.generate(
                 {"prompt": "a red circle", "num_inference_steps": 1, "lora": [{"name": str(name)}] * (name is not None)}
             )
         print(
@@ -165,9 +165,9 @@ def replicas(requests: int = 200) -> None:
         for count in (1, 2):
             with _serving("--replicas", count, "--compile", "false", "--lora-dir", folder) as server:
                 with ThreadPoolExecutor(_CLIENTS) as pool:
-                    list(pool.map(server.draw, [fields] * 2 * count))
+                    list(pool.map(server.generate, [fields] * 2 * count))
                     start = time.perf_counter()
-                    list(pool.map(server.draw, [fields] * 20 * count))
+                    list(pool.map(server.generate, [fields] * 20 * count))
                 rates.append(20 * count / (time.perf_counter() - start))
                 print(f"{count} replicas: {rates[-1]:.2f} requests a second, {rates[-1] / rates[0]:.2f}x")
                 if count == 2 and requests:

@@ -113,28 +113,28 @@ def _toy(count: int) -> tuple[Any, Callable[[], Tensor], int]:
 
 
 def _checkpoint(count: int) -> tuple[Any, Callable[[], Tensor], int]:
-    """The released UNet at four times its size, where it draws textures, and its attention has 4,096 tokens."""
+    """The released UNet at four times its size, where it generates textures, and its attention has 4,096 tokens."""
     unet = diffusers.UNet2DModel.from_pretrained(CHECKPOINT, use_safetensors=True, sample_size=128)
     pipe = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler.from_pretrained(CHECKPOINT))
 
-    def draw() -> Tensor:
+    def generate() -> Tensor:
         drawn = pipe(count, torch.Generator().manual_seed(0), num_inference_steps=20, output_type="np").images
         return torch.from_numpy(drawn).permute(0, 3, 1, 2)
 
-    return pipe, draw, SIDE
+    return pipe, generate, SIDE
 
 
 @app.command()
 def pictures(checkpoint: bool = False, count: int = 8, density: float = 0.25, sheet: Path | None = None) -> None:
     """The PSNR of a trained model's pictures against its dense ones. `sheet` gets a row for each method."""
-    pipe, draw, side = (_checkpoint if checkpoint else _toy)(count)
+    pipe, generate, side = (_checkpoint if checkpoint else _toy)(count)
     pipe.set_progress_bar_config(disable=True)
-    rows = [draw()]
+    rows = [generate()]
 
     def show(name: str, tolerance: float | None) -> None:
         settings = sd_npu.Sparse(density=density, tolerance=tolerance, dense_tokens=side**2 - 1)
         sd_npu.accelerate(pipe, attention=settings, compile=False)
-        rows.append(draw())
+        rows.append(generate())
         scores, reached = list(map(psnr, rows[-1], rows[0])), (sd_npu.report(pipe).attention or {})["density"]
         print(f"{name:24} density {reached:.2f}, {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}")
 

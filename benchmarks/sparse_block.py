@@ -18,7 +18,7 @@ from sd_npu.devices.runtime import device_name, seconds_of
 from sd_npu.diagnostics import workloads
 from sd_npu.diagnostics.meters import peak_bytes_of
 from sd_npu.diagnostics.step_inputs import step_inputs
-from sd_npu.interop.copies import hookless_twin
+from sd_npu.interop.copies import hookless_copy
 
 app = typer.Typer()
 ROWS, COLUMNS = 30, 52  # tokens, at 832 x 480 px
@@ -40,8 +40,8 @@ def step(frames: int = 21, dtype: str = "auto", rounds: int = 3) -> None:
     model = _model(dtype)
     contenders = {
         "eager diffusers": model,
-        "dense": sd_npu.accelerate(hookless_twin(model), verify=False),
-        "sparse": sd_npu.accelerate(hookless_twin(model), verify=False, attention=SPARSE),
+        "dense": sd_npu.accelerate(hookless_copy(model), verify=False),
+        "sparse": sd_npu.accelerate(hookless_copy(model), verify=False, attention=SPARSE),
     }
     for count in (frames // 4, frames // 2, frames):
         run = partial(contenders["sparse"], **step_inputs(model, ROWS, COLUMNS, count))
@@ -66,14 +66,16 @@ def request(frames: int = 11, steps: int = 20, dtype: str = "auto") -> None:
 
     def pipeline() -> Any:
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-        pipe = diffusers.WanPipeline(None, None, None, scheduler, hookless_twin(model))
+        pipe = diffusers.WanPipeline(None, None, None, scheduler, hookless_copy(model))
         pipe.set_progress_bar_config(disable=True)
         return partial(pipe, **settings, output_type="latent")
 
     eager, ours = pipeline(), pipeline()
     sd_npu.accelerate(ours.func, attention=SPARSE, cache="balanced", quantize="int8")
     ours(num_inference_steps=2)
-    before, after = (seconds_of(partial(draw, num_inference_steps=steps), model.device) for draw in (eager, ours))
+    before, after = (
+        seconds_of(partial(generate, num_inference_steps=steps), model.device) for generate in (eager, ours)
+    )
     print(f"{frames * ROWS * COLUMNS:,} tokens: eager {before:.0f} s, sd_npu {after:.0f} s, {before / after:.2f}x")
     print(sd_npu.report(ours.func))
 

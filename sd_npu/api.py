@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .compiler.backends.base import Runner
+from .compiler.backends.base import GraphBackend
 from .devices import ascend
 from .errors import UnsupportedError
 from .features.cache.feature import StepCache
@@ -28,7 +28,7 @@ from .options.sparse import AttentionChoice, Sparse
 from .reporting import Report, build_report
 from .runtime.calls import Change
 from .runtime.denoiser import DenoiserPatch
-from .runtime.discovery import Found, plan_patches
+from .runtime.discovery import ModelParts, plan_patches
 from .runtime.fused_graph import last_graph_of
 from .runtime.patch import patch_of, set_patch
 from .runtime.session import Session, refuse_unavailable
@@ -39,46 +39,46 @@ Target = TypeVar("Target")
 FEATURES = (StepCache, Memory, OffloadModulation, SeveralRanks, Quantize, SparseSelfAttention)
 
 
-def _refuse_what_cannot_run(found: Found, options: Options) -> None:
-    """Raises for a dtype or a runner that cannot work. A model that is moved or cast later meets this at its call."""
+def _refuse_what_cannot_run(parts: ModelParts, options: Options) -> None:
+    """Raises for a dtype or a graph backend that cannot work. A model moved or cast later raises at its call."""
     refuse_unavailable(options)
-    layers = {inner for module in found.patches for inner in module.modules()}
+    layers = {inner for module in parts.patches for inner in module.modules()}
     for device, dtype in {
         (x.device, compute_dtype(layer) or x.dtype) for layer in layers for x in layer.parameters(False)
     }:
         if options.asks_for_ascend or device.type == "npu":
             ascend.require_dtype(ascend.current_chip(), dtype)
         stays_here = device.type != "cpu" or not torch.accelerator.is_available()
-        if options.graph == "inductor" and stays_here and (why := Runner("inductor").obstacle(device)):
+        if options.graph == "inductor" and stays_here and (why := GraphBackend("inductor").unsupported_reason(device)):
             raise UnsupportedError(f"graph='inductor' cannot run: {why}. graph='auto' runs uncompiled")
-    for module, patch in found.patches.items():
+    for module, patch in parts.patches.items():
         if isinstance(patch, DenoiserPatch):
             patch.warn_of(module.dtype)  # type: ignore[arg-type]
 
 
-def _patching(modules: Iterable[nn.Module], found: Found) -> list[Change]:
+def _patching(modules: Iterable[nn.Module], parts: ModelParts) -> list[Change]:
     """Gives each of these modules the patch that was found for it, or none."""
-    changing = [x for x in modules if x in found.patches or patch_of(x)]
-    return [Change(partial(set_patch, x, found.patches.get(x)), partial(set_patch, x, patch_of(x))) for x in changing]
+    changing = [x for x in modules if x in parts.patches or patch_of(x)]
+    return [Change(partial(set_patch, x, parts.patches.get(x)), partial(set_patch, x, patch_of(x))) for x in changing]
 
 
-def _apply(changes: list[Change], found: Found) -> None:
+def _apply(changes: list[Change], parts: ModelParts) -> None:
     """Makes all the changes, or on any error or interrupt none."""
     with ExitStack() as undo:
         for change in changes:
             undo.callback(change.undo)
             change.apply()
         undo.pop_all()
-    for weight in (weight for module in found.modules for weight in module.parameters(recurse=False)):
+    for weight in (weight for module in parts.modules for weight in module.parameters(recurse=False)):
         last_graph_of.pop(weight, None)
 
 
-def planned(target: Any, options: Options) -> tuple[Session, Found, list[Change]]:
+def planned(target: Any, options: Options) -> tuple[Session, ModelParts, list[Change]]:
     """Plans all that `accelerate` would do to the target, and changes nothing."""
-    found = Found.within(target)
-    session = Session(as_loaded(options, found), FEATURES)
-    plan_patches(found, session)
-    return session, found, [change for feature in session.features for change in feature.plan(found)]
+    parts = ModelParts.within(target)
+    session = Session(as_loaded(options, parts), FEATURES)
+    plan_patches(parts, session)
+    return session, parts, [change for feature in session.features for change in feature.plan(parts)]
 
 
 def accelerate(
@@ -113,7 +113,8 @@ def accelerate(
         kernels: "auto" follows each tensor's device, "ascend" always calls torch_npu, "torch" is the plain reference.
         gelu: "exact" is the model's own, "fast" is x * sigmoid(1.702 x), and "auto" takes that on
             Ascend, in each block that still passes the check with it.
-        verify: Compare with stock the first time each kind of block runs in a set-up, and step down on a mismatch.
+        verify: Compare with stock the first time each kind of block runs on a device and dtype, and fall back on a
+            mismatch.
         graph_config: A `torchair.CompilerConfig` for graph="ge", or a `npugraph_ex.CompilerConfig` for "aclgraph".
         debug: A folder for graph dumps and debug logs.
         cache: Skips steps whose result can be forecast, which is lossy. "quality", "balanced" and "fast" aim at 1.5, 2
@@ -123,8 +124,8 @@ def accelerate(
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
         parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
         attention: "sparse" computes about a quarter of long self-attention exactly, and approximates the rest: lossy.
-        pin: The kernels to prefer, as the report's `kernel_choices` has them. By default they are the winners of the
-            races that `warm_up` has run on this device, and with {} there are none.
+        pin: The kernels to prefer, as the report's `kernel_choices` has them. By default they are those that
+            `warm_up` has autotuned on this device, and with {} there are none.
         quantize_text_encoder: Lossy. Stores the text encoders' weights in int8.
         memory: The most that it may take on its device: "30GB", bytes, or "auto" for what is free. The weights that do
             not fit are streamed, and the result is the same. Move it to a card afterwards.
@@ -134,21 +135,21 @@ def accelerate(
     given |= {"parallel": parallel, "attention": attention, "pin": pin, "memory": memory}
     given |= {"quantize_text_encoder": quantize_text_encoder}
     options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
-    session, found, changes = planned(target, options)
-    _refuse_what_cannot_run(found, session.options)
+    session, parts, changes = planned(target, options)
+    _refuse_what_cannot_run(parts, session.options)
     for feature in session.features_on:
-        feature.refuse(found)
+        feature.refuse(parts)
     # What the user has compiled with the decorator stays so, unless it is a block of ours.
-    ours = [x for x in found.modules if x in found.patches or getattr(patch_of(x), "family", None) != BY_DECORATOR]
-    _apply(changes + _patching(ours, found), found)
+    ours = [x for x in parts.modules if x in parts.patches or getattr(patch_of(x), "family", None) != BY_DECORATOR]
+    _apply(changes + _patching(ours, parts), parts)
     return target
 
 
 def restore(target: Target) -> Target:
     """Undoes `accelerate`, or `compile` on a module: bit-identical to stock again. Hooks, LoRAs and offloading stay."""
-    found = Found.within(target)
-    changes = [change for feature in Session(Options(), FEATURES).features for change in feature.plan(found)]
-    _apply(changes + _patching(found.modules, found), found)
+    parts = ModelParts.within(target)
+    changes = [change for feature in Session(Options(), FEATURES).features for change in feature.plan(parts)]
+    _apply(changes + _patching(parts.modules, parts), parts)
     return target
 
 
@@ -158,12 +159,12 @@ def free_originals(target: Target) -> Target:
     Call it after a first request, whose check needs them. `restore`, saving and fusing a LoRA need them too, and refuse
     afterwards.
     """
-    found = Found.within(target)
-    if not (layers := [module for module in found.modules if isinstance(module, QuantizedLinear)]):
+    parts = ModelParts.within(target)
+    if not (layers := [module for module in parts.modules if isinstance(module, QuantizedLinear)]):
         raise UnsupportedError(
             f"this {type(target).__name__} has no quantised layers: call accelerate with quantize first"
         )
-    originals.free(layers, [target, *(x for x in found.models if not set(layers).isdisjoint(x.modules()))])
+    originals.free(layers, [target, *(x for x in parts.models if not set(layers).isdisjoint(x.modules()))])
     return target
 
 

@@ -29,7 +29,7 @@ class LostError(Error):
 
 
 class GraphError(Exception):
-    """A function could not be compiled, and nothing of it has run. The ladder handles it, so users never see it."""
+    """A function could not be compiled, and nothing of it has run. It causes a fallback, and users never see it."""
 
 
 class FallbackWarning(UserWarning):

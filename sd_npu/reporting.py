@@ -17,7 +17,7 @@ from .runtime.patch import Outcome, patch_of
 from .runtime.spatial import VaePatch, describe_layers
 from .runtime.text_layers import describe_text_encoder
 from .runtime.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
-from .verify.fallback import Ladder
+from .verify.fallback import FallbackChain
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention", "swiglu")
 _NAMES_SHOWN = 3
@@ -109,17 +109,17 @@ def _describe_attention(density: float, error: float | None, sparse_calls: int, 
     return f"{sparse_calls} calls sparse{reached}, {dense_calls} dense{worst}"
 
 
-def _describe_memory(figures: dict[str, Any]) -> str:
+def _describe_memory(stats: dict[str, Any]) -> str:
     line = "{resident_bytes} of weights stay on the device"
     line += "; {streamed_blocks} of {blocks} blocks, {streamed_bytes}, are streamed in each step"
-    line += "; {gathered_bytes} are gathered from the ranks" * bool(figures["gathered_bytes"])
-    line += "; {idle_bytes} of idle models are off it" * bool(figures["idle_bytes"])
-    line += " (planned: no step has run yet)" * (not figures["has_run"])
-    return line.format(**_in_megabytes({name: x or 0 for name, x in figures.items()}))
+    line += "; {gathered_bytes} are gathered from the ranks" * bool(stats["gathered_bytes"])
+    line += "; {idle_bytes} of idle models are off it" * bool(stats["idle_bytes"])
+    line += " (planned: no step has run yet)" * (not stats["has_run"])
+    return line.format(**_in_megabytes({name: x or 0 for name, x in stats.items()}))
 
 
-def _in_megabytes(figures: dict[str, int]) -> dict[str, Any]:
-    return {name: f"{x / 1e6:,.1f} MB" if name.endswith("bytes") else x for name, x in figures.items()}
+def _in_megabytes(stats: dict[str, int]) -> dict[str, Any]:
+    return {name: f"{x / 1e6:,.1f} MB" if name.endswith("bytes") else x for name, x in stats.items()}
 
 
 def _abridged(names: list[str]) -> str:
@@ -127,14 +127,14 @@ def _abridged(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _description(ladders: Sequence[Ladder]) -> tuple[Any, ...]:
-    """The fields of a BlockGroup after its kind and count. A block has a ladder for each of its graphs."""
-    if not ladders:
+def _description(chains: Sequence[FallbackChain]) -> tuple[Any, ...]:
+    """The fields of a BlockGroup after its kind and count. A block has a fallback chain for each of its graphs."""
+    if not chains:
         return ()
-    first = min(ladders, key=lambda ladder: (ladder.setup.device.type == "cpu", ladder.setup.dtype.itemsize))
-    runner = first.last_runner if all(x.graph and x.last_runner != "none" for x in ladders) else "none"
-    dtype, gelu = dtype_name(first.setup.dtype), "fast" if any(x.fast_gelu for x in ladders) else "exact"
-    return str(first.setup.device), dtype, first.kernels.name, runner, gelu, all(ladder.checked for ladder in ladders)
+    first = min(chains, key=lambda chain: (chain.config.device.type == "cpu", chain.config.dtype.itemsize))
+    backend = first.last_backend if all(x.graph and x.last_backend != "none" for x in chains) else "none"
+    dtype, gelu = dtype_name(first.config.dtype), "fast" if any(x.fast_gelu for x in chains) else "exact"
+    return str(first.config.device), dtype, first.kernels.name, backend, gelu, all(chain.checked for chain in chains)
 
 
 def _describe_components(components: dict[str, nn.Module]) -> dict[str, str]:
@@ -166,10 +166,10 @@ def build_report(target: Any) -> Report:
 
     outcomes = [(names[module], outcome) for module, outcome in blocks.items()]
     for graph in graphs.elements():
-        ladder = graph.ladder
-        outcomes.append((ladder.label, Outcome(ladder.ran_stock, ladder.label, graph.fusions, ladders=[ladder])))
+        chain = graph.chain
+        outcomes.append((chain.label, Outcome(chain.ran_stock, chain.label, graph.fusions, chains=[chain])))
     fused = [outcome for _, outcome in outcomes if not outcome.left_stock]
-    ran = [ladder for outcome in fused for ladder in outcome.ladders]
+    ran = [chain for outcome in fused for chain in outcome.chains]
     features = [feature for session in sessions for feature in session.features_on]
 
     stock = [(name, outcome.left_stock) for name, outcome in outcomes if outcome.left_stock]
@@ -179,19 +179,19 @@ def build_report(target: Any) -> Report:
     stock += [(names[part], why) for part, why in parts if part in names]  # a LoRA may have been unloaded since
 
     notes = [note for session in sessions for note in session.log.notes]
-    if any(ladder.fast_gelu for ladder in ran) or any(session.options.gelu == "fast" for session in sessions):
+    if any(chain.fast_gelu for chain in ran) or any(session.options.gelu == "fast" for session in sessions):
         is_named = any(session.options.gelu == "fast" for session in sessions)
         where = "" if is_named else ", in the blocks that still pass the check with it"
         notes.append(
             f"GELU is fast_gelu, x * sigmoid(1.702 x){where}: an approximation. gelu='exact' keeps the model's own"
         )
     notes += [note for feature in features for note in feature.notes(list(names), ran)]
-    notes += sorted({why for ladder in ran for why in ladder.kernels.declined})
+    notes += sorted({why for chain in ran for why in chain.kernels.declined})
 
     main = [x for x in patches.values() if isinstance(x, (TracedPatch, DenoiserPatch))] or patches.values()
     families = {BY_PATTERNS if patch.family == BY_DECORATOR else patch.family for patch in main}
     by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
-    groups = Counter((outcome.kind, _description(outcome.ladders)) for outcome in fused)
+    groups = Counter((outcome.kind, _description(outcome.chains)) for outcome in fused)
     traced_compiles = sum(x.compiles for session in sessions for found in session.fused_graphs.values() for x in found)
     return Report(
         target=target_name,
@@ -205,6 +205,6 @@ def build_report(target: Any) -> Report:
         left_stock=[{"module": name, "reason": why} for name, why in dict.fromkeys(stock)],
         fallbacks=[message for owner in (*sessions, *features) for message in owner.log.fallbacks],  # type: ignore[attr-defined]
         notes=list(dict.fromkeys(notes)),
-        kernel_choices={key: name for ladder in ran for key, name in ladder.kernels.chosen.items()},
-        **{name: figures for feature in reversed(features) for name, figures in feature.figures(list(names)).items()},
+        kernel_choices={key: name for chain in ran for key, name in chain.kernels.chosen.items()},
+        **{name: stats for feature in reversed(features) for name, stats in feature.stats(list(names)).items()},
     )

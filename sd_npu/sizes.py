@@ -58,7 +58,7 @@ def size_at(ratio: float, area: float, multiple: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class FrameRule:
-    """The lengths that a video model draws: a multiple of `step`, plus `offset`, between two limits."""
+    """The lengths that a video model generates: a multiple of `step`, plus `offset`, between two limits."""
 
     step: int
     offset: int = 1
@@ -81,7 +81,7 @@ class FrameRule:
         if frames not in self.lengths:
             span = f", from {self.lengths[0]} to {self.lengths[-1]}" if self.limits else ""
             raise OptionError(
-                f"cannot draw {frames} frames: this model needs a multiple of {self.step}, plus {self.offset}{span}; "
+                f"cannot make {frames} frames: this model needs a multiple of {self.step}, plus {self.offset}{span}; "
                 f"try {self.nearest(frames)}"
             )
 
@@ -90,7 +90,7 @@ class FrameRule:
 
 
 def require_frames(frames: int, rule: FrameRule | int | None) -> None:
-    """Raises unless the model can draw that many frames.
+    """Raises unless the model can generate that many frames.
 
     A number as `rule` is how many frames a video VAE packs into one, after the first. None is a model of still
     pictures.

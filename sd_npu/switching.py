@@ -9,7 +9,7 @@ from .api import accelerate, restore
 from .blocks.host_linear import HostLinear
 from .features.cache.feature import StepCache
 from .features.layers import Form, convert
-from .features.memory.offload_group import unit_of
+from .features.memory.offload_group import offload_group_of
 from .features.quantize.layer import QuantizedLinear
 from .options import Options
 from .options.cache import Cache, CacheChoice
@@ -54,7 +54,7 @@ def temporarily_stock(pipe: Any) -> Iterator[None]:
         for _, module in list(named_modules(pipe)):
             if patch := patch_of(module):
                 undo.callback(set_patch, module, patch)
-                set_patch(module, PartPatch(patch.session, patch.family) if unit_of(module) else None)
+                set_patch(module, PartPatch(patch.session, patch.family) if offload_group_of(module) else None)
             if isinstance(module, HostLinear):
                 form = Form.of(module)
                 if isinstance(module, QuantizedLinear):  # sooner than encoding again

@@ -13,7 +13,7 @@ import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from torch._inductor import config as inductor_config
 
-from sd_npu.compiler.backends.base import torch_obstacle
+from sd_npu.compiler.backends.base import why_torch_cannot_compile
 from sd_npu.devices.choice import pick_device
 from tests import models
 
@@ -57,8 +57,8 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with --full")
     if item.get_closest_marker("inductor") and models.DEVICE.type == "npu":
         pytest.skip("Inductor is not used on an NPU")
-    if torch_obstacle() and any(map(item.get_closest_marker, ("inductor", "codegen", "graphs"))):
-        pytest.skip(torch_obstacle())
+    if why_torch_cannot_compile() and any(map(item.get_closest_marker, ("inductor", "codegen", "graphs"))):
+        pytest.skip(why_torch_cannot_compile())
     if item.get_closest_marker("cpu_only") and models.DEVICE.type != "cpu":
         pytest.skip("runs with --device cpu")
 
@@ -87,7 +87,7 @@ def _quick_inductor(request):
 @pytest.fixture
 def no_inductor(request, monkeypatch):
     """For a test that is not about Inductor: Dynamo's graphs run as they are, unless --full is given."""
-    if not request.config.getoption("--full") and not torch_obstacle():
+    if not request.config.getoption("--full") and not why_torch_cannot_compile():
         monkeypatch.setattr("sd_npu.compiler.backends.inductor.lower", lambda graph, _: graph.forward)
 
 

@@ -22,9 +22,9 @@ from sd_npu.loading.source import ModelSource
 from sd_npu.options import Options
 from sd_npu.server.http.app import build_app, serving
 from sd_npu.server.http.origins import OriginPolicy
-from sd_npu.server.http.parser import Limits, Orders
+from sd_npu.server.http.parser import Limits, RequestParser
 from sd_npu.server.service import Service
-from sd_npu.server.worker import Recipe, Worker
+from sd_npu.server.worker import Worker, WorkerConfig
 from tests import models
 
 KEY = "a key"
@@ -39,13 +39,13 @@ def connected(address, **more):
 
 
 @contextmanager
-def served(model=None, lora_folder=None, store=None, options=None, key=KEY, policy=None, **recipe):
+def served(model=None, lora_folder=None, store=None, options=None, key=KEY, policy=None, **config):
     inspect = partial(ModelSource.inspect, str(model or sd_npu.tiny_flux_path()), "huggingface")
     service, options = Service(4), Options(compile=False, **options or {})
-    worker = Worker(Recipe(inspect, options, str(models.DEVICE), "fp32", warm_up=[], **recipe))
-    orders, ready = Orders(inspect(), Limits(256, 50, 13, 10**6), lora_folder, options.cache), threading.Event()
+    worker = Worker(WorkerConfig(inspect, options, str(models.DEVICE), "fp32", warm_up=[], **config))
+    parser, ready = RequestParser(inspect(), Limits(256, 50, 13, 10**6), lora_folder, options.cache), threading.Event()
     listener = listen("127.0.0.1", 0)
-    with serving(build_app(service, orders, store, key, policy or OriginPolicy()), listener):
+    with serving(build_app(service, parser, store, key, policy or OriginPolicy()), listener):
         server = connected(address_of(listener), service=service, engine=worker.engine, pipe=worker.engine.pipe)
         assert server.http.get("/health").json() == {"status": "loading"}
         (thread := threading.Thread(target=service.run, args=(worker, ready.set))).start()
@@ -100,7 +100,7 @@ def pixels(item):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(item.b64_json)))).astype(int)
 
 
-def draw(server, **fields):
+def generate(server, **fields):
     extra = {"seed": 1, "num_inference_steps": 2} | fields
     return pixels(server.client.images.generate(**SMALL, extra_body=extra).data[0])
 

@@ -84,5 +84,5 @@ class Runtime(TorchDispatchMode):
 def as_on_a_card(monkeypatch):
     """Weights on the CPU then travel as a card's do: packed, and through slots."""
     runtime = Runtime()
-    monkeypatch.setattr(transfer, "mover_for", lambda device, shards: transfer.Slots(device, runtime))
+    monkeypatch.setattr(transfer, "transfer_for", lambda device, shards: transfer.Slots(device, runtime))
     return runtime

@@ -77,14 +77,14 @@ def test_a_published_unet():
     pipe = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler.from_pretrained(folder)).to(models.DEVICE)
     pipe.set_progress_bar_config(disable=True)
 
-    def draw():
+    def generate():
         noise = torch.Generator().manual_seed(0)
         return torch.from_numpy(pipe(generator=noise, num_inference_steps=8, output_type="np").images)
 
-    want = draw()
+    want = generate()
     sd_npu.accelerate(pipe)
     assert want.std() > 0.1
-    assert psnr(draw(), want) > (90 if models.DEVICE.type == "cpu" else 45)  # cards convolve in TF32 or HF32
+    assert psnr(generate(), want) > (90 if models.DEVICE.type == "cpu" else 45)  # cards convolve in TF32 or HF32
     assert_layers_fused(pipe, "unet")
     assert (summary(pipe)["left_stock"], summary(pipe)["fallbacks"]) == ([], [])
 

@@ -61,7 +61,7 @@ def test_no_requirement_would_make_pip_replace_torch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_new_environment_keeps_its_torch_and_draws_offline(request, source, tmp_path, origin):
+def test_a_new_environment_keeps_its_torch_and_generates_offline(request, source, tmp_path, origin):
     if origin == "git":
         for line in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
             run("git", *line, cwd=source)

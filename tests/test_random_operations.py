@@ -1,4 +1,4 @@
-"""Applies seeded, random operations to an accelerated pipeline and to a stock twin, and compares them after each."""
+"""Applies seeded, random operations to an accelerated pipeline and to a stock copy, and compares them after each."""
 
 import copy
 import random
@@ -24,7 +24,7 @@ def model_of(family, seed=0):
     return models.randomise(make_model(family, **{"num_single_layers": 1} if family == "flux" else {}), seed)
 
 
-class Twins:
+class Pair:
     """Each method whose name starts with `do_` is an operation. Both pipelines see the same random numbers."""
 
     def __init__(self, family, seed):
@@ -114,29 +114,29 @@ class Twins:
     def do_change_the_request(self):
         self.request = {"batch": self.rng.choice([1, 2]), "height": self.rng.choice([16, 32, 48])}
 
-    def _draw(self, pipe, is_inference):
+    def _generate(self, pipe, is_inference):
         with torch.inference_mode(is_inference):
             return denoise(pipe, num_inference_steps=10 if self.options.get("cache") else 2, **self.request)
 
     def compare(self):
-        """With a lossy option, the twin gets it for this request alone, so that it can hold nothing from before."""
+        """With a lossy option, the stock pipeline gets it for this request alone, so that it can hold nothing from before."""
         is_inference = self.rng.random() < 0.5 and not self.is_offloaded
         lossy = {name: x for name in ("quantize", "cache") if (x := self.options.get(name))}
-        got = self._draw(self.pipes[0], is_inference)
+        got = self._generate(self.pipes[0], is_inference)
         if lossy:
             accelerate(self.pipes[1], **self.options, verify=False)
-        want = self._draw(self.pipes[1], is_inference)
+        want = self._generate(self.pipes[1], is_inference)
         sd_npu.restore(self.pipes[1])
         assert "cache" not in lossy or models.summary(self.pipes[0])["cache"]["skipped"]
         return error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 120))])
-def test_it_equals_a_stock_twin_after_each(seed):
-    twins, done = Twins(FAMILIES[seed % len(FAMILIES)], seed), []
-    names = [name for name in dir(Twins) if name.startswith("do_")]
-    for name in ["do_change_options", *twins.rng.choices(names, k=OPERATIONS)]:
+def test_it_equals_a_stock_copy_after_each(seed):
+    pair, done = Pair(FAMILIES[seed % len(FAMILIES)], seed), []
+    names = [name for name in dir(Pair) if name.startswith("do_")]
+    for name in ["do_change_options", *pair.rng.choices(names, k=OPERATIONS)]:
         done.append(name)
         with torch.no_grad():
-            getattr(twins, name)()
-        assert twins.compare(), (done, twins.options)
+            getattr(pair, name)()
+        assert pair.compare(), (done, pair.options)

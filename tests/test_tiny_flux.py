@@ -1,4 +1,4 @@
-"""The bundled model draws what it is asked for. The pictures are judged by geometry, not by another model."""
+"""The bundled model generates what it is asked for. The pictures are judged by geometry, not by another model."""
 
 import random
 import subprocess
@@ -51,7 +51,7 @@ def pipe():
     return pipe
 
 
-def draw(pipe, prompts, seed=0, **options):
+def generate(pipe, prompts, seed=0, **options):
     return pipe(prompts, height=64, width=64, generator=torch.Generator().manual_seed(seed), **options).images
 
 
@@ -71,17 +71,17 @@ def test_the_judge_knows_right_from_wrong():
 @pytest.mark.slow
 def test_it_follows_prompts(pipe):
     captions = [shapes.scene(random.Random(10**6 + seed))[1] for seed in range(32)]
-    pictures = draw(pipe, captions, max_sequence_length=32)
+    pictures = generate(pipe, captions, max_sequence_length=32)
     assert sum(map(shows, pictures, captions)) >= 30
 
 
 @pytest.mark.parametrize("prompt", [*slow("a red circle"), "a blue square left of a yellow triangle"])
 def test_with_the_pipelines_defaults_seeds_differ_and_acceleration_changes_nothing_visible(pipe, prompt):
-    first, second = (torch.from_numpy(draw(pipe, prompt, seed, output_type="np")[0]) for seed in (0, 1))
+    first, second = (torch.from_numpy(generate(pipe, prompt, seed, output_type="np")[0]) for seed in (0, 1))
     assert shows(255 * first.numpy(), prompt)
     assert shows(255 * second.numpy(), prompt)
     assert psnr(first, second) < 28
-    ours = draw(models.accelerate(pipe), prompt, output_type="np")[0]
+    ours = generate(models.accelerate(pipe), prompt, output_type="np")[0]
     sd_npu.restore(pipe)
     assert psnr(torch.from_numpy(ours), first) > 70
 

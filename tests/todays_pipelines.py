@@ -1,6 +1,6 @@
 """Tiny pipelines of the newest models, from prompt to pixels: real tokenizers, text encoders and VAEs, random weights.
 
-`call(PIPELINES[name](), name)` draws with one. Each VAE shrinks space and time as far as the real one does, and each
+`call(PIPELINES[name](), name)` runs one. Each VAE shrinks space and time as far as the real one does, and each
 text encoder has the layers that its pipeline reads, so that the pipelines' defaults hold.
 """
 

@@ -23,7 +23,7 @@ WORDS = ("a", *COLOURS, *SHAPES, "left", "right", "of", "above", "below")
 _OVERSAMPLING = 4
 
 
-def _draw(canvas: ImageDraw.ImageDraw, rng: random.Random, centre: list[float], radius: float) -> str:
+def _generate(canvas: ImageDraw.ImageDraw, rng: random.Random, centre: list[float], radius: float) -> str:
     colour, shape = rng.choice(list(COLOURS)), rng.choice(SHAPES)
     x, y, r = (value * _OVERSAMPLING for value in (*centre, radius))
     if shape == "circle":
@@ -42,7 +42,7 @@ def scene(rng: random.Random, polish: bool = False) -> tuple[Image.Image, str]:
     canvas = ImageDraw.Draw(picture)
     if rng.random() < (0.65 if polish else 0.3):
         radius = rng.uniform(13, 17 if polish else 21)
-        caption = _draw(canvas, rng, [rng.uniform(radius + 3, SIZE - radius - 3) for _ in "xy"], radius)
+        caption = _generate(canvas, rng, [rng.uniform(radius + 3, SIZE - radius - 3) for _ in "xy"], radius)
     else:
         relation = rng.choice(list(RELATIONS))
         axis, named_first_leads = RELATIONS[relation]
@@ -50,7 +50,7 @@ def scene(rng: random.Random, polish: bool = False) -> tuple[Image.Image, str]:
         for middle in (16, 48) if named_first_leads else (48, 16):
             radius = rng.uniform(10, 13)
             along, across = middle + rng.uniform(-1, 1) * (14.5 - radius), rng.uniform(22, 42)
-            names.append(_draw(canvas, rng, [along, across] if axis == 0 else [across, along], radius))
+            names.append(_generate(canvas, rng, [along, across] if axis == 0 else [across, along], radius))
         caption = f" {relation} ".join(names)
     return picture.reduce(_OVERSAMPLING), caption
 

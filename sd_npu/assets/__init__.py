@@ -11,7 +11,7 @@ TINY_FLUX_SUBJECTS = (
     "alone or left of, right of, above or below another"
 )
 TINY_FLUX_NOTICE = (
-    f"The bundled model is a toy for trying and testing. At 64 px it draws {TINY_FLUX_SUBJECTS}. "
+    f"The bundled model is a toy for trying and testing. At 64 px it generates {TINY_FLUX_SUBJECTS}. "
     "--model loads a real one."
 )
 _SHAPE = "(?:an? |the )?(red|green|blue|yellow|purple|white) (circle|square|triangle)"
@@ -29,6 +29,6 @@ def tiny_flux_prompt(text: str) -> str | None:
 def tiny_flux_path() -> Path:
     """The folder of the bundled Flux, for `FluxPipeline.from_pretrained`.
 
-    It is a toy for trying and testing: it draws one or two coloured shapes at 64 x 64 pixels, and nothing else.
+    It is a toy for trying and testing: it generates one or two coloured shapes at 64 x 64 pixels, and nothing else.
     """
     return Path(__file__).parent / "tiny-flux"

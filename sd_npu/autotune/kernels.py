@@ -15,12 +15,12 @@ from ..devices.runtime import seconds_of
 from ..ops.reference import Kernels
 from ..ops.registry import PLAIN, REFERENCES, choice_key, size_of
 from ..verify.compare import reference_on
-from ..verify.fallback import Agree, attempt
+from ..verify.fallback import AllReduceMax, attempt
 from .results import Times
 
 DEFAULT = "default"
 LEAST_SIZE = 1 << 20  # values. A smaller call is over before the clock can tell
-_LEAD = 0.9  # the share of the default's time that a winner must be under, so that noise decides nothing
+_LEAD = 0.9  # the share of the default's time that a fastest kernel must be under, so that noise decides nothing
 _ROUNDS, _ENOUGH_SECONDS = 3, 0.5
 
 
@@ -35,51 +35,51 @@ def _best_time(run: Callable[[], Any], device: torch.device) -> float:
     return min(times)
 
 
-class Race:
+class KernelAutotuner:
     def __init__(self, kernels: Kernels, device: torch.device, barred: Collection[str] = ()) -> None:
         self._kernels, self._device, self._barred = kernels.choosing({}), device, barred
         self.times: dict[str, Times] = {}  # by the key of a choice. A wrong kernel's is infinite
         self.problems: list[str] = []
         self._seen: set[Any] = set()
 
-    def _rivals(self, operator: str) -> dict[str, Callable[..., Any]]:
+    def _candidates(self, operator: str) -> dict[str, Callable[..., Any]]:
         """The kernels that may race for an operator, by name.
 
         On Ascend plain torch is not among them: it may have no converter, or fall back to the host.
         """
         kernels = self._kernels
-        usable = (x for x in kernels.available if x.operator == operator and x.is_rival)
-        rivals = {x.name: x.run for x in usable if x.name not in (*kernels.dropped, *self._barred)}
-        return rivals | ({PLAIN: REFERENCES[operator]} if rivals and kernels.chip is None else {})
+        usable = (x for x in kernels.available if x.operator == operator and x.is_candidate)
+        candidates = {x.name: x.run for x in usable if x.name not in (*kernels.dropped, *self._barred)}
+        return candidates | ({PLAIN: REFERENCES[operator]} if candidates and kernels.chip is None else {})
 
     def enter(self, operator: str, *arguments: Any) -> None:
-        """Races one call. The calls of one operator and size add up, and each shape counts once."""
-        key, rivals = choice_key(operator, arguments), self._rivals(operator)
+        """Autotunes one call. The calls of one operator and size add up, and each shape counts once."""
+        key, candidates = choice_key(operator, arguments), self._candidates(operator)
         form = key, repr(tree_map_only(Tensor, lambda x: tuple(x.shape), arguments))
-        if not rivals or size_of(arguments) < LEAST_SIZE or form in self._seen:
+        if not candidates or size_of(arguments) < LEAST_SIZE or form in self._seen:
             return
         self._seen.add(form)
         default = partial(getattr(self._kernels, operator), *arguments)
-        # The default is held against stock with its block, and so is the winner.
+        # The default is held against stock with its block, and so is the fastest kernel.
         reference, problem = attempt(
             lambda: reference_on(lambda _: _as_floats(default()), torch.ones(1), torch.float32), self._device
         )
         if problem is not None:
             return
         times = {DEFAULT: _best_time(default, self._device)}
-        for name, rival in rivals.items():
-            run = partial(rival, self._kernels, *arguments)
+        for name, candidate in candidates.items():
+            run = partial(candidate, self._kernels, *arguments)
             output, problem = attempt(run, self._device)
             is_declined = output is None and problem is None
             problem = problem or (None if is_declined else reference.mismatch(_as_floats(output)))
             del output
-            self.problems += [f"{name} is out of the race for {key}: {problem}"] if problem else []
+            self.problems += [f"{name} was rejected for {key}: {problem}"] if problem else []
             times[name] = math.inf if problem else times[DEFAULT] if is_declined else _best_time(run, self._device)
         so_far = self.times.get(key, {})
         self.times[key] = {name: so_far.get(name, 0) + x for name, x in times.items()}
 
-    def entering_all(self, known: dict[str, Times]) -> Kernels:
-        """A table that races each call before it answers it. What is `known` is not timed again."""
+    def timing_all(self, known: dict[str, Times]) -> Kernels:
+        """A table that autotuning runs each call before it answers it. What is `known` is not timed again."""
 
         def enter(operator: str, _: Kernels, *arguments: Any) -> None:
             if (key := choice_key(operator, arguments)) in known:
@@ -92,18 +92,18 @@ class Race:
             table.by_operator[operator] = [partial(enter, operator), *table.by_operator.get(operator, ())]
         return table
 
-    def agreed(self, agree: Agree) -> dict[str, Times]:
-        """The slowest rank's times. Nothing, if the ranks have not raced the same kernels."""
+    def agreed(self, all_reduce_max: AllReduceMax) -> dict[str, Times]:
+        """The slowest rank's times. Nothing, if the ranks have not autotuned the same kernels."""
         entries = sorted((key, name) for key, times in self.times.items() for name in times)
         mark = zlib.crc32(repr(entries).encode()) % (1 << 24)  # exact in float32
-        highest, negated_lowest = agree([mark, -mark])
+        highest, negated_lowest = all_reduce_max([mark, -mark])
         if highest != -negated_lowest or not entries:
             return {}
-        slowest = dict(zip(entries, agree([self.times[key][name] for key, name in entries]), strict=True))
+        slowest = dict(zip(entries, all_reduce_max([self.times[key][name] for key, name in entries]), strict=True))
         return {key: {name: slowest[key, name] for name in times} for key, times in self.times.items()}
 
 
-def winners(times: dict[str, Times], barred: Collection[str] = ()) -> dict[str, str]:
+def fastest_kernels(times: dict[str, Times], barred: Collection[str] = ()) -> dict[str, str]:
     """The choices in which a kernel clearly beats the default."""
     fastest = {key: min((x for x in own if x not in barred), key=own.__getitem__) for key, own in times.items()}
     return {key: name for key, name in fastest.items() if times[key][name] < _LEAD * times[key][DEFAULT]}
@@ -111,4 +111,4 @@ def winners(times: dict[str, Times], barred: Collection[str] = ()) -> dict[str, 
 
 def describe(key: str, times: Times) -> str:
     listed = ", ".join(f"{name} {1000 * x:.2f} ms" for name, x in times.items() if math.isfinite(x))
-    return f"For {key}, {winners({key: times}).get(key, 'the default')} is kept. Measured here: {listed}"
+    return f"For {key}, {fastest_kernels({key: times}).get(key, 'the default')} is kept. Measured here: {listed}"

@@ -1,4 +1,4 @@
-"""The times of the kernels that have been raced, in one file of the cache folder for each device and stack."""
+"""The times of the kernels that have been autotuned, in one file of the cache folder for each device and stack."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ Times = dict[str, float]  # seconds, by kernel
 FORMAT_VERSION = 1
 
 
-class TimesFile:
+class TimingsFile:
     """The file of kernel times for one device, set of kernels, dtype and stack.
 
     It can be deleted at any time. One that is damaged, or of a later format, counts as empty.

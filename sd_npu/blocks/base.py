@@ -19,7 +19,7 @@ Arguments = dict[str, Any]
 
 
 class Splitter(Protocol):
-    """Gives this rank's piece of a tensor."""
+    """Gives this rank's shard of a tensor."""
 
     def batch(self, x: Tensor) -> Tensor: ...
 
@@ -64,7 +64,7 @@ class FusedBlock(ABC):
         """Computes the updated streams. This is the part that is compiled."""
 
     @staticmethod
-    def obstacle(block: Any) -> str | None:
+    def unsupported_reason(block: Any) -> str | None:
         """Why the block must run stock: a setting that only its stock forward honours. None if it has none."""
         return None
 
@@ -95,7 +95,7 @@ class FusedBlock(ABC):
 
     @classmethod
     def split_arguments(cls, arguments: Arguments, split: Splitter, lengths: Sequence[int]) -> Arguments:
-        """One rank's piece of each argument that is no stream. `lengths` are those of the `attended` streams."""
+        """One rank's shard of each argument that is no stream. `lengths` are those of the `attended` streams."""
         return {cls.embedding: split.batch(arguments[cls.embedding])}
 
     def enter(self, arguments: Arguments) -> tuple[Tensor, ...]:

@@ -76,7 +76,7 @@ class Binder:
         """Tells later whether any of the code that was fused has been replaced."""
         return Snapshot.of_all([code_of(cls).snapshot for cls in self._classes])
 
-    def obstacle(self, module: nn.Module, *classes: type) -> str | None:
+    def unsupported_reason(self, module: nn.Module, *classes: type) -> str | None:
         """Why `module` must be called. If it need not be, we stand in for the forward of one of `classes`."""
         cls = type(module)
         if cls not in classes:
@@ -86,7 +86,7 @@ class Binder:
         self.stands_in_for(module)
         return None
 
-    def processor_obstacle(self, module: Any, stock: type, unknown_kwargs: Collection[str]) -> str | None:
+    def why_processor_is_unfused(self, module: Any, stock: type, unknown_kwargs: Collection[str]) -> str | None:
         processor = module.processor
         if type(processor) is not stock:
             return f"uses the processor {type(processor).__name__}"
@@ -99,11 +99,13 @@ class Binder:
         self.stands_in_for(processor)
         return None
 
-    def _layer_norm_obstacle(self, norm: Any) -> str | None:
-        return self.obstacle(norm, *_LAYER_NORMS) or ("has weights of its own" if norm.weight is not None else None)
+    def _why_layer_norm_is_unfused(self, norm: Any) -> str | None:
+        return self.unsupported_reason(norm, *_LAYER_NORMS) or (
+            "has weights of its own" if norm.weight is not None else None
+        )
 
-    def _rms_norm_obstacle(self, norm: Any) -> str | None:
-        if why := self.obstacle(norm, nn.RMSNorm, normalization.RMSNorm):
+    def _why_rms_norm_is_unfused(self, norm: Any) -> str | None:
+        if why := self.unsupported_reason(norm, nn.RMSNorm, normalization.RMSNorm):
             return why
         return "has a bias or no epsilon" if norm.eps is None or getattr(norm, "bias", None) is not None else None
 
@@ -119,7 +121,7 @@ class Binder:
             low_rank = self._adapters.of(layer)
             return part if low_rank is None else parts.LoraLinear(part, *low_rank)
         self.layers += [type(layer), type(layer._modules.get("base_layer"))]
-        why = self.obstacle(layer, nn.Linear)
+        why = self.unsupported_reason(layer, nn.Linear)
         if isinstance(layer, HostLinear):
             why = None if wrapping(layer) is Wrapping.NONE else HOOKED
         else:
@@ -132,21 +134,23 @@ class Binder:
         if isinstance(layer, HostLinear):
             self.stands_in_for(layer)
             return layer.part(self._lookup) if wrapping(layer) is Wrapping.NONE else None
-        if self.obstacle(layer, nn.Linear) or type(weight := layer.weight) not in PLAIN_TENSORS:
+        if self.unsupported_reason(layer, nn.Linear) or type(weight := layer.weight) not in PLAIN_TENSORS:
             return None
         return parts.Linear(layer._parameters if "weight" in layer._parameters else {"weight": weight}, layer.bias)
 
-    def dropout_obstacle(self, dropout: Any) -> str | None:
-        return _inside(self.obstacle(dropout, nn.Dropout) or ("is dropping values" if is_dropping(dropout) else None))
+    def why_dropout_is_unfused(self, dropout: Any) -> str | None:
+        return _inside(
+            self.unsupported_reason(dropout, nn.Dropout) or ("is dropping values" if is_dropping(dropout) else None)
+        )
 
     def gates(self, count: int) -> None:
         self.fusions["gated_residual"] += count
 
     def modulation(self, module: Any, keyword: str | None = "emb") -> parts.Modulation | parts.CalledModulation:
         vectors = _MODULATION_VECTORS.get(diffusers_name(type(module)) or "", 0)
-        why = self.obstacle(module, *[type(module)] if vectors else ()) or _inside(
-            self.obstacle(module.silu, nn.SiLU)
-            or self._layer_norm_obstacle(module.norm)
+        why = self.unsupported_reason(module, *[type(module)] if vectors else ()) or _inside(
+            self.unsupported_reason(module.silu, nn.SiLU)
+            or self._why_layer_norm_is_unfused(module.norm)
             or ("embeds class labels" if "emb" in module._modules else None)
         )
         if why:
@@ -156,17 +160,19 @@ class Binder:
         return parts.Modulation(self.linear(module.linear), parts.AdaNorm(module.norm.eps), vectors)
 
     def expansion(self, layer: nn.Module, activation: Any) -> parts.Expansion | parts.CalledActivation:
-        if why := self.obstacle(activation, nn.GELU):
+        if why := self.unsupported_reason(activation, nn.GELU):
             self.leave(activation, why)
             return parts.CalledActivation(self.linear(layer), activation)
         self.fusions["gelu"] += 1
         return parts.Expansion(self.linear(layer), activation.approximate)
 
     def feed_forward(self, module: Any) -> parts.FeedForward | parts.Called:
-        why = self.obstacle(module, attention.FeedForward) or ("has extra layers" if len(module.net) != 3 else None)
+        why = self.unsupported_reason(module, attention.FeedForward) or (
+            "has extra layers" if len(module.net) != 3 else None
+        )
         if not why:
             activation, dropout, contract = module.net
-            why = self.dropout_obstacle(dropout) or _inside(self.obstacle(activation, activations.GELU))
+            why = self.why_dropout_is_unfused(dropout) or _inside(self.unsupported_reason(activation, activations.GELU))
         if why:
             self.leave(module, why)
             return parts.Called(module)
@@ -175,27 +181,27 @@ class Binder:
         return parts.FeedForward(expand, self.linear(contract))
 
     def projection(self, module: Any) -> parts.Projection | parts.CalledProjection:
-        why = self.obstacle(module, nn.Sequential) or ("has extra layers" if len(module) != 2 else None)
-        if why := why or _inside(self.obstacle(module[0], nn.SiLU)):
+        why = self.unsupported_reason(module, nn.Sequential) or ("has extra layers" if len(module) != 2 else None)
+        if why := why or _inside(self.unsupported_reason(module[0], nn.SiLU)):
             self.leave(module, why)
             return parts.CalledProjection(module)
         return parts.Projection(self.linear(module[1]))
 
     def ada_norm(self, norm: Any) -> parts.AdaNorm | parts.CalledAdaNorm:
-        if why := self._layer_norm_obstacle(norm):
+        if why := self._why_layer_norm_is_unfused(norm):
             self.leave(norm, why)
             return parts.CalledAdaNorm(norm)
         self.fusions["adaln"] += 1
         return parts.AdaNorm(norm.eps)
 
     def layer_norm(self, norm: Any) -> parts.LayerNorm | parts.Called:
-        if why := self.obstacle(norm, *_LAYER_NORMS, nn.Identity):
+        if why := self.unsupported_reason(norm, *_LAYER_NORMS, nn.Identity):
             self.leave(norm, why)
         is_fused = why is None and type(norm) is not nn.Identity
         return parts.LayerNorm(norm.weight, norm.bias, norm.eps) if is_fused else parts.Called(norm)
 
     def rms_norm(self, norm: Any) -> parts.RmsNorm | parts.Called:
-        if why := self._rms_norm_obstacle(norm):
+        if why := self._why_rms_norm_is_unfused(norm):
             self.leave(norm, why)
             return parts.Called(norm)
         self.fusions["rms_norm"] += 1
@@ -208,7 +214,7 @@ class Binder:
     def _head_norm(self, norms: list[Any], heads_first: bool) -> parts.HeadNorm | parts.CalledHeadNorm:
         self.fusions["rope"] += self.rotates
         present = [norm for norm in norms if norm is not None]
-        reasons = [self._rms_norm_obstacle(norm) for norm in present]
+        reasons = [self._why_rms_norm_is_unfused(norm) for norm in present]
         if len(present) == len(norms) and not any(reasons) and len({norm.eps for norm in norms}) == 1:
             self.fusions["rms_norm"] += len(norms)
             return parts.HeadNorm([norm.weight for norm in norms], norms[0].eps)
@@ -219,7 +225,7 @@ class Binder:
     def attention(
         self,
         module: Any,
-        own_obstacle: Callable[[Any, "Binder"], str | None],
+        why_unfused: Callable[[Any, "Binder"], str | None],
         *,
         text_first: bool,
         reads_merged: bool = False,
@@ -227,12 +233,12 @@ class Binder:
     ) -> parts.JointAttention | parts.CalledAttention:
         """Binds an attention module over one or two streams.
 
-        `own_obstacle` is the family's test that the module and its processor are the stock ones.
+        `why_unfused` is the family's test that the module and its processor are the stock ones.
         `reads_merged` is whether that processor uses the layers that `fuse_qkv_projections` adds.
         """
-        why = own_obstacle(module, self)
+        why = why_unfused(module, self)
         to_out = None if why else module._modules.get("to_out")
-        if why := why or (self.dropout_obstacle(to_out[1]) if to_out else None):
+        if why := why or (self.why_dropout_is_unfused(to_out[1]) if to_out else None):
             self.leave(module, why)
             return parts.CalledAttention(module)
         merged = reads_merged and module.fused_projections

@@ -25,7 +25,7 @@ def _all_values(mappings: Iterable[Any]) -> list[Any]:
     return list(chain.from_iterable(map(_values, mappings)))
 
 
-class KeptBinding:
+class BindingCache:
     """A block's cached binding, with what is needed to tell whether it still holds.
 
     It holds no large weight and no module, so whatever is offloaded or replaced is freed at once.

@@ -24,7 +24,7 @@ _VALUES_WATCHED = 61
 
 @dataclass(eq=False)
 class HostWeight:
-    """The weight on the host. A layer shares this object with its twins."""
+    """The weight on the host. A layer shares this object with its shallow copies."""
 
     original: nn.Parameter | None
     writes: int = 0
@@ -69,7 +69,7 @@ class HostLinear(nn.Linear):
         if isinstance(layer, HostLinear):
             state = layer.stock_attributes() | {"host": layer.host}
             placement = layer.placement
-        else:  # new containers, since twins of the stock layer share the old ones
+        else:  # new containers, since shallow copies of the stock layer share the old ones
             parameters = dict(layer._parameters)
             weight: Any = parameters.pop("weight")
             state = vars(layer) | {
@@ -205,9 +205,9 @@ class HostLinear(nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HostLinear":
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copyreg._reconstructor, (nn.Linear, object, None), self.stock_state()  # type: ignore[attr-defined]

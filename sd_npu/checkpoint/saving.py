@@ -12,7 +12,7 @@ from ..devices.new_folder import UNFINISHED, is_unfinished, new_folder
 from ..errors import Error, OptionError, UnsupportedError
 from ..features.memory.offload_group import SHARDED, is_sharded
 from ..features.quantize.layer import QuantizedLinear
-from ..runtime.discovery import Found, components_of
+from ..runtime.discovery import ModelParts, components_of
 from . import folders, manifest
 from .folders import SMALL_SUFFIXES
 from .model import write_model
@@ -42,17 +42,17 @@ def save_quantized(target: Any, path: str | os.PathLike[str]) -> Path:
 
     Call it after a first request: the layers that have proved too sensitive are then saved with more bits.
     """
-    found, folder = Found.within(target), Path(path).expanduser().absolute()
-    if not any(isinstance(module, QuantizedLinear) for module in found.modules):
-        raise UnsupportedError(f"this {found.name} has no quantised layers: call accelerate with quantize first")
-    if any(map(is_sharded, found.components)):
-        raise UnsupportedError(f"this {found.name} cannot be saved, as {SHARDED}")
+    parts, folder = ModelParts.within(target), Path(path).expanduser().absolute()
+    if not any(isinstance(module, QuantizedLinear) for module in parts.modules):
+        raise UnsupportedError(f"this {parts.name} has no quantised layers: call accelerate with quantize first")
+    if any(map(is_sharded, parts.components)):
+        raise UnsupportedError(f"this {parts.name} cannot be saved, as {SHARDED}")
     models = components_of(target)
     if unknown := [name for name, model in models.items() if not is_model_class(type(model))]:
         raise UnsupportedError(f"cannot save {unknown[0]}, which is no model of diffusers or transformers")
     with new_quantized_folder(folder):
         if isinstance(target, nn.Module):
-            write_model(found.components[0], folder, {})
+            write_model(parts.components[0], folder, {})
             return folder
         target.save_config(folder)
         for name, part in target.components.items():

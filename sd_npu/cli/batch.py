@@ -1,4 +1,4 @@
-"""The folder of `generate --prompts`: the names of its files, and the record of what each was drawn from."""
+"""The folder of `generate --prompts`: the names of its files, and the record of what each was generated from."""
 
 import hashlib
 import json
@@ -60,7 +60,7 @@ class Destination:
         self.read_record()
 
     def read_record(self) -> dict[str, dict[str, Any]]:
-        """The record's entry for each file, by its name: what it was drawn from."""
+        """The record's entry for each file, by its name: what it was generated from."""
         if not self.record.exists():
             return {}
         try:
@@ -69,7 +69,9 @@ class Destination:
                 raise Error(f"{self.record} is from a later sd-npu: upgrade, or give another -o")
             return {name: dict(entry) for name, entry in record["files"].items() if Path(name).name == name}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Error(f"cannot read {self.record}: remove it to draw everything again, or give another -o") from error
+            raise Error(
+                f"cannot read {self.record}: remove it to generate everything again, or give another -o"
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def demo(
     dtype: flags.Dtype = "auto",
     memory: flags.Memory = None,
 ) -> None:
-    """Serve a page that draws with stock and with sd_npu, and compares them."""
+    """Serve a page that generates with stock and with sd_npu, and compares them."""
     user, _, password = (auth or "").partition(":")
     if auth is not None and not (user and password):
         raise OptionError("--auth takes USER:PASSWORD")
@@ -59,7 +59,7 @@ def demo(
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     with progress_bars() as bars:
         task = bars.add_task("Loading", total=1)
-        from ..demo.comparison import Studio
+        from ..demo.comparison import ComparisonRunner
         from ..demo.form import Form
         from ..demo.server import serving
         from ..demo.snippet import Loaded
@@ -76,13 +76,13 @@ def demo(
         loras = [replace(x, name=fetch_lora(x.name, hub)) for x in loras]
         pipe = ready_pipeline(source, where, precision, loras, offload, streaming_only(base), scheduler, tile_vae)
         bars.advance(task)
-    studio, loaded = (
-        Studio(pipe, source, where, max_queue),
+    runner, loaded = (
+        ComparisonRunner(pipe, source, where, max_queue),
         Loaded(where, precision, loras, offload, tile_vae, scheduler),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        serving(form, loaded, studio, host, port, policy, (user, password) if auth else None) as address,
+        serving(form, loaded, runner, host, port, policy, (user, password) if auth else None) as address,
         suppress(KeyboardInterrupt),
     ):
         typer.echo(f"The demo is at {address} (Ctrl-C ends it)")

@@ -27,7 +27,7 @@ Size = Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: th
 Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")]
 Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The solver. Default: the model's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
-NegativePrompt = Annotated[str | None, typer.Option(help="What not to draw.")]
+NegativePrompt = Annotated[str | None, typer.Option(help="What not to generate.")]
 Pictures = Annotated[
     list[Path] | None,
     typer.Option(help="A picture to edit, to redraw or to set in motion. Repeat it for several references."),
@@ -125,7 +125,7 @@ Pin = Annotated[
     list[str] | None,
     typer.Option(
         metavar="OPERATOR=KERNEL",
-        help="Prefer this kernel to the winners of past races. Repeat it for several; none keeps to the defaults.",
+        help="Prefer this kernel to the autotuned ones. Repeatable. none keeps to the defaults.",
         rich_help_panel=_ACCELERATE,
     ),
 ]

@@ -23,7 +23,7 @@ from .terminal import progress_bars, quieten_libraries, remarks
 def generate(
     context: typer.Context,
     prompt: Annotated[
-        str | None, typer.Argument(help='What to draw, such as "a red circle", if the model takes it.')
+        str | None, typer.Argument(help='What to generate, such as "a red circle", if the model takes it.')
     ] = None,
     output: Annotated[
         Path | None,
@@ -35,7 +35,7 @@ def generate(
         ),
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="A text file with one prompt a line. A second run draws only what is left.")
+        Path | None, typer.Option(help="A text file with one prompt a line. A second run generates only what is left.")
     ] = None,
     encoding: flags.Encoding = None,
     model: flags.Model = None,
@@ -80,7 +80,7 @@ def generate(
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
     shard_weights: flags.ShardWeights = False,
 ) -> None:
-    """Draw a picture or a video with an accelerated pipeline, and report what was fused."""
+    """Generate a picture or a video with an accelerated pipeline, and report what was fused."""
     features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder}
     options = flags.to_options(
@@ -91,7 +91,7 @@ def generate(
     if encoding is not None and prompts is None:
         raise OptionError("--encoding is that of --prompts")
     if prompt is None and prompts is None and model is None:
-        raise typer.BadParameter('say what to draw, such as "a red circle"', param_hint="PROMPT")
+        raise typer.BadParameter('say what to generate, such as "a red circle"', param_hint="PROMPT")
     pixels = None if size is None else to_size(size)
     if not (math.isfinite(guidance or 0) and math.isfinite(strength or 0)):
         raise OptionError("--guidance and --strength must be finite numbers")
@@ -125,8 +125,8 @@ def generate(
         from ..generation.request import build_request
         from ..loading.pipeline import placement
         from ..loading.source import ModelSource
-        from .job import Job
-        from .runs import advising_on_memory, draw_list, draw_one
+        from .job import GenerateJob
+        from .runs import advising_on_memory, generate_list, generate_one
 
         where, precision = placement(device, dtype, options)
         source = ModelSource.inspect(name, hub, bool(image or mask), list(inputs), single_files)
@@ -140,7 +140,7 @@ def generate(
             options = replace(options, parallel=source.layout(request, ranks, attention == "dense", shard_weights))
         if compare or exported is not None:
             source.require_stock("--compare" if compare else "--exported")
-        job = Job(
+        job = GenerateJob(
             source=source,
             request=request,
             size=pixels,
@@ -159,7 +159,9 @@ def generate(
         bars.advance(starting)
         with advising_on_memory(job):
             destination = Destination.of(output)
-            results = draw_list(job, lines, destination, bars) if lines else draw_one(job, output, compare, bars)
+            results = (
+                generate_list(job, lines, destination, bars) if lines else generate_one(job, output, compare, bars)
+            )
 
     if is_first():
         if model is None:

@@ -12,10 +12,10 @@ from rich.progress import Progress
 
 from ..api import accelerate
 from ..exporting.loading import load_export
-from ..generation.engine import Engine, Order
+from ..generation.engine import Engine, GenerationRequest
 from ..generation.media import STILLS, VIDEOS, encode
 from ..generation.prompt_cache import PROMPT_CACHE_BYTES
-from ..generation.run import Drawing
+from ..generation.run import GenerationResult
 from ..loading.hubs import locate_lora
 from ..loading.lora import Lora
 from ..loading.pipeline import accelerated_pipeline, ready_pipeline
@@ -40,7 +40,7 @@ def _described(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Job:
+class GenerateJob:
     source: ModelSource
     request: dict[str, Any]
     size: tuple[int, int] | None  # as the user gave it
@@ -104,8 +104,8 @@ class Job:
         return Engine(pipe, self.source, self.device, prompt_cache_bytes=0 if stock else PROMPT_CACHE_BYTES)
 
     @property
-    def order(self) -> Order:
-        return Order(self.request, self.seed, self.options.cache)
+    def gen_request(self) -> GenerationRequest:
+        return GenerationRequest(self.request, self.seed, self.options.cache)
 
     def accelerate(self, pipe: Any) -> None:
         if self.exported is None:
@@ -113,8 +113,8 @@ class Job:
         else:
             load_export(pipe, self.exported, verify=self.options.verify)
 
-    def encode(self, drawing: Drawing, suffix: str) -> bytes:
-        return encode(drawing.frames(), suffix, self.fps, drawing.audio)
+    def encode(self, generated: GenerationResult, suffix: str) -> bytes:
+        return encode(generated.frames(), suffix, self.fps, generated.audio)
 
     def warn_of_ignored(self, suffix: str) -> None:
         """Warns if --guidance will have no effect, or if a file with this suffix will lose the sound."""
@@ -125,6 +125,6 @@ class Job:
         if source.has_audio and suffix.lower() != ".mp4":
             warn(f"a {suffix} has no sound: write an .mp4 to keep this model's")
 
-    def warn_of_size(self, drawing: Drawing) -> None:
-        if self.size not in (None, drawing.size):
-            warn("the pipeline has drawn {}x{}, the nearest size that it can".format(*drawing.size))
+    def warn_of_size(self, generated: GenerationResult) -> None:
+        if self.size not in (None, generated.size):
+            warn("the pipeline has generated {}x{}, the nearest size that it can".format(*generated.size))

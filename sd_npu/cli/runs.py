@@ -18,13 +18,13 @@ from ..generation.media import encode
 from ..generation.run import side_by_side
 from ..switching import temporarily_stock
 from .batch import Batch, Destination
-from .job import Job
+from .job import GenerateJob
 from .ranks import is_first
 from .terminal import remarks, step_bars, warn
 
 
 @contextmanager
-def advising_on_memory(job: Job) -> Iterator[None]:
+def advising_on_memory(job: GenerateJob) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -34,7 +34,7 @@ def advising_on_memory(job: Job) -> Iterator[None]:
         raise Error(f"out of memory ({one_line(error.__cause__ or error)[:100]}). {advice}") from error
 
 
-def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> list[str]:
+def generate_one(job: GenerateJob, output: Path | None, compare: bool, bars: Progress) -> list[str]:
     output = output or Path(f"out{job.suffixes[0]}")
     sheet = output.with_stem(f"{output.stem}.compare")
     for path in ((output, sheet) if compare else (output,)) if is_first() else ():
@@ -44,9 +44,9 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     job.warn_of_ignored(output.suffix)
     if compare:
         with temporarily_stock(engine.pipe):
-            stock = engine.draw(job.order, "stock", step_bars(bars, "stock", "first step"))
+            stock = engine.generate(job.gen_request, "stock", step_bars(bars, "stock", "first step"))
         job.accelerate(engine.pipe)
-    ours = engine.draw(job.order, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
+    ours = engine.generate(job.gen_request, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
     if not is_first():
         return []
     job.warn_of_size(ours)
@@ -68,8 +68,8 @@ def draw_one(job: Job, output: Path | None, compare: bool, bars: Progress) -> li
     ]
 
 
-def _agreed(job: Job, wanted: list[bool]) -> list[bool]:
-    """For each prompt, whether any rank wants it drawn.
+def _agreed(job: GenerateJob, wanted: list[bool]) -> list[bool]:
+    """For each prompt, whether any rank wants it generated.
 
     Only the first rank sees the folder, and a rank that skipped a prompt alone would hang the others.
     """
@@ -84,7 +84,7 @@ def _set_aside(batch: Batch) -> None:
         warn(f"moved {count} earlier file{'s' * (count > 1)}, not of these prompts and settings, to {batch.outdated}")
 
 
-def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: Progress) -> list[str]:
+def generate_list(job: GenerateJob, prompts: Sequence[str], destination: Destination, bars: Progress) -> list[str]:
     suffix = destination.suffix or job.suffixes[0]
     if suffix.lower() not in job.suffixes:
         raise OptionError(f"cannot write {destination.pattern}: the name must end in {', '.join(job.suffixes)}")
@@ -94,7 +94,7 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
     wanted = _agreed(job, batch.unfinished() if is_first() else [False] * len(prompts))
     if not (left := [item for item, is_wanted in zip(batch.items, wanted, strict=True) if is_wanted]):
         _set_aside(batch)
-        return [f"Nothing is left to draw: {destination.folder} has all {len(prompts)}"]
+        return [f"Nothing is left to generate: {destination.folder} has all {len(prompts)}"]
     engine, seconds = job.load(bars), 0.0
     job.warn_of_ignored(suffix)
     _set_aside(batch)  # only now: a model that cannot load leaves the folder as it was
@@ -102,14 +102,16 @@ def draw_list(job: Job, prompts: Sequence[str], destination: Destination, bars: 
     task = bars.add_task("Prompts", total=len(prompts), completed=done)
     for item in left:
         request = job.request | {"prompt": job.source.spelling_of(item.prompt)}
-        drawing = engine.draw(replace(job.order, request=request, seed=item.seed), f"prompt {item.number}", on_step)
+        generated = engine.generate(
+            replace(job.gen_request, arguments=request, seed=item.seed), f"prompt {item.number}", on_step
+        )
         if item is left[0]:
-            job.warn_of_size(drawing)
-        for message in drawing.warnings:
+            job.warn_of_size(generated)
+        for message in generated.warnings:
             warn(f"prompt {item.number}: {message}")
         if is_first():
-            batch.save(item, job.encode(drawing, suffix))
-        seconds += drawing.total_s
+            batch.save(item, job.encode(generated, suffix))
+        seconds += generated.total_s
         remarks.print(f"{item.number} of {len(prompts)}: {destination.folder / item.file}")
         bars.advance(task)
     return [

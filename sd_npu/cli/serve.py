@@ -42,8 +42,8 @@ def _end_on_signals(queue: "Queue") -> None:
     """
 
     def end(*_: Any) -> None:
-        for ticket in queue.tickets if queue.is_closed else ():
-            ticket.stop()
+        for job in queue.jobs if queue.is_closed else ():
+            job.stop()
         queue.close()
 
     for number in ENDING_SIGNALS:
@@ -135,24 +135,26 @@ def serve(
     quieten_libraries()
     from ..loading.source import ModelSource
     from ..server.http.app import build_app, serving
-    from ..server.http.parser import Limits, Orders
+    from ..server.http.parser import Limits, RequestParser
     from ..server.http.video_store import VideoStore, move_videos
     from ..server.replicas import Replicas
     from ..server.service import Service
-    from ..server.worker import Recipe, Worker
+    from ..server.worker import Worker, WorkerConfig
 
     inspect = partial(ModelSource.inspect, name, hub, image, (), single_files)
     loading = device, dtype, loras, scheduler, offload, tile_vae, shard_weights
-    recipe = Recipe(inspect, options, *loading, warm_up=sizes or [None], max_loras=max_loras, prompt_cache=prompt_bytes)
+    config = WorkerConfig(
+        inspect, options, *loading, warm_up=sizes or [None], max_loras=max_loras, prompt_cache=prompt_bytes
+    )
     if listener is None:
-        worker = Worker(recipe)
+        worker = Worker(config)
         for number in ENDING_SIGNALS:  # the first rank ends them all
             signal.signal(number, signal.SIG_IGN)
         return worker.follow()
     source, service = inspect(), Service(max_queue)
     if lora_dir is not None and not hasattr(source.pipeline, "load_lora_weights"):
         raise OptionError(f"{source.pipeline.__name__} takes no LoRAs, so no --lora-dir")
-    orders = Orders(source, Limits(max_size, max_steps, max_frames, max_upload * 10**6), lora_dir, cache)
+    parser = RequestParser(source, Limits(max_size, max_steps, max_frames, max_upload * 10**6), lora_dir, cache)
     address, folder = address_of(listener), video_dir or data_folder() / "videos" / str(listener.getsockname()[1])
     if video_dir is None:
         move_videos(cache_folder() / "videos", folder.parent)
@@ -167,7 +169,7 @@ def serve(
         is_video = source.frame_rule is not None
         store = stack.enter_context(closing(VideoStore(folder.expanduser(), 3600 * keep_videos))) if is_video else None
         _log_to_stderr()
-        stack.enter_context(serving(build_app(service, orders, store, api_key, policy), listener))
+        stack.enter_context(serving(build_app(service, parser, store, api_key, policy), listener))
         remarks.print(f"Loading {source.label} and warming up. Until then {address}/health answers 503")
-        service.run(Worker(recipe) if replicas is None else Replicas(recipe, replicas, ray_address), on_ready)
+        service.run(Worker(config) if replicas is None else Replicas(config, replicas, ray_address), on_ready)
     return None

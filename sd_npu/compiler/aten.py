@@ -19,14 +19,14 @@ aten: Any = torch.ops.aten
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
 
-def _with_float_of(source: Any, twin: Any) -> Any:
-    """Returns `twin`, marked with the Python float that `source` stands for, if any.
+def _with_float_of(source: Any, copied: Any) -> Any:
+    """Returns `copied`, marked with the Python float that `source` stands for, if any.
 
     Dynamo passes a Python float that varies as a tensor. Each new stand-in forgets which float that is.
     """
     if isinstance(memo := getattr(source, "item_memo", None), torch.SymFloat):
-        twin.item_memo = memo
-    return twin
+        copied.item_memo = memo
+    return copied
 
 
 def examples(graph: GraphModule) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 import torch._dynamo.exc
 
 from ..errors import GraphError
-from .backends.base import Runner, limit_of
+from .backends.base import GraphBackend, limit_of
 from .dumps import Dump
 
 _serial = itertools.count()
@@ -32,8 +32,8 @@ class Graph:
 
     takes_kernels = True  # as an argument, so other kernels only mean another compile
 
-    def __init__(self, function: Callable[..., Any], runner: Runner, dump: Callable[[], Dump]) -> None:
-        self.name, self._runner, self._dump = runner.name, runner, dump
+    def __init__(self, function: Callable[..., Any], backend: GraphBackend, dump: Callable[[], Dump]) -> None:
+        self.name, self._backend, self._dump = backend.name, backend, dump
         self.compiles = 0
         self._hit_recompile_limit = False
         self._lowered: list[Callable[..., Any]] = []
@@ -43,7 +43,7 @@ class Graph:
     def _lower(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         dump = self._dump()
         dump.graph("fx-fused", graph)
-        compiled = self._runner.lower(graph, inputs, dump)
+        compiled = self._backend.lower(graph, inputs, dump)
         self._lowered.append(compiled)
         self.compiles += 1
         return compiled

@@ -14,13 +14,13 @@ class Ranks(Protocol):
     parts: int
     attending: Sequence[int] | None  # the lengths of the self-attention that is being exchanged
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         """The largest of each value over the ranks."""
 
     def own_tokens(self, x: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
-        """This rank's piece, in memory of its own. x may be a stand-in."""
+        """This rank's shard, in memory of its own. x may be a stand-in."""
 
-    def all_tokens(self, piece: Tensor, axis: int, lengths: Sequence[int]) -> Tensor: ...
+    def all_tokens(self, shard: Tensor, axis: int, lengths: Sequence[int]) -> Tensor: ...
 
     def attended_positions(self, lengths: Sequence[int]) -> Tensor: ...
 
@@ -36,7 +36,7 @@ class Ranks(Protocol):
     def whole(self, x: Any) -> Any:
         """The tensor that x stands in for, or x itself."""
 
-    def as_whole(self, piece: Tensor, tokens: int) -> Tensor:
+    def as_whole(self, shard: Tensor, tokens: int) -> Tensor:
         """A tensor that passes for the whole stream, and is gathered when it has to be."""
 
     def cannot_split(self, why: str) -> None:
@@ -50,7 +50,7 @@ def _resized(x: Tensor, axis: int, size: Any) -> Tensor:
     return x.new_empty([size if index == axis % x.ndim else own for index, own in enumerate(x.shape)])
 
 
-def piece_length(lengths: Sequence[Any], parts: int) -> Any:
+def shard_length(lengths: Sequence[Any], parts: int) -> Any:
     return sum((length + parts - 1) // parts for length in lengths)
 
 
@@ -69,14 +69,14 @@ def _node(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]
     return define
 
 
-@_node(lambda x, axis, lengths, parts: _resized(x, axis, piece_length(lengths, parts)))
+@_node(lambda x, axis, lengths, parts: _resized(x, axis, shard_length(lengths, parts)))
 def own_tokens(x: Tensor, axis: int, lengths: Sequence[int], parts: int) -> Tensor:
     return running_ranks.get().own_tokens(x, axis, lengths).contiguous()
 
 
-@_node(lambda piece, axis, lengths: _resized(piece, axis, sum(lengths)))
-def all_tokens(piece: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
-    return running_ranks.get().all_tokens(piece, axis, lengths).contiguous()
+@_node(lambda shard, axis, lengths: _resized(shard, axis, sum(lengths)))
+def all_tokens(shard: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
+    return running_ranks.get().all_tokens(shard, axis, lengths).contiguous()
 
 
 @_node(lambda qkv, *_: qkv[0].new_empty(qkv[0].shape))

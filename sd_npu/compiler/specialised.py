@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..errors import GraphError, is_out_of_memory, one_line
 from . import aten
-from .backends.base import Runner, limit_of
+from .backends.base import GraphBackend, limit_of
 from .dumps import Dump
 
 
@@ -43,9 +43,9 @@ class Specialised:
     `known` has what the graph's other traces have compiled, by its code.
     """
 
-    def __init__(self, graph: GraphModule, runner: Runner, dump: Dump, known: dict[str, Any]) -> None:
-        self.name, self.compiles = runner.name, 0
-        self._graph, self._runner, self._dump, self._known = graph, runner, dump, known
+    def __init__(self, graph: GraphModule, backend: GraphBackend, dump: Dump, known: dict[str, Any]) -> None:
+        self.name, self.compiles = backend.name, 0
+        self._graph, self._backend, self._dump, self._known = graph, backend, dump, known
         self._scalars = set(scalar_inputs(graph))
         self._lowered: Callable[..., Any] | None = None
 
@@ -73,12 +73,12 @@ class Specialised:
         with tracing(TracingContext(mode)):
             graph = aten.copy_of(aten.trace(run, stand_ins := list(map(mode.from_tensor, tensors))))
             forms = [(x.shape, x.stride(), x.dtype, x.device, isinstance(x, nn.Parameter)) for x in tensors]
-            if (recipe := repr((graph.code, forms))) in self._known and not dict(graph.named_buffers()):
-                return self._known[recipe]
+            if (key_parts := repr((graph.code, forms))) in self._known and not dict(graph.named_buffers()):
+                return self._known[key_parts]
             aten.with_inputs_of(self._graph, graph, self._tensors)
-            self._known[recipe] = self._runner.lower(graph, stand_ins, self._dump)
+            self._known[key_parts] = self._backend.lower(graph, stand_ins, self._dump)
         self.compiles += 1
-        return self._known[recipe]
+        return self._known[key_parts]
 
     def compile(self, inputs: Sequence[Any]) -> None:
         try:

@@ -1,6 +1,6 @@
-"""Runs a fused graph on one rank's piece of the tokens, whatever the model.
+"""Runs a fused graph on one rank's shard of the tokens, whatever the model.
 
-The streams start as pieces. An operator that treats each token alone keeps them so, and attention exchanges them.
+The streams start as shards. An operator that treats each token alone keeps them so, and attention exchanges them.
 Anything else is given the whole tensor, gathered, so an operator that is not known here costs time and nothing more.
 """
 
@@ -17,7 +17,7 @@ from ..ops.reference import Kernels
 from .aten import arguments, aten, is_random
 from .patterns import Fused, FusedInterpreter, fused, is_fused
 from .patterns.nodes import CASTS, calls, hint, is_float, is_one, same, shape, value
-from .shards import all_tokens, exchanged_attention, own_tokens, piece_length
+from .shards import all_tokens, exchanged_attention, own_tokens, shard_length
 from .token_axis import SIZED_RESHAPES, axis_after, touched_axes
 
 _LINEAR = (fused.linear, fused.encoded_linear, fused.swiglu_linear, aten.linear.default)
@@ -26,7 +26,7 @@ _READS_NO_VALUES = (aten.new_ones, aten.new_zeros, aten.new_empty, aten.new_full
 
 
 class Layout(NamedTuple):
-    """How a tensor is split among the ranks: each has a piece of each of the streams joined along an axis."""
+    """How a tensor is split among the ranks: each has a shard of each of the streams joined along an axis."""
 
     axis: int  # from the last
     lengths: tuple[Any, ...]
@@ -53,9 +53,9 @@ def _nodes_in(tree: Any) -> list[Node]:
 
 
 class SplitInterpreter(FusedInterpreter):
-    """Runs or traces a fused graph on one rank's piece of the tokens.
+    """Runs or traces a fused graph on one rank's shard of the tokens.
 
-    Its streams may be stand-ins, and are returned as pieces. All other inputs and outputs are whole.
+    Its streams may be stand-ins, and are returned as shards. All other inputs and outputs are whole.
     """
 
     def __init__(self, graph: Fused, parts: int, *more: Any) -> None:
@@ -98,7 +98,7 @@ class SplitInterpreter(FusedInterpreter):
         return next((self._layouts[x] for x in _nodes_in(nodes) if x in self._layouts), None)
 
     def _input(self, node: Node) -> Any:
-        """An input's value, cut to this rank's piece if it is a stream or has a row or a number for each token."""
+        """An input's value, cut to this rank's shard if it is a stream or has a row or a number for each token."""
         x, sizes = super().run_node(node), shape(node)
         is_for_tokens = len(sizes) == (3 if is_float(node) else 1) and not isinstance(x, torch.nn.Parameter)
         axis = -2 if is_float(node) else -1
@@ -138,7 +138,7 @@ class SplitInterpreter(FusedInterpreter):
         return Layout(axis, tuple(length for x in layouts for length in x.lengths))  # type: ignore[union-attr]
 
     def _cut(self, node: Any, layout: Layout) -> Any:
-        """Runs a slice or a split of the tokens on this rank's piece. None unless it falls between the streams."""
+        """Runs a slice or a split of the tokens on this rank's shard. None unless it falls between the streams."""
         x, edges = self.env[node.args[0]], [0, *accumulate(layout.lengths)]
         given = map_arg(arguments(node), self.env.__getitem__)
         if calls(node, aten.split_with_sizes):
@@ -153,12 +153,12 @@ class SplitInterpreter(FusedInterpreter):
         places = [edges.index(bound) for bound in bounds]
         runs = [(layout.lengths[:start], layout.lengths[start:stop]) for start, stop in pairwise(places)]
         layouts = [Layout(layout.axis, own) for _, own in runs]
-        pieces = [x.narrow(layout.axis, *(piece_length(y, self._parts) for y in run)) for run in runs]
+        shards = [x.narrow(layout.axis, *(shard_length(y, self._parts) for y in run)) for run in runs]
         self._layouts[node] = layouts[0] if calls(node, aten.slice) else layouts
-        return pieces[0] if calls(node, aten.slice) else pieces
+        return shards[0] if calls(node, aten.slice) else shards
 
     def _layout_of(self, node: Any) -> Any:
-        """The result's layout, or None if it is computed whole. It also hands over the inputs that are to be pieces."""
+        """The result's layout, or None if it is computed whole. It also hands over the inputs that are to be shards."""
         args, target = node.args, node.target
         if target is fused.attention:
             return self._attention(node)
@@ -199,7 +199,7 @@ class SplitInterpreter(FusedInterpreter):
         args, kwargs = map_arg((node.args, node.kwargs), fetch)
         if node in self._layouts and calls(node, *SIZED_RESHAPES, aten.expand):
             sizes = list(args[1])  # type: ignore[arg-type]
-            sizes[self._layouts[node].axis] = piece_length(self._layouts[node].lengths, self._parts)
+            sizes[self._layouts[node].axis] = shard_length(self._layouts[node].lengths, self._parts)
             return (args[0], sizes), kwargs
         return args, kwargs
 
@@ -207,7 +207,7 @@ class SplitInterpreter(FusedInterpreter):
         return replace(super().site(node), exchange=self._exchange)
 
     def _without_computing(self, node: Any, source: Node, layout: Any) -> Any:
-        """The result of an operator that asks a piece for its size, or takes a part of it. None for any other."""
+        """The result of an operator that asks a shard for its size, or takes a part of it. None for any other."""
         if node.target is operator.getitem:
             self._layouts[node] = layout[node.args[1]] if isinstance(layout, list) else layout
             return self.env[source][node.args[1]]

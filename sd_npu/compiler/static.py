@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .backends import ge_cache
-from .backends.base import Runner
+from .backends.base import GraphBackend
 
 MOST_SHAPES, MOST_WARMED_SHAPES = 4, 16
 is_warming: ContextVar[bool] = ContextVar("sd_npu_warming", default=False)
@@ -29,7 +29,7 @@ class StaticGraphs:
 
     def __init__(
         self,
-        runner: Runner,
+        backend: GraphBackend,
         device: torch.device,
         build: Callable[[], Any],
         identity: Hashable,
@@ -40,7 +40,7 @@ class StaticGraphs:
 
         `identity` names the function across processes. `admitted` is shared with its other traces, if it has any.
         """
-        self.runner, self.name, self.takes_kernels = runner, runner.name, takes_kernels
+        self.backend, self.name, self.takes_kernels = backend, backend.name, takes_kernels
         self._device, self._build, self._identity, self._admitted = device, build, identity, admitted
         self._graphs: dict[Hashable, Any] = {}  # None for a shape that runs on fused operators
         self._passed_over: set[Hashable] = set()  # those of them that `warm_up` may yet name
@@ -64,7 +64,7 @@ class StaticGraphs:
     def why_not(self, shapes: Hashable) -> str | None:
         """Why a new shape gets no graph."""
         most, is_known = MOST_WARMED_SHAPES if is_warming.get() else MOST_SHAPES, shapes in self._admitted
-        if self.runner.is_on_trial and not (is_warming.get() or is_known):
+        if self.backend.is_on_trial and not (is_warming.get() or is_known):
             if not ge_cache.holds((self._identity, shapes)):
                 return "graph='auto' compiles only a shape that warm_up names or that the cache folder holds"
             most = MOST_WARMED_SHAPES

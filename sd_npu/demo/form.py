@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 from PIL import Image
 
-from ..compiler.backends.base import Runner
+from ..compiler.backends.base import GraphBackend
 from ..devices import ascend
 from ..errors import OptionError, UnsupportedError
 from ..generation.media import MAX_UPLOAD_PIXELS, decode_file
@@ -37,19 +37,19 @@ MAX_UPLOAD_MB = 20
 
 
 @dataclass(frozen=True)
-class Wish:
+class DemoRequest:
     """What a visitor has asked for."""
 
-    request: dict[str, Any]
+    arguments: dict[str, Any]  # the pipeline's
     seed: int
     options: Options
     size: tuple[int, int] | None
 
 
-def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) -> dict[tuple[str, Any], str]:
+def _unsupported_choices(source: ModelSource, device: torch.device, dtype: torch.dtype) -> dict[tuple[str, Any], str]:
     found: dict[tuple[str, Any], str | None] = {}
     if device.type == "npu":
-        found = {("graph", name): Runner(name).obstacle(device) for name in ("ge", "aclgraph")}
+        found = {("graph", name): GraphBackend(name).unsupported_reason(device) for name in ("ge", "aclgraph")}
         found["graph", "inductor"] = "it is for CPUs and CUDA"
         chip = ascend.current_chip()
         needs = {("quantize", mode): partial(ascend.require_quantize, chip, mode) for mode in get_args(QuantizeChoice)}
@@ -60,7 +60,7 @@ def _obstacles(source: ModelSource, device: torch.device, dtype: torch.dtype) ->
                 found[choice] = str(error)
     else:
         found = dict.fromkeys([("graph", "ge"), ("graph", "aclgraph"), ("kernels", "ascend")], "this is no Ascend NPU")
-        found["graph", "inductor"] = Runner("inductor").obstacle(device)
+        found["graph", "inductor"] = GraphBackend("inductor").unsupported_reason(device)
     family = load_family(source.spec.family) if source.spec.family else None
     if source.spec.modulation is None and (family is None or family.timestep_embedder is None):
         found["offload_modulation", True] = f"{family.name if family else 'This model'} has no such projections"
@@ -81,7 +81,7 @@ class Form:
         max_side: int | None,
         memory: str | None = None,
     ) -> None:
-        self.source, self.obstacles, self.memory = source, _obstacles(source, device, dtype), memory
+        self.source, self.unsupported, self.memory = source, _unsupported_choices(source, device, dtype), memory
         self.is_toy, self.is_video = source.is_toy, source.frames_per_token is not None
         step = source.size_multiple
         self.max_side = max(
@@ -132,14 +132,14 @@ class Form:
     def _options(self, given: dict[str, Any]) -> Options:
         for name, choices in CHOICES.items():
             check_choice(name, given[name], choices)
-        for (name, value), why in self.obstacles.items():
+        for (name, value), why in self.unsupported.items():
             if given[name] == value:
                 raise OptionError(f"{name}={value!r} cannot run here: {why}")
         chosen = {name: given[name] for name in (*CHOICES, "offload_modulation", "verify")}
         chosen.update({x: False if x == "compile" else None for x in CHOICES if chosen[x] == OFF})
         return Options(**chosen, memory=self.memory)
 
-    def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> Wish:
+    def read(self, given: dict[str, Any], upload: Path | None, is_for_code: bool = False) -> DemoRequest:
         """Checks a visitor's fields, which may be of any type, as they came over the network."""
         prompt = given.get("prompt", "")
         if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT:
@@ -165,4 +165,4 @@ class Form:
             num_frames=numbers.get("frames"),
             strength=numbers.get("strength"),
         )
-        return Wish(request, numbers["seed"], self._options(given), size)
+        return DemoRequest(request, numbers["seed"], self._options(given), size)

@@ -52,7 +52,7 @@ class Page:
 
 def _option(form: Form, name: str) -> Any:
     barred: dict[str, list[Any]] = {}
-    for (option, value), why in form.obstacles.items():
+    for (option, value), why in form.unsupported.items():
         barred.setdefault(why, []).extend([value] if option == name else [])
     reasons = [
         f"No {' or '.join(values)}: {why}." if name in CHOICES else f"{why}."
@@ -68,7 +68,7 @@ def _option(form: Form, name: str) -> Any:
 def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
     fields: dict[str, Any] = {}
     if "prompt" in form.defaults:
-        known = f"The toy draws {TINY_FLUX_SUBJECTS}." if form.is_toy else None
+        known = f"The toy generates {TINY_FLUX_SUBJECTS}." if form.is_toy else None
         fields["prompt"] = gr.Textbox(
             form.defaults["prompt"], label="Prompt", info=known, max_lines=6, max_length=MAX_PROMPT
         )
@@ -109,7 +109,7 @@ def _settings(form: Form, max_queue: int) -> dict[str, Any]:
 
 def lay_out(form: Form, device_name: str, loras: Sequence[Lora], max_queue: int) -> Page:
     """Builds the page, inside a `gr.Blocks`."""
-    model = "Bundled toy Flux: it draws coloured shapes, at 64 px" if form.is_toy else form.source.name
+    model = "Bundled toy Flux: it generates coloured shapes, at 64 px" if form.is_toy else form.source.name
     facts = [model, *(f"LoRA {Path(x.name).stem} at {x.scale:g}" for x in loras), device_name]
     gr.HTML(
         "<header><h1>sd_npu</h1><p>The same weights and the same seed, stock and accelerated.</p>"

@@ -21,11 +21,11 @@ from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
 from ..errors import Error, one_line
 from ..generation.media import encode
-from ..generation.queue import StoppedError, Ticket
+from ..generation.queue import Job, StoppedError
 from ..generation.run import side_by_side
 from ..server.http.origins import OriginPolicy
 from . import views
-from .comparison import Comparison, Studio
+from .comparison import Comparison, ComparisonRunner
 from .form import CHOICES, MAX_UPLOAD_MB, Form
 from .guards import Guards, as_messages, refuse_all_but_uploads, uploaded
 from .page import lay_out
@@ -34,9 +34,9 @@ from .snippet import Loaded, snippet
 _FILES_KEPT_S = 3600
 _SCRIPT = Path(__file__).with_name("page.js")
 _FONTS: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # none is fetched
-# The form's values are compared in the browser with those that the result was drawn from.
-_MARK_STALE = """(drawn, ...now) => { document.body.toggleAttribute("data-stale",
-  !!drawn && JSON.stringify(JSON.parse(drawn).map((x) => x?.path ?? x)) != JSON.stringify(now.map((x) => x?.path ?? x))
+# The form's values are compared in the browser with those that the result was generated from.
+_MARK_STALE = """(last, ...now) => { document.body.toggleAttribute("data-stale",
+  !!last && JSON.stringify(JSON.parse(last).map((x) => x?.path ?? x)) != JSON.stringify(now.map((x) => x?.path ?? x))
 ) }"""
 _FOLD_ON_A_PHONE = """() => { if (innerWidth <= 1000) document.querySelector("#settings > button").click() }"""
 # There the result is below the form. The status is a live region, so a screen reader tells of it too.
@@ -56,58 +56,58 @@ def _taking(names: list[str], handler: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _video_file(comparison: Comparison, player: gr.Video, fps: int) -> str:
-    ours = comparison.ours.drawing
-    content = encode(side_by_side(comparison.stock.drawing, ours), ".mp4", fps, ours.audio)
+    ours = comparison.ours.generated
+    content = encode(side_by_side(comparison.stock.generated, ours), ".mp4", fps, ours.audio)
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
         file.write(content)
         file.flush()
         return str(player.move_resource_to_block_cache(file.name))
 
 
-async def _outcome(studio: Studio, ticket: Ticket) -> Any:
+async def _outcome(runner: ComparisonRunner, job: Job) -> Any:
     """Shows the request's progress, and returns its result. None if it was stopped."""
-    progress, result = gr.Progress(), ticket.result
+    progress, result = gr.Progress(), job.result
     try:
         while not result.done():
-            stage = ticket.stage or f"Waiting: {studio.queue.ahead_of(ticket)} ahead of you"
-            stage = "Stopping after this step" if ticket.is_stopped else stage
+            stage = job.stage or f"Waiting: {runner.queue.ahead_of(job)} ahead of you"
+            stage = "Stopping after this step" if job.is_stopped else stage
             # Before a first step there is no share to show, so Gradio shows only the stage and its own clock.
-            progress(ticket.done or (0, None), stage, unit=f"steps done. {stage}")
+            progress(job.done or (0, None), stage, unit=f"steps done. {stage}")
             await asyncio.sleep(0.2)
     finally:  # the visitor may have gone
-        ticket.stop()
+        job.stop()
     return None if result.cancelled() or isinstance(result.exception(), StoppedError) else result.result()
 
 
-def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
+def _build(form: Form, loaded: Loaded, runner: ComparisonRunner) -> gr.Blocks:
     measured_on = f"{device_name(loaded.device)} in {dtype_name(loaded.dtype)}"
     names, decoder = list(form.defaults), ThreadPoolExecutor(1)  # one large picture at a time
 
     def present(comparison: Comparison) -> tuple[Any, ...]:
-        figures, (difference, label) = views.figures_of(comparison, measured_on), views.difference_map(comparison)
+        figures, (difference, label) = views.stats_of(comparison, measured_on), views.difference_map(comparison)
         if form.is_video:
             pictures: Any = _video_file(comparison, page.pictures, form.source.fps)
         else:
-            pictures = tuple(run.drawing.frames()[0] for run in (comparison.stock, comparison.ours))
+            pictures = tuple(run.generated.frames()[0] for run in (comparison.stock, comparison.ours))
         shown = views.tiles(figures, loaded.device.type == "cpu"), views.step_plot(figures), str(comparison.report)
         return (
             pictures,
             figures,
             gr.update(value=difference, label=label),
             *shown,
-            views.caption(comparison.wish, form.is_toy),
+            views.caption(comparison.demo_request, form.is_toy),
         )
 
-    async def draw(request: gr.Request, values: tuple[Any, ...], replaces: bool = False) -> Any:
+    async def generate(request: gr.Request, values: tuple[Any, ...], replaces: bool = False) -> Any:
         given = dict(zip(names, values, strict=True))
-        studio.queue.require_room(request.session_hash if replaces else None)  # before a picture is decoded
-        wish = await asyncio.wrap_future(decoder.submit(form.read, given, uploaded(given.get("picture"))))
-        return await _outcome(studio, studio.submit(wish, request.session_hash, present, replaces))
+        runner.queue.require_room(request.session_hash if replaces else None)  # before a picture is decoded
+        demo_request = await asyncio.wrap_future(decoder.submit(form.read, given, uploaded(given.get("picture"))))
+        return await _outcome(runner, runner.submit(demo_request, request.session_hash, present, replaces))
 
     async def compare(request: gr.Request, *values: Any) -> Any:
         """For programs."""
         with as_messages():
-            shown = await draw(request, values)
+            shown = await generate(request, values)
         if shown is None:
             raise gr.Error("The request was stopped.", title="Stopped", duration=4, print_exception=False)
         return shown[:-1]
@@ -115,11 +115,11 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
     async def compare_on_the_page(request: gr.Request, *values: Any) -> Any:
         """Runs a comparison for the page, in place of the visitor's earlier one. If it fails, the last result stays."""
         try:
-            shown = await draw(request, values, replaces=True)
+            shown = await generate(request, values, replaces=True)
         except Error as error:
             return {page.status: views.status(str(error), is_refusal=True)}
         if shown is None:
-            is_replaced = any(x.owner == request.session_hash for x in studio.queue.tickets)
+            is_replaced = any(x.owner == request.session_hash for x in runner.queue.jobs)
             return {page.status: views.status("" if is_replaced else "The request was stopped.")}
         return *shown, views.announcement(shown[1]), json.dumps(values)
 
@@ -131,21 +131,21 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
             return f"# {one_line(error)}"
 
     def stop(request: gr.Request) -> None:
-        studio.stop(lambda ticket: ticket.owner == request.session_hash)
+        runner.stop(lambda job: job.owner == request.session_hash)
 
     findings: list[dict[str, Any]] = []
 
     async def doctor() -> str:
-        def examine(_: Ticket) -> None:  # in its turn, or it would disturb a timing
+        def examine(_: Job) -> None:  # in its turn, or it would disturb a timing
             findings[:] = findings or [scrubbed(asdict(x), "detail", "fix") for x in examine_all(probe())]
 
         if not findings:
             with as_messages():
-                await asyncio.wrap_future(studio.queue.submit(examine).result)
+                await asyncio.wrap_future(runner.queue.submit(examine).result)
         return views.findings_table(findings)
 
     with gr.Blocks(title="sd_npu", analytics_enabled=False, delete_cache=(_FILES_KEPT_S // 4, _FILES_KEPT_S)) as app:
-        page = lay_out(form, measured_on, loaded.loras, studio.queue.limit)
+        page = lay_out(form, measured_on, loaded.loras, runner.queue.limit)
         # The studio has the queue, so that a place in it is kept until the pipeline is really free.
         unchecked: Any = {"inputs": list(page.fields.values()), "preprocess": False, "concurrency_limit": None}
         outputs = [page.pictures, page.figures, page.difference, page.tiles, page.plot, page.report]
@@ -166,7 +166,7 @@ def _build(form: Form, loaded: Loaded, studio: Studio) -> gr.Blocks:
         app.unload(stop)
         page.doctor_tab.select(doctor, outputs=page.doctor, concurrency_limit=None, show_progress="hidden")
     refuse_all_but_uploads(app)
-    return app.queue(max_size=4 * studio.queue.limit + 16)
+    return app.queue(max_size=4 * runner.queue.limit + 16)
 
 
 def _theme() -> Any:
@@ -178,15 +178,15 @@ def _theme() -> Any:
 def serving(
     form: Form,
     loaded: Loaded,
-    studio: Studio,
+    runner: ComparisonRunner,
     host: str,
     port: int | None,
     policy: OriginPolicy,
     auth: tuple[str, str] | None = None,
 ) -> Iterator[str]:
     """Serves the page, and yields its address."""
-    app = _build(form, loaded, studio)
-    barred = [f'#{name} input[value="{value}"]' for name, value in form.obstacles if name in CHOICES]
+    app = _build(form, loaded, runner)
+    barred = [f'#{name} input[value="{value}"]' for name, value in form.unsupported if name in CHOICES]
     if auth is not None:  # a page that only borrows this machine's address has no login
         policy = replace(policy, is_on_loopback=False)
     try:
@@ -201,7 +201,7 @@ def serving(
             run_history=False,
             app_kwargs={"middleware": [Middleware(Guards, policy)]},
             max_file_size=MAX_UPLOAD_MB * 10**6,
-            max_threads=studio.queue.limit + 24,
+            max_threads=runner.queue.limit + 24,
             prevent_thread_lock=True,
             quiet=True,
             footer_links=["api"],
@@ -214,5 +214,5 @@ def serving(
     try:
         yield address
     finally:
-        studio.close()
+        runner.close()
         app.close(verbose=False)

@@ -1,4 +1,4 @@
-"""The lines of Python that draw what the page draws."""
+"""The lines of Python that generate what the page generates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ..checkpoint.skeletons import is_model_class
 from ..loading.lora import Lora, adapter_name, experts_for
 from ..loading.schedulers import SchedulerChoice, choose_scheduler
 from ..loading.source import ModelSource
-from .form import Form, Wish
+from .form import DemoRequest, Form
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ def _placing(source: ModelSource, loaded: Loaded) -> list[str]:
     return ["manager = ComponentsManager()", *adding, f"manager.enable_auto_cpu_offload({device})"]
 
 
-def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
-    """The Python code that draws one wish. Whatever a visitor has typed goes through `repr`."""
-    source, request = form.source, {name: repr(value) for name, value in wish.request.items()}
+def snippet(form: Form, loaded: Loaded, demo_request: DemoRequest, with_picture: bool) -> str:
+    """The Python code that generates one request. Whatever a visitor has typed goes through `repr`."""
+    source, request = form.source, {name: repr(value) for name, value in demo_request.arguments.items()}
     name = source.name if source.hub == "huggingface" else str(source.configs)
     model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)
     solver = loaded.scheduler and choose_scheduler(source, loaded.scheduler)
@@ -82,7 +82,9 @@ def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
     if with_picture or source.needs_picture:
         imports += [] if source.edits else ["from PIL import ImageOps"]
         picture = "sd_npu.read_picture('input.png')"
-        request[str(source.picture_argument)] = picture if source.edits else f"ImageOps.fit({picture}, {wish.size})"
+        request[str(source.picture_argument)] = (
+            picture if source.edits else f"ImageOps.fit({picture}, {demo_request.size})"
+        )
     lines = [*imports, "", "import sd_npu", ""]
     lines += _loading(source, model, loaded.dtype)
     if solver:
@@ -90,12 +92,12 @@ def snippet(form: Form, loaded: Loaded, wish: Wish, with_picture: bool) -> str:
     lines += _adapting(source, loaded.loras)
     if source.guider_config and "guidance_scale" in request:
         lines.append(f"pipe.guider = pipe.guider.new(guidance_scale={request.pop('guidance_scale')}, enabled=True)")
-    placing, call = _placing(source, loaded), [wish.options.as_call().replace('"', "'")]
-    lines += [*call, *placing] if wish.options.memory else [*placing, *call]  # it may fit only so
+    placing, call = _placing(source, loaded), [demo_request.options.as_call().replace('"', "'")]
+    lines += [*call, *placing] if demo_request.options.memory else [*placing, *call]  # it may fit only so
     lines += ["pipe.vae.enable_tiling()"] * loaded.tile_vae
     lines += ["result = pipe("]
     lines += [f"    {name}={value}," for name, value in request.items()]
-    lines += [f"    generator=torch.Generator().manual_seed({wish.seed}),", ")"]
+    lines += [f"    generator=torch.Generator().manual_seed({demo_request.seed}),", ")"]
     return "\n".join([*lines, _saving(source)])
 
 

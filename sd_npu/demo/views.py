@@ -12,7 +12,7 @@ from ..assets import TINY_FLUX_SUBJECTS, tiny_flux_prompt
 from ..diagnostics.metrics import psnr
 from ..features.cache.budget import FEWEST_STEPS
 from .comparison import Comparison, Run
-from .form import Wish
+from .form import DemoRequest
 
 _QUOTED = 200  # characters of a prompt
 _CPU_NOISE = 100 * 10**6  # by this much, the C library's own habits move a process's resident memory
@@ -20,15 +20,15 @@ _CAPTIONED = {"num_inference_steps": "{} steps", "num_frames": "{} frames", "str
 _CAPTIONED |= dict.fromkeys(("guidance_scale", "true_cfg_scale"), "guidance {}")
 
 
-def figures_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
+def stats_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
     """The comparison's figures, ready for JSON. `psnr_db` is None where the pictures are equal."""
 
     def of(run: Run) -> dict[str, Any]:
-        times = {"total_s": run.drawing.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.drawing.steps_s}
+        times = {"total_s": run.generated.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.generated.steps_s}
         sizes = {"peak_bytes": run.peak_bytes, "weight_bytes": run.weight_bytes, "rotation_bytes": run.rotation_bytes}
-        return times | sizes | {"skipped": run.drawing.skipped}
+        return times | sizes | {"skipped": run.generated.skipped}
 
-    stock, ours = comparison.stock.drawing, comparison.ours.drawing
+    stock, ours = comparison.stock.generated, comparison.ours.generated
     quality = psnr(ours.pixels, stock.pixels)
     return {
         "format_version": 1,
@@ -74,15 +74,15 @@ def _why_skipped(figures: dict[str, Any]) -> str:
     return f"0 of {steps} skipped: {why}"
 
 
-def caption(wish: Wish, is_toy: bool) -> str:
+def caption(demo_request: DemoRequest, is_toy: bool) -> str:
     """The HTML caption that says which request a result belongs to."""
-    request, prompt = wish.request, wish.request.get("prompt")
+    request, prompt = demo_request.arguments, demo_request.arguments.get("prompt")
     facts = [f"\u201c{prompt[:_QUOTED]}{' ...' * (len(prompt) > _QUOTED)}\u201d"] if prompt else []
-    facts += ["{}\u00d7{}".format(*wish.size)] if wish.size else []
+    facts += ["{}\u00d7{}".format(*demo_request.size)] if demo_request.size else []
     facts += [form.format(request[name]) for name, form in _CAPTIONED.items() if name in request]
-    facts += [f"seed {wish.seed}", wish.options.as_call().removeprefix("sd_npu.")]
+    facts += [f"seed {demo_request.seed}", demo_request.options.as_call().removeprefix("sd_npu.")]
     is_lost = is_toy and tiny_flux_prompt(prompt or "") is None
-    hint = f"<p class='fallback'>The toy does not understand this. It draws {TINY_FLUX_SUBJECTS}.</p>" * is_lost
+    hint = f"<p class='fallback'>The toy does not understand this. It generates {TINY_FLUX_SUBJECTS}.</p>" * is_lost
     stale = "<b class='stale'>Out of date: the form has changed.</b> "
     return f"<p class='caption'>{stale}{escape(', '.join(facts))}</p>{hint}"
 
@@ -124,7 +124,7 @@ def tiles(figures: dict[str, Any] | None = None, is_on_cpu: bool = False) -> str
 
 def step_plot(figures: dict[str, Any] | None = None) -> str:
     if figures is None:
-        return "<p class='caption'>Each step's time will be drawn here.</p>"
+        return "<p class='caption'>Each step's time will be generated here.</p>"
     stock, ours = figures["stock"]["steps_s"], figures["sd_npu"]["steps_s"]
     top, bars = max(*stock, *ours), []
     for index, (before, after, skipped) in enumerate(zip(stock, ours, figures["sd_npu"]["skipped"], strict=True)):
@@ -144,7 +144,7 @@ def step_plot(figures: dict[str, Any] | None = None) -> str:
 
 def difference_map(comparison: Comparison) -> tuple[Image.Image, str]:
     """A heat map of the difference, and its label. Of a video, the frame that differs most."""
-    distance = (comparison.ours.drawing.pixels - comparison.stock.drawing.pixels).abs().amax(1)
+    distance = (comparison.ours.generated.pixels - comparison.stock.generated.pixels).abs().amax(1)
     frame = distance[distance.mean((1, 2)).argmax()]
     top = max(frame.max().item(), 1 / 255)
     colours = colormaps["magma"]((frame / top).numpy(), bytes=True)[..., :3]

@@ -18,7 +18,7 @@ from ..devices.choice import dtype_name
 from ..devices.runtime import device_name, require_alive, seconds_of
 from ..errors import Error, one_line
 from ..features.quantize.layer import QuantizedLinear
-from ..interop.copies import hookless_twin
+from ..interop.copies import hookless_copy
 from ..models.spec import blocks_of, is_vae, spec_of
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
@@ -120,8 +120,8 @@ def run_benchmark(
     device, spec = model.device, spec_of(type(model))
     convolves = spec is None or spec.is_convolutional  # then the linear layers are not where the time goes
     eager = _Contender(EAGER, model, inputs)
-    compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_twin(model)), inputs)
-    ours = _Contender(OURS, accelerate(hookless_twin(model), **vars(options)), inputs)
+    compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_copy(model)), inputs)
+    ours = _Contender(OURS, accelerate(hookless_copy(model), **vars(options)), inputs)
     contenders, skipped, start_up = [eager, compiled, ours], {}, 0.0
 
     announce(f"First call: {EAGER}")
@@ -152,7 +152,7 @@ def run_benchmark(
     if backend:
         announce(f"First call: {BACKEND}")
         settings = {name: value for name, value in vars(options).items() if name not in ACCELERATE_ONLY}
-        whole: Any = torch.compile(hookless_twin(model), backend=Backend(**settings), dynamic=False)
+        whole: Any = torch.compile(hookless_copy(model), backend=Backend(**settings), dynamic=False)
         contenders.append(patterns := _Contender(BACKEND, whole, inputs))
         patterns.first_call = start_up + seconds_of(patterns.step, device)
 

@@ -18,7 +18,7 @@ from ..devices.choice import dtype_name
 from ..devices.runtime import device_name, seconds_of
 from ..errors import one_line
 from ..features.parallel.mesh import all_reduce_max
-from ..interop.copies import hookless_twin
+from ..interop.copies import hookless_copy
 from ..options import Options
 from .meters import peak_bytes_of
 from .metrics import relative_error
@@ -27,11 +27,11 @@ ALONE, PEER = "sd_npu, one rank", "diffusers, Ulysses"
 
 
 def _with_diffusers_ulysses(model: Any) -> Any:
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    copied = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     # It picks a card by dividing by their number.
     with mock.patch("torch.accelerator.device_count", return_value=1) if model.device.type == "cpu" else nullcontext():
-        twin.enable_parallelism(config=ContextParallelConfig(ulysses_degree=dist.get_world_size()))
-    return twin
+        copied.enable_parallelism(config=ContextParallelConfig(ulysses_degree=dist.get_world_size()))
+    return copied
 
 
 @torch.no_grad()
@@ -39,8 +39,8 @@ def run_benchmark(
     model: Any, inputs: dict[str, Any], options: Options, rounds: int, announce: Callable[[str], None]
 ) -> dict[str, Any]:
     """Times the contenders. Rank 0 gets values for `json.dumps`. A step's time is that of the slowest rank."""
-    ours = accelerate(hookless_twin(model), **vars(options))
-    models = {ALONE: accelerate(hookless_twin(model), **vars(replace(options, parallel=None)))}
+    ours = accelerate(hookless_copy(model), **vars(options))
+    models = {ALONE: accelerate(hookless_copy(model), **vars(replace(options, parallel=None)))}
     models[f"sd_npu, {options.parallel}"] = ours
     outputs: dict[str, Any] = {}
     skipped = {}

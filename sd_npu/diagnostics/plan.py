@@ -174,12 +174,12 @@ class Planner:
             needs = self._activations(model, stage, options, budget - fixed - stage.least)
             stage.activations, tile = needs.activations, tile or needs.pixels
             plans.append((stage, plan := plan_for(stage, stages, there, fixed, budget)))
-            there = {unit: unit in plan.resident for unit in there}
+            there = {group: group in plan.resident for group in there}
         stage, step = next(x for x in reversed(plans) if x[0].is_denoiser)
-        streamed = sum(size.held for unit, size in stage.sizes.items() if unit not in step.resident)
+        streamed = sum(size.held for group, size in stage.sizes.items() if group not in step.resident)
         peak = max(plan.peak for _, plan in plans)
         blocks = (each for x in stages if x.is_denoiser for each in x.sizes.items())
-        pinned = (size.held for unit, size in blocks if any(unit not in plan.resident for _, plan in plans))
+        pinned = (size.held for group, size in blocks if any(group not in plan.resident for _, plan in plans))
         # torch rounds each pinned buffer up to a power of two, and keeps it.
         host = 0 if card.kind == "cpu" else layout.ranks * sum(1 << (size - 1).bit_length() for size in pinned)
         seconds = self._step_seconds(options, stage, streamed) if card.kind == "npu" else None

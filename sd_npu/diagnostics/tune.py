@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..api import accelerate, report
 from ..errors import OptionError, UnsupportedError
-from ..generation.run import draw
+from ..generation.run import generate
 from ..options import Options
 from ..options.cache import PRESETS, Cache
 from ..switching import back_to_stock, switch_cache, temporarily_stock
@@ -56,7 +56,7 @@ def _warm_up(
         accelerate(pipe, **vars(options))
     # Prompts of another length may compile once more.
     for prompt in {extreme(prompts, key=lambda x: len(x or "")) for extreme in (min, max)}:
-        draw(pipe, _with_prompt(request, prompt) | {"num_inference_steps": 4}, seed, "the warm-up")
+        generate(pipe, _with_prompt(request, prompt) | {"num_inference_steps": 4}, seed, "the warm-up")
 
 
 def schedules(steps: int, computed: int) -> list[tuple[int, ...]]:
@@ -100,7 +100,7 @@ def run_trials(
     remark: Callable[[str], None],
     calibrates: bool = False,
 ) -> list[Trial]:
-    """Draws with stock, then each setting. `announce` is told of each picture, and `remark` of each warning."""
+    """Generates with stock, then each setting. `announce` is told of each picture, and `remark` of each warning."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
 
@@ -110,12 +110,12 @@ def run_trials(
         times, psnrs, ssims, stills, steps = [], [], [], [], {"computed": 0, "skipped": 0}
         for index, prompt in enumerate(prompts):
             announce(f"{name}: prompt {index + 1} of {len(prompts)}")
-            drawing = draw(pipe, _with_prompt(request, prompt), seed + index, name)
-            for message in drawing.warnings if options is None else ():
+            generated = generate(pipe, _with_prompt(request, prompt), seed + index, name)
+            for message in generated.warnings if options is None else ():
                 remark(f"prompt {index + 1}: {message}")
-            pixels = drawing.pixels
+            pixels = generated.pixels
             stock.extend([pixels] if options is None else [])
-            times.append(drawing.total_s)
+            times.append(generated.total_s)
             psnrs.append(psnr(pixels, stock[index]))
             ssims.append(ssim(pixels, stock[index]))
             stills.append(pixels[len(pixels) // 2].clone())

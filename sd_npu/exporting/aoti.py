@@ -54,7 +54,7 @@ def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels
 class Program:
     """A loaded AOTInductor program, which runs on the device of its inputs.
 
-    Given no stream, torch's runner takes that device's current one.
+    Given no stream, torch's graph backend takes that device's current one.
     """
 
     def __init__(self, file: Path, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from ..compiler import aten
 from ..devices.choice import dtype_name
 from ..errors import ExportError
-from ..interop.copies import hookless_twin
+from ..interop.copies import hookless_copy
 from ..interop.lazy import materialize
 
 Facts = dict[str, str]
@@ -105,8 +105,8 @@ class Call:
         bound = inspect.BoundArguments(self._bound.signature, {first: None} | self._spec.unflatten(leaves))
         weights = dict(zip(self.weights, given, strict=True))
         with torch.compiler.set_stance("force_eager"):
-            twin = hookless_twin(self.module)
-            output = torch.func.functional_call(twin, weights, bound.args[1:], bound.kwargs, tie_weights=False)
+            copied = hookless_copy(self.module)
+            output = torch.func.functional_call(copied, weights, bound.args[1:], bound.kwargs, tie_weights=False)
         results, spec = pytree.tree_flatten(output)
         if strange := [type(x).__name__ for x in results if x is not None and not isinstance(x, Tensor)]:
             raise ExportError(f"an export returns tensors, but {type(self.module).__name__} returns a {strange[0]}")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..api import restore
 from ..blocks.host_linear import HostLinear
 from ..compiler.patterns import Fused, FusedInterpreter
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..errors import ExportError, one_line
 from ..interop.copies import descendants
 from ..interop.hooks import Wrapping, has_global_hooks, wrapping
@@ -28,7 +28,7 @@ from ..runtime.fused_graph import Lowered
 from ..runtime.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
 from ..runtime.session import Session
 from ..verify.compare import GraphReference
-from ..verify.fallback import Candidate, Ladder
+from ..verify.fallback import CheckedCall, FallbackChain
 from . import aoti, manifest
 from .calls import Call, Facts, nearest_difference, of_the_module, output_from, read_module
 
@@ -54,10 +54,10 @@ def refuse_extras(module: nn.Module) -> None:
         raise ExportError(f"{name} has hooks or offloaded layers inside, which an export would not run")
 
 
-def export_ladder(session: Session, entry: dict[str, Any], setup: Setup, module: nn.Module) -> Ladder:
-    """The ladder of one exported call. It has one rung, since the export was chosen by name.
+def export_chain(session: Session, entry: dict[str, Any], config: DeviceConfig, module: nn.Module) -> FallbackChain:
+    """The fallback chain of one exported call. It has one level, since the export was chosen by name.
 
-    Code that is replaced later is not in the program, so it earns another ladder, and another check.
+    Code that is replaced later is not in the program, so it earns another fallback chain, and another check.
     """
     settings: Any = {
         "kernels": Kernels(entry["kernels"]),
@@ -66,18 +66,18 @@ def export_ladder(session: Session, entry: dict[str, Any], setup: Setup, module:
     }
     replaced = sorted({name for x in with_processors(descendants(module)) for name in untrusted_code(x)})
     variant, label = repr((entry["facts"], replaced)), f"The export of {entry['module']}"
-    return session.ladder(label, setup, variant, fast_gelu=entry["fast_gelu"], **settings)
+    return session.chain(label, config, variant, fast_gelu=entry["fast_gelu"], **settings)
 
 
-def run_checked(ladder: Ladder, program: aoti.Program, call: Call) -> list[Tensor]:
+def run_checked(chain: FallbackChain, program: aoti.Program, call: Call) -> list[Tensor]:
     def reference() -> GraphReference:
         stock = call.stock
-        if ladder.fast_gelu:
+        if chain.fast_gelu:
             stock = FusedInterpreter(Fused(call.trace(), ["gelu"]), lambda _: (TORCH, True)).run
         return GraphReference(lambda inputs: stock(*inputs), call.inputs, call.like.dtype)
 
-    return ladder.run(
-        Candidate(lambda *_: program(call.inputs), lambda: call.stock(*call.inputs), [reference], id(call.module))
+    return chain.run(
+        CheckedCall(lambda *_: program(call.inputs), lambda: call.stock(*call.inputs), [reference], id(call.module))
     )
 
 
@@ -126,10 +126,10 @@ class _ExportPatch(Patch):
         call, known = Call(module, args, kwargs), [entry["facts"] for entry in self.package.entries]
         if call.facts not in known:
             raise self.package.refusal(call.facts, known)
-        entry, setup = self.package.entries[known.index(call.facts)], Setup.of(call.like)
-        ladder = export_ladder(self.session, entry, setup, module)
-        output = run_checked(ladder, self.package.program(entry, setup.device), call)
-        self.last = Outcome(None, entry["module"], Counter(entry["fusions"]), ladders=[ladder])
+        entry, config = self.package.entries[known.index(call.facts)], DeviceConfig.of(call.like)
+        chain = export_chain(self.session, entry, config, module)
+        output = run_checked(chain, self.package.program(entry, config.device), call)
+        self.last = Outcome(None, entry["module"], Counter(entry["fusions"]), chains=[chain])
         return output_from(output, entry["outputs"])
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from ..compiler import aten
-from ..compiler.backends.base import Runner
+from ..compiler.backends.base import GraphBackend
 from ..compiler.patterns import Fused, FusedInterpreter
 from ..devices.ascend import current_chip
 from ..devices.choice import dtype_name
+from ..devices.config import DeviceConfig
 from ..devices.new_folder import new_folder
-from ..devices.setup import Setup
 from ..errors import ExportError, OptionError, UnsupportedError
 from ..features.memory.offload_group import SHARDED, is_sharded
 from ..ops.reference import Kernels
@@ -27,7 +27,7 @@ from ..sizes import Size, to_sizes
 from ..warming import request_for
 from . import air, aoti, manifest
 from .calls import Call
-from .loading import export_ladder, exported_modules, refuse_extras, run_checked
+from .loading import export_chain, exported_modules, refuse_extras, run_checked
 
 
 def _calls_during(
@@ -60,18 +60,18 @@ class _FusedCall:
             raise ExportError(f"{name} changes {call.input_names[written[0]]} in place, which an export would not")
         if random := [node for node in plain.graph.nodes if aten.is_random(node)]:
             raise ExportError(f"{name} draws random numbers ({random[0].target}), so its export could not be checked")
-        setup = Setup.of(call.like)
-        self.kernels = session.kernels(setup)
+        config = DeviceConfig.of(call.like)
+        self.kernels = session.kernels(config)
         session.announce(self.kernels)
         fast_gelu, fused = session.options.gelu == "fast", Fused(plain)
 
         def choose(result: torch.Tensor) -> tuple[Kernels, bool]:
-            return session.kernels_for(result, setup, self.kernels), fast_gelu
+            return session.kernels_for(result, config, self.kernels), fast_gelu
 
         self.graph = aten.retrace(fused.graph, FusedInterpreter(fused, choose))
         self.entry: dict[str, Any] = {
             "module": name,
-            "dtype": dtype_name(setup.dtype),
+            "dtype": dtype_name(config.dtype),
             "kernels": self.kernels.name,
             "fast_gelu": fast_gelu,
             "fusions": dict(fused.counts),
@@ -85,14 +85,14 @@ def _write_programs(calls: list[Call], session: Session, folder: Path) -> dict[s
     entries = []
     for call in calls:
         fused = _FusedCall(call, session)
-        recipe = repr((fused.graph.code, [(x.shape, x.dtype) for x in call.inputs]))
-        recipe += repr([x.tolist() for x in fused.graph.buffers()])
-        if recipe not in files:
-            files[recipe] = f"program-{len(files)}.pt2"
-            aoti.write_program(fused.graph, call.inputs, fused.kernels, folder / files[recipe])
-        entries.append(fused.entry | {"file": files[recipe]})
-        ladder = export_ladder(session, fused.entry, Setup.of(call.like), call.module)
-        run_checked(ladder, aoti.Program(folder / files[recipe], call.like.device), call)
+        key_parts = repr((fused.graph.code, [(x.shape, x.dtype) for x in call.inputs]))
+        key_parts += repr([x.tolist() for x in fused.graph.buffers()])
+        if key_parts not in files:
+            files[key_parts] = f"program-{len(files)}.pt2"
+            aoti.write_program(fused.graph, call.inputs, fused.kernels, folder / files[key_parts])
+        entries.append(fused.entry | {"file": files[key_parts]})
+        chain = export_chain(session, fused.entry, DeviceConfig.of(call.like), call.module)
+        run_checked(chain, aoti.Program(folder / files[key_parts], call.like.device), call)
     return {"device": aoti.hardware(calls[0].like.device), "calls": entries}
 
 
@@ -147,7 +147,7 @@ def export(
     examples = _examples(target, args, kwargs or {}, sizes)
     refuse_unavailable(session.options)
     for device in {torch.device("cpu"), *(x.device for module in modules for x in module.parameters())}:
-        if format == "aoti" and (why := Runner("inductor").obstacle(device)):
+        if format == "aoti" and (why := GraphBackend("inductor").unsupported_reason(device)):
             raise UnsupportedError(f"cannot export: {why}" + ", or use format='air'" * (device.type == "npu"))
     for module in modules:
         refuse_extras(module)

@@ -16,7 +16,7 @@ from ..interop.copies import PLAIN_TENSORS
 from ..interop.lora import is_wrapper
 from ..ops.formats import WeightFormat
 from ..runtime.calls import Change
-from ..runtime.discovery import Found
+from ..runtime.discovery import ModelParts
 
 
 def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -79,13 +79,13 @@ def convert(layer: Any, form: Form) -> None:
     hooks.follow_class(layer, (nn.Linear, HostLinear, *HostLinear.__subclasses__()))
 
 
-def plan_conversions(forms: Mapping[Any, Form], found: Found) -> list[Change]:
+def plan_conversions(forms: Mapping[Any, Form], parts: ModelParts) -> list[Change]:
     """A change for each layer, which converts it to its form. Raises for what `convert` could not do."""
     changing = [layer for layer, form in forms.items() if Form.of(layer).tensors != form.tensors]
     if gone := next((x.host for x in changing if isinstance(x, HostLinear) and x.host.original is None), None):
         raise UnsupportedError(f"this model must stay quantised as it is, as {gone.why_gone}")
-    found.planned_bytes |= {layer: forms[layer].device_bytes(layer) for layer in changing}
-    if changing and (hook := hooks.owner_of_weights(found.modules, any(type(x) is nn.Linear for x in changing))):
+    parts.planned_bytes |= {layer: forms[layer].device_bytes(layer) for layer in changing}
+    if changing and (hook := hooks.owner_of_weights(parts.modules, any(type(x) is nn.Linear for x in changing))):
         if hook == hooks.DEVICE_MAP:
             raise UnsupportedError(
                 "device_map has spilled some of this model's weights to the host or the disk, where quantize and "

@@ -1,4 +1,4 @@
-"""Draws orders on one pipeline, so that nothing of one reaches the next. The server, the demo and `generate` use it."""
+"""Runs requests on one pipeline, so that no request affects the next. The server, the demo and `generate` use it."""
 
 import copy
 import gc
@@ -19,10 +19,10 @@ from ..loading.schedulers import shifted
 from ..loading.source import ModelSource
 from ..options.cache import Cache, CacheChoice
 from ..switching import switch_cache
-from .lora_cache import LoraShelf
+from .lora_cache import LoraCache
 from .prompt_cache import PROMPT_CACHE_BYTES, PromptCache
 from .queue import StoppedError
-from .run import Drawing, draw
+from .run import GenerationResult, generate
 
 Result = TypeVar("Result")
 
@@ -32,8 +32,8 @@ class OutOfMemoryError(Error):
 
 
 @dataclass(frozen=True)
-class Order:
-    request: dict[str, Any]  # the pipeline's arguments
+class GenerationRequest:
+    arguments: dict[str, Any]  # the pipeline's
     seed: int = 0
     cache: CacheChoice | Cache | None = None
     loras: tuple[Lora, ...] = ()
@@ -62,31 +62,33 @@ class Engine:
         pipe: Any,
         source: ModelSource,
         device: torch.device,
-        shelf: LoraShelf | None = None,
+        lora_cache: LoraCache | None = None,
         prompt_cache_bytes: int = PROMPT_CACHE_BYTES,
     ) -> None:
         self.pipe, self.source, self.device = pipe, source, device
-        self.prompts, self._shelf = PromptCache(prompt_cache_bytes), shelf or LoraShelf(pipe)
+        self.prompts, self._lora_cache = PromptCache(prompt_cache_bytes), lora_cache or LoraCache(pipe)
         self._pipes: dict[tuple[str, ...], Any] = {(): pipe}
 
-    def draw(self, order: Order, label: str, on_step: Callable[[int, int], None] | None = None) -> Drawing:
-        """Draws one order with its own LoRAs, cache and shift. `on_step` is told the steps done, and their total."""
-        if order.inputs not in self._pipes:
-            self._pipes[order.inputs] = self.source.taking(order.inputs).sharing_parts_of(self.pipe)
-        pipe = self._pipes[order.inputs]
+    def generate(
+        self, gen_request: GenerationRequest, label: str, on_step: Callable[[int, int], None] | None = None
+    ) -> GenerationResult:
+        """Runs one request with its own LoRAs, cache and shift. `on_step` is told the steps done, and their total."""
+        if gen_request.inputs not in self._pipes:
+            self._pipes[gen_request.inputs] = self.source.taking(gen_request.inputs).sharing_parts_of(self.pipe)
+        pipe = self._pipes[gen_request.inputs]
         with about("lora"):
-            self._shelf.activate(order.loras)
-        switch_cache(pipe, order.cache)
+            self._lora_cache.activate(gen_request.loras)
+        switch_cache(pipe, gen_request.cache)
         with ExitStack() as undo:
-            undo.enter_context(self.prompts.serving(pipe, self._shelf.in_text_encoders()))
+            undo.enter_context(self.prompts.serving(pipe, self._lora_cache.in_text_encoders()))
             if pipe is not self.pipe:  # only the one that was loaded knows its offload hooks
                 undo.callback(self.pipe.maybe_free_model_hooks)
-            if order.flow_shift is not None:
+            if gen_request.flow_shift is not None:
                 undo.callback(vars(pipe).update, scheduler=pipe.scheduler)
-                vars(pipe)["scheduler"] = shifted(pipe.scheduler, order.flow_shift)
-            if order.warms_up:
+                vars(pipe)["scheduler"] = shifted(pipe.scheduler, gen_request.flow_shift)
+            if gen_request.warms_up:
                 undo.enter_context(warming())
-            return draw(pipe, order.request, order.seed, label, on_step)
+            return generate(pipe, gen_request.arguments, gen_request.seed, label, on_step)
 
     def contained(self, work: Callable[[], Result]) -> Result:
         """Runs `work`. If that fails, it leaves the pipeline fit for the next request, and raises an error of ours."""

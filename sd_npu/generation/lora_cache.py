@@ -23,7 +23,7 @@ def loras_in(folder: Path | None) -> dict[str, Path]:
     return {x.relative_to(folder or "").with_suffix("").as_posix(): x for x in files if x.is_file()}
 
 
-class LoraShelf:
+class LoraCache:
     """Loads, switches and evicts the requests' LoRAs. `fixed` are those that the pipeline came with: they stay on."""
 
     def __init__(self, pipe: Any, fixed: Sequence[Lora] = (), most_loaded: int = MOST_LOADED) -> None:

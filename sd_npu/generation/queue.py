@@ -24,10 +24,10 @@ class UnavailableError(Error):
 
 
 @dataclass(eq=False)
-class Ticket:
+class Job:
     """One request's place in the queue. It is kept until the model is really free, also after `stop`."""
 
-    work: Callable[["Ticket"], Any] | None
+    work: Callable[["Job"], Any] | None
     owner: str | None = None
     stage: str = ""
     done: float = 0.0  # from 0 to 1
@@ -52,66 +52,66 @@ class Queue:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.is_closed = limit, False
-        self._tickets: list[Ticket] = []  # that run or wait
-        self._waiting: SimpleQueue[Ticket] = SimpleQueue()
+        self._jobs: list[Job] = []  # that run or wait
+        self._waiting: SimpleQueue[Job] = SimpleQueue()
         self._lock = threading.Lock()
 
     @property
-    def tickets(self) -> list[Ticket]:
-        return self._tickets.copy()
+    def jobs(self) -> list[Job]:
+        return self._jobs.copy()
 
     def require_room(self, replacing: str | None = None) -> None:
         """Raises if a request would be refused now. One that replaces an owner's takes that one's place."""
         if self.is_closed:
             raise UnavailableError("the server is shutting down")
-        if sum(replacing is None or x.owner != replacing for x in self.tickets) >= self.limit:
+        if sum(replacing is None or x.owner != replacing for x in self.jobs) >= self.limit:
             raise QueueFullError(f"the queue is full, at {self.limit} requests: try again in a moment")
 
-    def admit(self, owner: str | None = None, replaces: bool = False) -> Ticket:
-        """Takes a place for a request that has yet to be prepared. `start` or the ticket's `stop` must follow.
+    def admit(self, owner: str | None = None, replaces: bool = False) -> Job:
+        """Takes a place for a request that has yet to be prepared. `start` or the job's `stop` must follow.
 
         With `replaces`, it takes the place of the owner's earlier request, which is stopped only if there is room.
         """
         with self._lock:
-            earlier = [x for x in self._tickets if replaces and owner is not None and x.owner == owner]
+            earlier = [x for x in self._jobs if replaces and owner is not None and x.owner == owner]
             self.require_room(owner if replaces else None)
-            self._tickets.append(ticket := Ticket(None, owner))
-            ticket.result.add_done_callback(lambda _: self._forget(ticket))
+            self._jobs.append(job := Job(None, owner))
+            job.result.add_done_callback(lambda _: self._forget(job))
         for each in earlier:
             each.stop()
         if self.is_closed:  # in the meantime
-            ticket.result.cancel()
-        return ticket
+            job.result.cancel()
+        return job
 
-    def start(self, ticket: Ticket, work: Callable[[Ticket], Any]) -> Ticket:
+    def start(self, job: Job, work: Callable[[Job], Any]) -> Job:
         """Has an admitted request wait for its turn."""
-        ticket.work, ticket.queued_at = work, time.perf_counter()
-        self._waiting.put(ticket)
-        return ticket
+        job.work, job.queued_at = work, time.perf_counter()
+        self._waiting.put(job)
+        return job
 
-    def submit(self, work: Callable[[Ticket], Any], owner: str | None = None, replaces: bool = False) -> Ticket:
+    def submit(self, work: Callable[[Job], Any], owner: str | None = None, replaces: bool = False) -> Job:
         return self.start(self.admit(owner, replaces), work)
 
-    def _forget(self, ticket: Ticket) -> None:
-        ticket.work = None  # it holds the request's pictures
-        self._tickets.remove(ticket)
+    def _forget(self, job: Job) -> None:
+        job.work = None  # it holds the request's pictures
+        self._jobs.remove(job)
 
-    def ahead_of(self, ticket: Ticket) -> int:
-        tickets = self.tickets
-        return tickets.index(ticket) if ticket in tickets else 0
+    def ahead_of(self, job: Job) -> int:
+        jobs = self.jobs
+        return jobs.index(job) if job in jobs else 0
 
     def run_next(self, timeout: float) -> bool:
         """Runs the next request. False if none has come within that many seconds."""
         try:
-            ticket = self._waiting.get(timeout=timeout)
+            job = self._waiting.get(timeout=timeout)
         except Empty:
             return False
-        if ticket.result.set_running_or_notify_cancel() and ticket.work is not None:
-            ticket.started_at = time.perf_counter()
+        if job.result.set_running_or_notify_cancel() and job.work is not None:
+            job.started_at = time.perf_counter()
             try:
-                ticket.result.set_result(ticket.work(ticket))
+                job.result.set_result(job.work(job))
             except Exception as error:
-                ticket.result.set_exception(error)
+                job.result.set_exception(error)
         return True
 
     def start_thread(self, first: Callable[[], None] = lambda: None) -> None:
@@ -127,5 +127,5 @@ class Queue:
     def close(self) -> None:
         """Refuses new requests, and cancels those that wait. A signal handler may call it."""
         self.is_closed = True
-        for ticket in self.tickets:
-            ticket.result.cancel()
+        for job in self.jobs:
+            job.result.cancel()

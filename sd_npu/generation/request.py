@@ -48,7 +48,7 @@ def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Ima
     """The arguments for the size and the pictures."""
     request: dict[str, Any] = {}
     if source.has_fixed_size and size not in (None, source.default_size):
-        raise OptionError("this {} draws only at {}x{}".format(source.pipeline.__name__, *source.default_size))
+        raise OptionError("this {} generates only at {}x{}".format(source.pipeline.__name__, *source.default_size))
     if pictures:
         # An editing pipeline sizes its references itself, as does one with its own area. Others would stretch them.
         as_given = source.edits or (size is None and "target_size" in source.config)
@@ -59,7 +59,7 @@ def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Ima
         require_multiple(size, source.size_multiple)
         sizes = {"width": size[0], "height": size[1]}
         sizes["max_area"] = math.prod(size)  # Kontext would scale to its own area
-        sizes["use_resolution_binning"] = False  # PixArt and Sana would draw at another size, and crop
+        sizes["use_resolution_binning"] = False  # PixArt and Sana would generate at another size, and crop
         request |= {name: value for name, value in sizes.items() if name in source.arguments}
     return request
 
@@ -82,7 +82,7 @@ def _following_the_video(
     for name in (name for name in ("video", "mask") if name in inputs):
         clip = given if isinstance(given := inputs[name], list) else [given] * length
         if len(clip) < length:
-            raise OptionError(f"cannot draw {length} frames: the {name} has only {len(clip)}")
+            raise OptionError(f"cannot make {length} frames: the {name} has only {len(clip)}")
         fitted[name] = [ImageOps.fit(frame, size) for frame in clip[:length]]
     return fitted, size, length
 
@@ -92,7 +92,7 @@ def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str
     request, name = {}, source.pipeline.__name__
     if frames is not None:
         if source.frame_rule and not source.frames_argument:
-            raise OptionError(f"{name} takes no --frames: it draws as many as its input has")
+            raise OptionError(f"{name} takes no --frames: it generates as many as its input has")
         with about("num_frames"):
             require_frames(frames, source.frame_rule)
         request[str(source.frames_argument)] = frames
@@ -151,7 +151,7 @@ def build_request(
         raise OptionError(f"this {name} starts from a picture: give --image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
         with about("prompt"):
-            raise OptionError(f"this {name} needs a prompt: say what to draw")
+            raise OptionError(f"this {name} needs a prompt: say what to generate")
     request = {argument: value for argument, value in given.items() if value is not None}
     if "prompt" in request:
         request["prompt"] = source.spelling_of(request["prompt"])

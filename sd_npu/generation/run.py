@@ -24,7 +24,7 @@ from .result_warnings import watching
 
 
 @dataclass(frozen=True)
-class Drawing:
+class GenerationResult:
     pixels: torch.Tensor  # (frames, channels, height, width) in [0, 1]
     total_s: float
     steps_s: list[float]  # the first includes prompt encoding, and any compiling and checking
@@ -115,9 +115,9 @@ def _call(pipe: Any, request: dict[str, Any], seed: int, progress_bar: Callable[
     return next(made[name] for name in PIXELS if made.get(name) is not None), made
 
 
-def draw(
+def generate(
     pipe: Any, request: dict[str, Any], seed: int, label: str, on_step: Callable[[int, int], None] | None = None
-) -> Drawing:
+) -> GenerationResult:
     """Runs the request. `on_step` is told how many steps are done, and of how many."""
     caches, device, steps, skipped = step_caches(pipe), pipe._execution_device, list[float](), list[bool]()
 
@@ -135,10 +135,12 @@ def draw(
     require_alive(device)
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
-    return Drawing(pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label), tuple(told))
+    return GenerationResult(
+        pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label), tuple(told)
+    )
 
 
-def side_by_side(left: Drawing, right: Drawing) -> list[Image.Image]:
+def side_by_side(left: GenerationResult, right: GenerationResult) -> list[Image.Image]:
     frames, channels, height, width = left.pixels.shape
     gap = torch.ones(frames, channels, height, 2 * max(1, width // 128))
     return replace(left, pixels=torch.cat([left.pixels, gap, right.pixels], 3)).frames()

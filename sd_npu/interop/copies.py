@@ -1,6 +1,6 @@
-"""Copies of modules that cost no memory, called twins.
+"""Copies of modules that cost no memory, called shallow copies.
 
-A twin shares its original's parameters and buffers, and sees when they are replaced. Its children and its other
+A shallow copy shares its original's parameters and buffers, and sees when they are replaced. Its children and its other
 attributes are its own, so they can be swapped without touching the user's model.
 """
 
@@ -30,19 +30,19 @@ def descendants(module: nn.Module) -> list[nn.Module]:
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """A twin with the same children."""
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
-    return twin
+    """A shallow copy with the same children."""
+    copied = object.__new__(type(module))
+    copied.__dict__.update(module.__dict__, _modules=copy.copy(module._modules), _compiled_call_impl=None)
+    return copied
 
 
 def without_hooks(module: nn.Module) -> nn.Module:
-    """A twin with the same children, that runs its class's forward and nothing else."""
-    twin = shallow_copy(module)
-    twin.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
+    """A shallow copy with the same children, that runs its class's forward and nothing else."""
+    copied = shallow_copy(module)
+    copied.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
     for name in ("forward", "_old_forward", "_hf_hook", "_diffusers_hook", PATCH_ATTRIBUTE):
-        twin.__dict__.pop(name, None)
-    return twin
+        copied.__dict__.pop(name, None)
+    return copied
 
 
 def _forward_with_weights(module: nn.Module, bare: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -50,22 +50,22 @@ def _forward_with_weights(module: nn.Module, bare: nn.Module, *args: Any, **kwar
         return type(bare).forward(bare, *args, **kwargs)
 
 
-def hookless_twin(module: nn.Module) -> nn.Module:
-    """A twin of the whole tree that can be run again and again unnoticed: in eval mode, with no patch or user's hook.
+def hookless_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy of the whole tree for dry runs: in eval mode, and with no patch or user's hook.
 
     Offloaded layers inside still fetch their weights. The module's own must be there, as they are beneath its hooks.
     """
-    twin = without_hooks(module)
-    twin.training = False
+    copied = without_hooks(module)
+    copied.training = False
     if "base_layer" in module._modules and compute_dtype(module.get_submodule("base_layer")):
-        twin.__dict__["cast_input_dtype_enabled"] = False  # or PEFT would cast the input to the storage dtype
+        copied.__dict__["cast_input_dtype_enabled"] = False  # or PEFT would cast the input to the storage dtype
     for name, child in module._modules.items():
         if child is not None:
-            bare = twin._modules[name] = hookless_twin(child)
+            bare = copied._modules[name] = hookless_copy(child)
             if weight_hooks(child):
-                twin._modules[name] = hooked = copy.copy(bare)
+                copied._modules[name] = hooked = copy.copy(bare)
                 hooked.__dict__["forward"] = partial(_forward_with_weights, child, bare)
-    return twin
+    return copied
 
 
 def holds_objects(tree: Any) -> bool:
@@ -74,7 +74,7 @@ def holds_objects(tree: Any) -> bool:
 
 
 def is_repeatable(module: nn.Module, arguments: Any) -> bool:
-    """Whether the module's hookless twin can take this call without anyone noticing."""
+    """Whether the module's hookless copy can take this call without anyone noticing."""
     processors = (getattr(x, "processor", None) for x in descendants(module))
     is_stock = all(x is None or type(x).__module__.startswith("diffusers.") for x in processors)
     return is_stock and not holds_objects(arguments)

@@ -51,7 +51,7 @@ def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     return slots
 
 
-def slide_beneath(module: nn.Module, forward: Callable[..., Any]) -> bool:
+def install_forward(module: nn.Module, forward: Callable[..., Any]) -> bool:
     """Puts `forward` where the class's forward is. False if a foreign wrapper hides that place."""
     if "forward" not in module.__dict__:
         module.__dict__["forward"] = forward
@@ -62,7 +62,7 @@ def slide_beneath(module: nn.Module, forward: Callable[..., Any]) -> bool:
     return bool(slots) or any(is_our_forward(owner.get(name)) for owner, name in _slots(module))
 
 
-def slide_out(module: nn.Module) -> None:
+def uninstall_forward(module: nn.Module) -> None:
     """Puts the class's forward back wherever ours is."""
     for owner, name in _slots(module):
         if not is_our_forward(owner.get(name)):

@@ -88,7 +88,7 @@ class Loop(NamedTuple):
     sound: Any = None  # the scheduler of a second output, where that has noise levels of its own
     planned: Sequence[Tensor] = ()  # what the model is given as each step's timestep, where the pipeline lists that
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why the loop's steps cannot be forecast, or None."""
         scheduler, name = self.scheduler, type(self.scheduler).__name__
         if scheduler is None:

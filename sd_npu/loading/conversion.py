@@ -15,7 +15,7 @@ from ..checkpoint.skeletons import is_model_class
 from ..errors import Error, OptionError, UnsupportedError
 from ..features.quantize.feature import TEXT_FORMAT, block_layers, text_layers
 from ..ops.formats import FORMATS
-from ..runtime.discovery import Found
+from ..runtime.discovery import ModelParts
 from .hubs import HubChoice, fetch_configs, fetch_weights, folder_of_part
 from .parts import class_of, dtype_of_part, load_part, stored_dtype
 
@@ -26,9 +26,9 @@ def _convert_model(
 ) -> int:  # fmt: skip
     """Writes one stock model's quantised form to `folder`, and returns how many layers it has quantised."""
     model = load_part(name, cls, source, stored_dtype(source))  # in that dtype it stays mapped
-    found = Found.within(model)
-    to_encode = dict.fromkeys(block_layers(found, FORMATS[mode]), FORMATS[mode])
-    to_encode |= dict.fromkeys(text_layers(found) if with_text else (), TEXT_FORMAT)
+    parts = ModelParts.within(model)
+    to_encode = dict.fromkeys(block_layers(parts, FORMATS[mode]), FORMATS[mode])
+    to_encode |= dict.fromkeys(text_layers(parts) if with_text else (), TEXT_FORMAT)
     total, done = sum(x.numel() for x in (*model.parameters(), *model.buffers())), 0
 
     def advance(values: int) -> None:

@@ -9,7 +9,7 @@ import diffusers
 import torch
 
 from ..api import accelerate
-from ..compiler.backends.base import Runner
+from ..compiler.backends.base import GraphBackend
 from ..devices import ascend
 from ..devices.choice import pick_device, pick_dtype
 from ..errors import OptionError, UnsupportedError
@@ -32,7 +32,11 @@ def placement(device_name: str, dtype_name: str, options: Options) -> tuple[torc
     dtype = pick_dtype(device) if dtype_name == "auto" else getattr(torch, DTYPE_NAMES.get(dtype_name, dtype_name))
     if device.type == "npu" or options.asks_for_ascend:
         ascend.require_dtype(ascend.current_chip(), dtype)
-    if device.type == "npu" and options.graph == "inductor" and (why := Runner("inductor").obstacle(device)):
+    if (
+        device.type == "npu"
+        and options.graph == "inductor"
+        and (why := GraphBackend("inductor").unsupported_reason(device))
+    ):
         raise UnsupportedError(why)
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)

@@ -13,7 +13,7 @@ from .modular import Workflow
 
 PICTURES = ("image", "control_image", "reference_images")  # the names under which pipelines take --image
 
-# The modular pipelines whose own blocks draw what a classic one draws, without "ModularPipeline" and "Pipeline".
+# The modular pipelines whose own blocks do what a classic one does, without "ModularPipeline" and "Pipeline".
 _SAME_NAME = ("Flux", "FluxKontext", "Flux2", "QwenImage", "QwenImageEdit", "QwenImageEditPlus", "Wan", "ZImage")
 _CLASSIC = {name: name for name in (*_SAME_NAME, "StableDiffusionXL", "StableDiffusion3")}
 _CLASSIC |= {"Wan22": "Wan", "WanImage2Video": "WanImageToVideo", "Wan22Image2Video": "WanImageToVideo"}

@@ -1,6 +1,6 @@
 """Loads a denoiser from one .safetensors or .gguf file, and refuses weights that do not fit the model's config.
 
-diffusers would drop what has no place, such as further blocks or the scales of fp8 weights, and draw without it.
+diffusers would drop what has no place, such as further blocks or the scales of fp8 weights, and generate without it.
 """
 
 import re

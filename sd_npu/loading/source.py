@@ -162,7 +162,7 @@ class ModelSource:
     def arguments(self) -> Mapping[str, Any]:
         """The arguments of the pipeline's call, with their defaults.
 
-        A guider's scale counts as one: `draw` hands it over.
+        A guider's scale counts as one: `generate` hands it over.
         """
         parameters = parameters_of(self.pipeline, self.workflow).values()
         named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
@@ -221,7 +221,7 @@ class ModelSource:
 
     @property
     def frame_rule(self) -> FrameRule | None:
-        """The rule for the numbers of frames that the model can draw. None for a model of still pictures."""
+        """The rule for the numbers of frames that the model can generate. None for a model of still pictures."""
         if (packed := self.frames_per_token) is None:
             return None
         seconds = self._constant("min_duration"), self._constant("max_duration")
@@ -280,7 +280,7 @@ class ModelSource:
         return (1024, 1024) if self.frames_argument is None else (832, 480)
 
     def size_at(self, ratio: float) -> tuple[int, int]:
-        """The size at which the model draws that width over height."""
+        """The size at which the model generates that width over height."""
         if most := self.settings.get("canvas_max_pixels"):
             area = min(most, self.settings.get("canvas_short_edge", math.inf) ** 2 * max(ratio, 1 / ratio))
         else:

@@ -30,7 +30,7 @@ def _embed_minimax(model: Any, embedder: Any, arguments: dict[str, Any], t: Tens
 
 
 def _grid_from_ids(config: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """The token grid of the picture that is drawn, from its position ids.
+    """The token grid of the picture that is generated, from its position ids.
 
     Those of reference pictures have a frame above 0.
     """
@@ -45,7 +45,7 @@ def _grid_from_shapes(config: Any, arguments: dict[str, Any]) -> tuple[int, int,
 
 
 def _grid_from_list(config: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """The token grid of the first sample's last latent, which is the one that is drawn."""
+    """The token grid of the first sample's last latent, which is the one that is generated."""
     first = arguments["x"][0]
     _, frames, height, width = (first[-1] if isinstance(first, list) else first).shape
     return frames, height // 2, width // 2

@@ -21,9 +21,11 @@ from .family import Family
 _KNOWN_KWARGS = {"attention_mask", "ip_adapter_masks", "ip_hidden_states"}
 
 
-def _attention_obstacle(attn: Any, bind: Binder) -> str | None:
+def _why_attention_is_unfused(attn: Any, bind: Binder) -> str | None:
     unknown = set(bind.attention_kwargs) - _KNOWN_KWARGS
-    return bind.obstacle(attn, FluxAttention) or bind.processor_obstacle(attn, FluxAttnProcessor, unknown)
+    return bind.unsupported_reason(attn, FluxAttention) or bind.why_processor_is_unfused(
+        attn, FluxAttnProcessor, unknown
+    )
 
 
 def _rejoin(text: Tensor, image: Tensor) -> Tensor:
@@ -52,13 +54,13 @@ class _FluxBlock(FusedBlock):
 
     @classmethod
     def split_arguments(cls, arguments: Arguments, split: Splitter, lengths: Sequence[int]) -> Arguments:
-        pieces: Arguments = {"temb": split.batch(arguments["temb"])}
+        shards: Arguments = {"temb": split.batch(arguments["temb"])}
         if (tables := arguments.get("image_rotary_emb")) is not None:
-            pieces["image_rotary_emb"] = tuple(split.tokens(table, 0, lengths) for table in tables)
+            shards["image_rotary_emb"] = tuple(split.tokens(table, 0, lengths) for table in tables)
         if (mask := cls.mask(arguments)) is not None:
             mask = split.tokens(split.batch(mask) if mask.ndim in (2, 4) else mask, -1, lengths)
-            pieces["joint_attention_kwargs"] = arguments["joint_attention_kwargs"] | {"attention_mask": mask}
-        return pieces
+            shards["joint_attention_kwargs"] = arguments["joint_attention_kwargs"] | {"attention_mask": mask}
+        return shards
 
 
 class DoubleBlock(_FluxBlock):
@@ -69,7 +71,7 @@ class DoubleBlock(_FluxBlock):
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate_image = bind.modulation(block.norm1)
         self.modulate_text = bind.modulation(block.norm1_context)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True, reads_merged=True)
+        self.attend = bind.attention(block.attn, _why_attention_is_unfused, text_first=True, reads_merged=True)
         self.update_image = bind.stream_update(block.norm2, block.ff)
         self.update_text = bind.stream_update(block.norm2_context, block.ff_context)
 
@@ -91,7 +93,7 @@ class SingleBlock(_FluxBlock):
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate = bind.modulation(block.norm)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True, reads_merged=True)
+        self.attend = bind.attention(block.attn, _why_attention_is_unfused, text_first=True, reads_merged=True)
         self.expand = bind.expansion(block.proj_mlp, block.act_mlp)
         self.contract = bind.linear(block.proj_out)
         bind.gates(1)

@@ -61,8 +61,10 @@ class RealRope(InputEmbedder):
         return lambda *_, **__: tables
 
 
-def _attention_obstacle(attn: Any, bind: Binder) -> str | None:
-    return bind.obstacle(attn, Attention) or bind.processor_obstacle(attn, Block.processor, bind.attention_kwargs)
+def _why_attention_is_unfused(attn: Any, bind: Binder) -> str | None:
+    return bind.unsupported_reason(attn, Attention) or bind.why_processor_is_unfused(
+        attn, Block.processor, bind.attention_kwargs
+    )
 
 
 class Block(FusedBlock):
@@ -99,26 +101,26 @@ class Block(FusedBlock):
 
     @classmethod
     def split_arguments(cls, arguments: Arguments, split: Splitter, lengths: Sequence[int]) -> Arguments:
-        def piece_of(table: Tensor) -> Tensor:
+        def shard_of(table: Tensor) -> Tensor:
             if not isinstance(table, LazyTensor) or (real := compact_form(table)).is_complex():
                 return split.tokens(compact_form(table), 0)
             real = split.tokens(real, 1)
             like = torch.empty(real.shape[1], table.shape[1], dtype=table.dtype, device="meta")
             return LazyTensor.of(real, like, table.device, lambda: split.tokens(table.materialized, 0))
 
-        pieces: Arguments = {"temb": split.batch(arguments["temb"])}
+        shards: Arguments = {"temb": split.batch(arguments["temb"])}
         if (tables := arguments.get("image_rotary_emb")) is not None:
-            pieces["image_rotary_emb"] = tuple(map(piece_of, tables))
+            shards["image_rotary_emb"] = tuple(map(shard_of, tables))
         for name in ("encoder_hidden_states_mask", "modulate_index"):
             if arguments.get(name) is not None:
-                pieces[name] = split.tokens(split.batch(arguments[name]), 1)
-        return pieces
+                shards[name] = split.tokens(split.batch(arguments[name]), 1)
+        return shards
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.edits = block.zero_cond_t
         self.project_image, self.project_text = bind.projection(block.img_mod), bind.projection(block.txt_mod)
         self.norm_image, self.norm_text = bind.ada_norm(block.img_norm1), bind.ada_norm(block.txt_norm1)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=True)
+        self.attend = bind.attention(block.attn, _why_attention_is_unfused, text_first=True)
         self.update_image = bind.stream_update(block.img_norm2, block.img_mlp)
         self.update_text = bind.stream_update(block.txt_norm2, block.txt_mlp)
 

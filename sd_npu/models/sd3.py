@@ -13,10 +13,12 @@ from ..blocks.context import BlockContext
 from .family import Family
 
 
-def _attention_obstacle(attn: Any, bind: Binder) -> str | None:
+def _why_attention_is_unfused(attn: Any, bind: Binder) -> str | None:
     # The stock processor takes a mask and ignores it, so we do too.
     unknown = set(bind.attention_kwargs) - {"attention_mask"}
-    return bind.obstacle(attn, Attention) or bind.processor_obstacle(attn, JointAttnProcessor2_0, unknown)
+    return bind.unsupported_reason(attn, Attention) or bind.why_processor_is_unfused(
+        attn, JointAttnProcessor2_0, unknown
+    )
 
 
 class JointBlock(FusedBlock):
@@ -29,7 +31,7 @@ class JointBlock(FusedBlock):
     read_by_model = ("context_pre_only",)
 
     @staticmethod
-    def obstacle(block: Any) -> str | None:
+    def unsupported_reason(block: Any) -> str | None:
         return None if block._chunk_size is None else "has feed-forward chunking on"
 
     @classmethod
@@ -41,9 +43,9 @@ class JointBlock(FusedBlock):
         self.kind = "SD3 joint" + ", dual attention" * dual + ", no text output" * last
         self.modulate_image = bind.modulation(block.norm1)
         self.modulate_text = bind.modulation(block.norm1_context, keyword=None if last else "emb")
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=False)
+        self.attend = bind.attention(block.attn, _why_attention_is_unfused, text_first=False)
         self.attend_again = (
-            bind.attention(block.attn2, _attention_obstacle, text_first=False, role="latent") if dual else None
+            bind.attention(block.attn2, _why_attention_is_unfused, text_first=False, role="latent") if dual else None
         )
         bind.gates(dual)
         self.update_image = bind.stream_update(block.norm2, block.ff)
@@ -77,7 +79,7 @@ class SingleBlock(FusedBlock):
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.modulate = bind.modulation(block.norm1)
-        self.attend = bind.attention(block.attn, _attention_obstacle, text_first=False)
+        self.attend = bind.attention(block.attn, _why_attention_is_unfused, text_first=False)
         self.update = bind.stream_update(block.norm2, block.ff)
 
     def forward(self, ctx: BlockContext, *streams: Tensor) -> Tensor:

@@ -105,8 +105,10 @@ class _CalledAttention:
 
 
 def _bind_attention(attn: Any, bind: Binder, home: ModuleType, is_self: bool) -> _Attention | _CalledAttention:
-    why = bind.obstacle(attn, home.WanAttention) or bind.processor_obstacle(attn, home.WanAttnProcessor, ())
-    if why := why or bind.dropout_obstacle(attn.to_out[1]):
+    why = bind.unsupported_reason(attn, home.WanAttention) or bind.why_processor_is_unfused(
+        attn, home.WanAttnProcessor, ()
+    )
+    if why := why or bind.why_dropout_is_unfused(attn.to_out[1]):
         bind.leave(attn, why)
         return _CalledAttention(attn)
     merged = attn.fused_projections
@@ -149,12 +151,12 @@ class Block(FusedBlock):
             temb = LazyTensor.of_rows(Rows(temb.rows, split.tokens(split.batch(temb.index), 1)))
         else:
             temb = split.batch(temb) if temb.ndim == 3 else split.tokens(split.batch(temb), 1)
-        pieces = {
+        shards = {
             "temb": temb,
             "encoder_hidden_states": split.batch(arguments["encoder_hidden_states"]),
         }  # all its tokens
         tables = arguments.get("rotary_emb")
-        return pieces | {"rotary_emb": tables and tuple(split.tokens(table, 1) for table in tables)}
+        return shards | {"rotary_emb": tables and tuple(split.tokens(table, 1) for table in tables)}
 
     def __init__(self, block: Any, bind: Binder) -> None:
         self.scale_shift = block.scale_shift_table

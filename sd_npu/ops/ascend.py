@@ -114,7 +114,7 @@ def erf_gelu(x: Tensor) -> Tensor:
     return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
 
 
-@_npu("gelu", name="erf GELU", is_rival=False)
+@_npu("gelu", name="erf GELU", is_candidate=False)
 def _written_out_gelu(k: Any, x: Tensor, form: GeluForm) -> Tensor | None:
     return erf_gelu(x) if _needs_own_erf(k, form) else None
 
@@ -175,7 +175,7 @@ def _group_norm_silu(
     return k.npu.npu_group_norm_silu(x.contiguous(), weight, bias, groups, eps)[0]
 
 
-@_npu("table_dtype", name="npu_rotary_mul", is_rival=False)
+@_npu("table_dtype", name="npu_rotary_mul", is_candidate=False)
 def _table_dtype(k: Any, dtype: torch.dtype, mode: RopeMode) -> torch.dtype:
     # The kernel would cast the tables to the input's dtype on every call.
     rotates = "npu_rotary_mul" in k.vendor_operators and (mode == "half" or not k.chip.legacy_rope)

@@ -22,7 +22,7 @@ def _is_over_keys(mask: Tensor) -> bool:
     return mask.shape[1] == 1 and mask.shape[2] == 1
 
 
-@_npu("prepare_mask", name="npu attention mask", is_rival=False)
+@_npu("prepare_mask", name="npu attention mask", is_candidate=False)
 def _prepare_mask(k: Any, mask: Tensor, like: Tensor, queries: int, keys: int) -> Mask:
     kept = TORCH.prepare_mask(mask, like, queries, keys).sdpa
     if kept.dtype != torch.bool:  # telling 0/-inf from a soft bias would take a host sync
@@ -109,8 +109,8 @@ def _with_key_bias(with_lse: bool, k: Any, query: Tensor, key: Tensor, value: Te
     return out[..., :size].masked_fill(is_empty, 0), (lse + top).masked_fill(is_empty, NO_KEYS)
 
 
-_npu("attention", name="npu attention bias", is_rival=False)(partial(_with_key_bias, False))
-_npu("attention_with_lse", name="npu attention bias", is_rival=False)(partial(_with_key_bias, True))
+_npu("attention", name="npu attention bias", is_candidate=False)(partial(_with_key_bias, False))
+_npu("attention_with_lse", name="npu attention bias", is_candidate=False)(partial(_with_key_bias, True))
 for _operator in (_INFER, _FUSION, _PROMPT):
     _npu("attention", name=_operator)(partial(_attention, _operator, False))
     _npu("attention", name=f"{_operator}, BNSD", is_default=False)(partial(_attention, _operator, True))
@@ -119,7 +119,7 @@ for _operator in (_INFER, _FUSION):
 
 
 # These two only tell the report that no kernel above took the call.
-@_npu("attention", name="npu attention mask", is_rival=False)
+@_npu("attention", name="npu attention mask", is_candidate=False)
 def _decline_attention(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float) -> None:
     is_additive = mask is not None and mask.sdpa.is_floating_point()
     why = (
@@ -130,6 +130,6 @@ def _decline_attention(k: Any, query: Tensor, key: Tensor, value: Tensor, mask: 
     k.decline("Attention", why)
 
 
-@_npu("attention_with_lse", name="npu attention mask", is_rival=False)
+@_npu("attention_with_lse", name="npu attention mask", is_candidate=False)
 def _decline_lse(k: Any, *arguments: Any) -> None:
     k.decline("Ring attention", "no fused kernel gives the log-sum-exp for this chip, dtype or mask")

@@ -1,4 +1,4 @@
-"""The kernels of MindIE-SD, an optional package for A2 and A3. Each runs only where it has won a race, or is pinned."""
+"""The kernels of MindIE-SD, an optional package for A2 and A3. Each runs only where it is autotuned or pinned."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -29,7 +29,7 @@ class Kernel:
     run: Callable[..., Any]
     suits: Callable[[Any], bool]  # whether this host should use it for a dtype
     is_default: bool = True  # or it runs only where it is chosen
-    is_rival: bool = True  # False for one that only prepares for others, and cannot be chosen alone
+    is_candidate: bool = True  # False for one that only prepares for others, and cannot be chosen alone
     has_converter: bool = True  # whether Ascend's graphs can hold it
 
 
@@ -95,7 +95,7 @@ def _at_size(least: int, run: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(eq=False)
 class KernelTable:
-    """The kernels that run in one set-up. With no arguments, it is plain torch."""
+    """The kernels that run in one device config. With no arguments, it is plain torch."""
 
     label: str = "torch"
     device: str = ""
@@ -111,7 +111,7 @@ class KernelTable:
         for kernel in self.available:
             if kernel.is_default and kernel.name not in self.dropped:
                 self.by_operator.setdefault(kernel.operator, []).append(kernel.run)
-        usable = {(x.operator, x.name): x.run for x in self.available if x.is_rival and x.name not in self.dropped}
+        usable = {(x.operator, x.name): x.run for x in self.available if x.is_candidate and x.name not in self.dropped}
         self.chosen: dict[str, str] = {}  # those of the choices that are in force
         for key, name in sorted(self.choices.items()):  # so that one for a size goes before one for all
             operator, least = parse_key(key)

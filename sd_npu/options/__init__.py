@@ -61,7 +61,7 @@ class Options:
             check_choice("cache", self.cache, (None, *PRESETS))
         if not isinstance(self.attention, Sparse):
             check_choice("attention", self.attention, get_args(AttentionChoice))
-        if self.sparse_settings and self.names_ascend_runner:
+        if self.sparse_settings and self.names_ascend_backend:
             raise OptionError(f"graph={self.graph!r} cannot hold sparse attention; leave graph on 'auto'")
         if not isinstance(self.parallel, Parallel | None):
             raise OptionError(f"parallel={self.parallel!r} must be a sd_npu.Parallel, such as Parallel(ulysses=2)")
@@ -71,11 +71,11 @@ class Options:
             if not isinstance(self.pin, dict) or not all(isinstance(x, str) for x in (*self.pin, *self.pin.values())):
                 raise OptionError(f"pin={self.pin!r} must name a kernel for each operator, or be {{}} for the defaults")
             object.__setattr__(self, "pin", dict(self.pin))
-        if self.names_a_runner and not self.compile:
+        if self.names_a_backend and not self.compile:
             raise OptionError(
                 f"graph={self.graph!r} needs compile='blocks' or 'model'; with compile=False there is no graph"
             )
-        if self.graph_config is not None and not self.names_ascend_runner:
+        if self.graph_config is not None and not self.names_ascend_backend:
             raise OptionError("graph_config is for graph='ge' or graph='aclgraph'; name one of them")
         if self.debug is not None:
             if not isinstance(self.debug, (str, os.PathLike)) or os.path.isfile(self.debug):
@@ -113,20 +113,20 @@ class Options:
         return self.memory is not None or self.shards_weights
 
     @property
-    def names_a_runner(self) -> bool:
+    def names_a_backend(self) -> bool:
         return self.graph not in ("auto", "none")
 
     @property
-    def names_ascend_runner(self) -> bool:
+    def names_ascend_backend(self) -> bool:
         return self.graph in ("ge", "aclgraph")
 
     @property
     def asks_for_ascend(self) -> bool:
-        return self.kernels == "ascend" or self.names_ascend_runner
+        return self.kernels == "ascend" or self.names_ascend_backend
 
     def refuse_stock(self, why: str, error: type[Error]) -> None:
         """Raises if a choice was made by name that stock code would not honour."""
-        if self.kernels != "auto" or self.names_a_runner or self.gelu == "fast":
+        if self.kernels != "auto" or self.names_a_backend or self.gelu == "fast":
             raise error(f"{why}. Leave kernels, graph and gelu on 'auto' to run it stock")
 
     def as_call(self) -> str:

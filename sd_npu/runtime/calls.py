@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from ..blocks.attention import DENSE, Attention, LocalAttention
 from ..blocks.context import ForwardContext
 from ..compiler.shards import Ranks
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..interop.lazy import materialize
 from ..interop.schedulers import Loop, current_loop
 from ..models.spec import DenoiserSpec
 from ..ops.reference import Kernels
-from ..verify.fallback import Ladder
+from ..verify.fallback import FallbackChain
 from ..verify.log import Log
 
 if TYPE_CHECKING:
-    from .discovery import Found
+    from .discovery import ModelParts
     from .session import Session
 
 
@@ -27,8 +27,8 @@ def first_float(tree: Any) -> Tensor | None:
     if isinstance(tree, Tensor):
         return tree if tree.is_floating_point() else None
     for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else ():
-        if (found := first_float(branch)) is not None:
-            return found
+        if (parts := first_float(branch)) is not None:
+            return parts
     return None
 
 
@@ -60,11 +60,11 @@ class DenoiserCall:
 
     @property
     def has_values(self) -> bool:
-        return self.latent is not None and Setup.of(self.latent).has_values
+        return self.latent is not None and DeviceConfig.of(self.latent).has_values
 
 
 class NeedsAllTokens(Exception):
-    """A block cannot run on one rank's piece of its tokens. The message says why."""
+    """A block cannot run on one rank's shard of its tokens. The message says why."""
 
     def __init__(self, why: str, runs_stock: bool = False) -> None:
         super().__init__(why)
@@ -72,7 +72,7 @@ class NeedsAllTokens(Exception):
 
 
 class Shard(Protocol):
-    """One rank's share of a block's call. A call that has one holds only that rank's piece of the arguments."""
+    """One rank's share of a block's call. A call that has one holds only that rank's shard of the arguments."""
 
     variant: Hashable  # sets its graphs apart
     sizes: Hashable  # of the whole call, which all ranks share
@@ -81,7 +81,7 @@ class Shard(Protocol):
     def attended_positions(self, lengths: Sequence[int]) -> Tensor:
         """For each query that attention is given, its place in the joined streams, or -1 for padding. On the host."""
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         """The largest of each value over the ranks."""
 
     def attention(self, inner: LocalAttention, kernels: Kernels) -> Attention:
@@ -138,11 +138,11 @@ class Feature:
         """What takes the place of dense attention in every block, fused or traced."""
         return None
 
-    def plan(self, found: "Found") -> list[Change]:
+    def plan(self, parts: "ModelParts") -> list[Change]:
         """What has to change in the target. It refuses what cannot work, and changes nothing."""
         return []
 
-    def refuse(self, found: "Found") -> None:
+    def refuse(self, parts: "ModelParts") -> None:
         """Raises for what cannot work once all features have made the changes that they have planned."""
 
     def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
@@ -158,7 +158,7 @@ class Feature:
     def weight_group(self) -> Any:
         """The process group whose ranks share the weights, if this feature has one."""
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         """The largest of each value over the processes that this feature spreads a request on."""
         return values
 
@@ -166,12 +166,12 @@ class Feature:
         """Whether the feature has looked at the first call of each of these blocks that it needs to."""
         return True
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         """The feature's fields of the report on these modules."""
         return {}
 
     def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
         return {}
 
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         return self.log.notes

@@ -54,13 +54,13 @@ def denoisers_of(target: Any) -> list[nn.Module]:
     """A pipeline's denoisers, without its ControlNets; or the module itself."""
     if isinstance(target, nn.Module):
         return [target]
-    if not (found := list(Found.within(target).denoisers)):
+    if not (parts := list(ModelParts.within(target).denoisers)):
         raise UnsupportedError(f"expected a module, or a pipeline with a denoiser, not a {type(target).__name__}")
-    return found
+    return parts
 
 
 @dataclass
-class Found:
+class ModelParts:
     """What a target is made of."""
 
     target: Any
@@ -70,29 +70,29 @@ class Found:
     vaes: list[nn.Module] = field(default_factory=list)
     text_encoders: list[nn.Module] = field(default_factory=list)
     components: list[nn.Module] = field(default_factory=list)
-    parts: dict[nn.Module, nn.Module] = field(default_factory=dict)  # of the other components, each with its own
+    layers: dict[nn.Module, nn.Module] = field(default_factory=dict)  # of the other components, each with its own
     patches: dict[nn.Module, Patch] = field(default_factory=dict)
     planned_bytes: dict[nn.Module, int] = field(default_factory=dict)  # on the device, of each weight that will change
 
     @classmethod
-    def within(cls, target: Any) -> "Found":
-        found = cls(target, [module for _, module in named_modules(target)])
+    def within(cls, target: Any) -> "ModelParts":
+        parts = cls(target, [module for _, module in named_modules(target)])
         for name, part in components_of(target).items():
-            found.components.append(part)
-            found.models |= (models := dict(_models_in(part)))
+            parts.components.append(part)
+            parts.models |= (models := dict(_models_in(part)))
             if not models and isinstance(part, (PreTrainedModel, ModelMixin)):
-                found.parts |= dict.fromkeys(parts_of(part), part)
+                parts.layers |= dict.fromkeys(parts_of(part), part)
             if is_vae(type(part)):
-                found.vaes.append(part)
+                parts.vaes.append(part)
             elif isinstance(part, PreTrainedModel) and (
                 isinstance(target, nn.Module) or name.startswith("text_encoder")
             ):
-                found.text_encoders.append(part)
-            elif isinstance(target, nn.Module) and not found.models and is_family_block(part):
-                found.blocks[part] = None
-        for model, spec in found.models.items():
-            found.blocks |= dict.fromkeys(blocks_of(model, spec.blocks), spec)
-        return found
+                parts.text_encoders.append(part)
+            elif isinstance(target, nn.Module) and not parts.models and is_family_block(part):
+                parts.blocks[part] = None
+        for model, spec in parts.models.items():
+            parts.blocks |= dict.fromkeys(blocks_of(model, spec.blocks), spec)
+        return parts
 
     @property
     def name(self) -> str:
@@ -155,20 +155,20 @@ def _halves(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def plan_patches(found: Found, session: Session) -> None:
+def plan_patches(parts: ModelParts, session: Session) -> None:
     """Picks a patch for each of the parts that were found. It changes none of them."""
-    for model, spec in found.models.items():
-        found.patches |= _plan_model(session, model, spec)
-    found.patches |= {block: _block_patch(session, block) for block, spec in found.blocks.items() if spec is None}
-    if not (found.patches or (isinstance(found.target, nn.Module) and (found.vaes or found.text_encoders))):
+    for model, spec in parts.models.items():
+        parts.patches |= _plan_model(session, model, spec)
+    parts.patches |= {block: _block_patch(session, block) for block, spec in parts.blocks.items() if spec is None}
+    if not (parts.patches or (isinstance(parts.target, nn.Module) and (parts.vaes or parts.text_encoders))):
         raise UnsupportedError(
-            f"cannot accelerate {found.name}. Pass a loaded diffusers pipeline, transformer, UNet, ControlNet, VAE or "
+            f"cannot accelerate {parts.name}. Pass a loaded diffusers pipeline, transformer, UNet, ControlNet, VAE or "
             "text encoder, or a block of Flux, SD3, Qwen-Image or Wan. For any other module, use sd_npu.compile"
         )
-    for half in (half for vae in found.vaes for half in _halves(vae)):
+    for half in (half for vae in parts.vaes for half in _halves(vae)):
         if layers := plan_layers(session, "VAE", half):
-            found.patches |= {half: VaePatch(session, "VAE")} | layers
-    for encoder in found.text_encoders:
-        found.patches |= {x: TextLayerPatch(session, "text encoder") for x in encoder.modules() if layer_kind(x)}
+            parts.patches |= {half: VaePatch(session, "VAE")} | layers
+    for encoder in parts.text_encoders:
+        parts.patches |= {x: TextLayerPatch(session, "text encoder") for x in encoder.modules() if layer_kind(x)}
     if session.options.moves_weights or session.options.quantize_text_encoder:
-        found.patches |= {part: PartPatch(session, "text encoder") for part in found.parts}
+        parts.patches |= {part: PartPatch(session, "text encoder") for part in parts.layers}

@@ -14,5 +14,5 @@ class PartPatch(Patch):
         call = BlockCall(self, module, args, kwargs, ForwardContext())
         return self.session.through_features("around_part", call, BlockCall.stock)
 
-    def rehearse(self, call: BlockCall) -> None:
+    def dry_run(self, call: BlockCall) -> None:
         """Does nothing: the layer cannot run unnoticed, since it may write to a cache."""

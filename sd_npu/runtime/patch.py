@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import nn
 
-from ..compiler.backends.base import torch_obstacle
+from ..compiler.backends.base import why_torch_cannot_compile
 from ..interop import hooks
 from ..interop.copies import PATCH_ATTRIBUTE
-from ..verify.fallback import Ladder
+from ..verify.fallback import FallbackChain
 
 if TYPE_CHECKING:
     from .session import Session
@@ -33,7 +33,7 @@ class Outcome:
     kind: str = ""
     fusions: Counter[str] = field(default_factory=Counter)
     called: Sequence[tuple[nn.Module, str]] = ()  # the modules inside that ran as they are, and why
-    ladders: Sequence[Ladder] = ()  # one for each graph; none before the first call
+    chains: Sequence[FallbackChain] = ()  # one for each graph; none before the first call
 
 
 class Patch(ABC):
@@ -61,10 +61,10 @@ class Patch(ABC):
         """Lets go of whatever it has kept of its module."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, session=copy.deepcopy(self.session, memo), last=None)
-        twin.forget_module()
-        return twin
+        copied = object.__new__(type(self))
+        copied.__dict__.update(self.__dict__, session=copy.deepcopy(self.session, memo), last=None)
+        copied.forget_module()
+        return copied
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as None, so that a pickled model is a stock model, which loads without sd_npu."""
@@ -80,7 +80,7 @@ def _forward_for(stock: Callable[..., Any], yields_to_compilers: bool) -> Callab
     """A forward with the signature of `stock`, that calls whichever patch the module has."""
 
     # A user's own torch.compile must not trace this: it would freeze one call's decisions, and skip the check.
-    @torch.compiler.disable(**{} if torch_obstacle() else {"reason": _COMPILES_ITSELF})
+    @torch.compiler.disable(**{} if why_torch_cannot_compile() else {"reason": _COMPILES_ITSELF})
     @functools.wraps(stock)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = module.__dict__.get(PATCH_ATTRIBUTE)
@@ -103,9 +103,9 @@ def set_patch(module: nn.Module, patch: Patch | None) -> None:
         earlier.forget_module()
     if patch is None:
         module.__dict__.pop(PATCH_ATTRIBUTE, None)
-        hooks.slide_out(module)
+        hooks.uninstall_forward(module)
         return
     if earlier is None or not earlier.installed or "forward" not in module.__dict__:
         forward = _forward_for(type(module).forward, patch.yields_to_compilers)
-        patch.installed = hooks.slide_beneath(module, types.MethodType(forward, module))
+        patch.installed = hooks.install_forward(module, types.MethodType(forward, module))
     module.__dict__[PATCH_ATTRIBUTE] = patch

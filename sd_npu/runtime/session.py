@@ -1,4 +1,4 @@
-"""What the patches of one `accelerate` share: the options, the features, the kernels and the ladders."""
+"""What the patches of one `accelerate` share: the options, the features, the kernels and the fallback chains."""
 
 import functools
 import math
@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..autotune.choices import Choices, check_pins
+from ..autotune.choices import KernelChoices, check_pins
 from ..blocks.attention import DENSE, LocalAttention
-from ..compiler.backends.base import Runner, torch_obstacle
+from ..compiler.backends.base import GraphBackend, why_torch_cannot_compile
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
 from ..compiler.static import StaticGraphs
 from ..devices.ascend import FUSED_GELU, current_chip, load_torch_npu
+from ..devices.config import DeviceConfig
 from ..devices.runtime import rounding_dtype
-from ..devices.setup import Setup
 from ..errors import OptionError, UnsupportedError
 from ..ops.formats import FORMATS
 from ..ops.reference import TORCH, Kernels
 from ..ops.selection import select_kernels, select_spatial_kernels
 from ..ops.spatial import SpatialKernels
 from ..options import KernelChoice, Options
-from ..verify.fallback import Candidate, Ladder, attempt
+from ..verify.fallback import CheckedCall, FallbackChain, attempt
 from ..verify.log import Log
 from .calls import Feature
 
@@ -36,8 +36,8 @@ def refuse_unavailable(options: Options) -> None:
     """Raises for what was asked for by name, and cannot work on any device of this host."""
     if options.kernels == "ascend":
         load_torch_npu()
-    runner = Runner(options.graph, options.graph_config)
-    if options.names_ascend_runner and (why := runner.obstacle(torch.device("cpu"))):
+    backend = GraphBackend(options.graph, options.graph_config)
+    if options.names_ascend_backend and (why := backend.unsupported_reason(torch.device("cpu"))):
         raise UnsupportedError(f"graph={options.graph!r} cannot run: {why}")
     check_pins(options.pin or {})
     if options.debug is not None:
@@ -51,15 +51,15 @@ class Session:
     def __init__(self, options: Options, features: Iterable[type[Feature]] = ()) -> None:
         self.options, self.log = options, Log()
         self.set_features([feature(self) for feature in features])
-        self.choices = Choices(options, self.log)
-        self.ladders: dict[Hashable, Ladder] = {}
+        self.choices = KernelChoices(options, self.log)
+        self.chains: dict[Hashable, FallbackChain] = {}
         self.graphs: list[Graph | StaticGraphs] = []
         # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
         self.fused_graphs: dict[Any, list[Any]] = {}
         self.traced: dict[Any, Any] = {}
         self.specialised: dict[Any, tuple[set[Hashable], dict[str, Any]]] = {}  # the shapes and static graphs, by frame
         self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
-        self._tables: dict[tuple[type, Setup], Any] = {}
+        self._tables: dict[tuple[type, DeviceConfig], Any] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A session with the same options, so that a copied model compiles and checks for itself."""
@@ -76,9 +76,9 @@ class Session:
             innermost = functools.partial(getattr(feature, hook), inner=innermost)
         return innermost(call)
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         """The largest of each value over all ranks: the way to take one decision."""
-        return functools.reduce(lambda agreed, feature: feature.agree(agreed), self.features_on, values)
+        return functools.reduce(lambda agreed, feature: feature.all_reduce_max(agreed), self.features_on, values)
 
     @property
     def is_from_accelerate(self) -> bool:
@@ -98,29 +98,29 @@ class Session:
         """The `kernels` option, with "auto" as "ascend" if a graph of Ascend's is named, which runs on no others."""
         return "ascend" if self.options.kernels == "auto" and self.options.asks_for_ascend else self.options.kernels
 
-    def kernels(self, setup: Setup) -> Kernels:
-        if (Kernels, setup) not in self._tables:
-            kernels = select_kernels(self.kernel_choice, setup.device, setup.dtype)
-            self._tables[Kernels, setup] = self.choices.apply(kernels, setup) if self.is_from_accelerate else kernels
-        return self._tables[Kernels, setup]
+    def kernels(self, config: DeviceConfig) -> Kernels:
+        if (Kernels, config) not in self._tables:
+            kernels = select_kernels(self.kernel_choice, config.device, config.dtype)
+            self._tables[Kernels, config] = self.choices.apply(kernels, config) if self.is_from_accelerate else kernels
+        return self._tables[Kernels, config]
 
-    def spatial_kernels(self, setup: Setup) -> SpatialKernels:
-        if (SpatialKernels, setup) not in self._tables:
-            choice = self.kernel_choice if setup.has_values or setup.device.type != "cpu" else "torch"
-            self._tables[SpatialKernels, setup] = select_spatial_kernels(choice, setup.device, setup.dtype)
-        return self._tables[SpatialKernels, setup]
+    def spatial_kernels(self, config: DeviceConfig) -> SpatialKernels:
+        if (SpatialKernels, config) not in self._tables:
+            choice = self.kernel_choice if config.has_values or config.device.type != "cpu" else "torch"
+            self._tables[SpatialKernels, config] = select_spatial_kernels(choice, config.device, config.dtype)
+        return self._tables[SpatialKernels, config]
 
-    def kernels_for(self, result: Tensor, setup: Setup, main: Kernels) -> Kernels:
+    def kernels_for(self, result: Tensor, config: DeviceConfig, main: Kernels) -> Kernels:
         """The kernels for one operator of a graph on `main`, which may be in another dtype or on the host."""
-        if result.device != setup.device or result.dtype == setup.dtype:
-            return main if result.device == setup.device else TORCH
-        return self.kernels(setup._replace(dtype=result.dtype)).without(main.dropped)
+        if result.device != config.device or result.dtype == config.dtype:
+            return main if result.device == config.device else TORCH
+        return self.kernels(config._replace(dtype=result.dtype)).without(main.dropped)
 
-    def precision(self, setup: Setup, convolves: bool = False) -> torch.dtype:
+    def precision(self, config: DeviceConfig, convolves: bool = False) -> torch.dtype:
         """The dtype by which results are judged. With int8 activations the least change moves some to another step."""
         if not convolves and self.options.quantize and FORMATS[self.options.quantize].rounds_activations:
             return torch.bfloat16
-        return rounding_dtype(setup.device, setup.dtype, convolves)
+        return rounding_dtype(config.device, config.dtype, convolves)
 
     def tries_fast_gelu(self, kernels: Kernels) -> bool:
         """Whether "auto" offers fast_gelu to each block, which takes it only if it passes the check with it."""
@@ -129,68 +129,68 @@ class Session:
         is_free = options.quantize == "int8" and FUSED_GELU in kernels.vendor_operators  # the model's own is
         return options.gelu == "auto" and kernels.prefers_fast_gelu and is_checked_by_block and not is_free
 
-    def runner(self, setup: Setup) -> Runner | None:
+    def backend(self, config: DeviceConfig) -> GraphBackend | None:
         options = self.options
-        if options.names_ascend_runner and (setup.has_values or setup.device.type == "meta"):
-            return Runner(options.graph, options.graph_config)  # lowering needs no values
-        if not options.compile or options.graph == "none" or not setup.has_values:
+        if options.names_ascend_backend and (config.has_values or config.device.type == "meta"):
+            return GraphBackend(options.graph, options.graph_config)  # lowering needs no values
+        if not options.compile or options.graph == "none" or not config.has_values:
             return None
         if options.graph == "inductor":
-            return Runner("inductor")
-        if why := torch_obstacle():
+            return GraphBackend("inductor")
+        if why := why_torch_cannot_compile():
             self.log.note(f"Nothing is compiled, because {why}")
             return None
-        if setup.device.type != "npu" and not (self.is_from_accelerate and self.kernels(setup).chip):
-            return None if self.kernels(setup).chip else Runner("inductor")
-        if not self.kernels(setup).fits_ascend_graphs:
+        if config.device.type != "npu" and not (self.is_from_accelerate and self.kernels(config).chip):
+            return None if self.kernels(config).chip else GraphBackend("inductor")
+        if not self.kernels(config).fits_ascend_graphs:
             self.log.note(_NO_CONVERTER)
             return None
         if part := next(filter(None, (feature.runs_python_in_graphs for feature in self.features_on)), None):
             self.log.note(f"Nothing is compiled, because GE cannot hold {part}")
             return None
-        if (chip := self.kernels(setup).chip or current_chip()).has_graphs:
-            return Runner("ge", is_on_trial=self.is_from_accelerate)
+        if (chip := self.kernels(config).chip or current_chip()).has_graphs:
+            return GraphBackend("ge", is_on_trial=self.is_from_accelerate)
         self.log.note(f"Nothing is compiled, because TorchAir does not list Ascend {chip.name}: graph='ge' tries it")
         return None
 
-    def can_compile(self, ladder: Ladder, runner: Runner) -> bool:
-        """Whether the runner can compile for this ladder.
+    def can_compile(self, chain: FallbackChain, backend: GraphBackend) -> bool:
+        """Whether the graph backend can compile for this fallback chain.
 
-        If not, the ladder is told why. A runner on trial is asked later, since asking imports it.
+        If not, the fallback chain is told why. A graph backend on trial is asked later, since asking imports it.
         """
-        if not runner.is_on_trial and (why := runner.obstacle(ladder.setup.device)):
-            ladder.drop_graph("compiler", why)
+        if not backend.is_on_trial and (why := backend.unsupported_reason(chain.config.device)):
+            chain.drop_graph("compiler", why)
             return False
-        if caveat := runner.caveat():
+        if caveat := backend.caveat():
             self.log.fall_back("compile cache", caveat)
         return True
 
-    def new_ladder(self, label: str, setup: Setup, kernels: Any, **settings: Any) -> Ladder:
-        """A ladder whose wrong kernels are dropped for all that come after it."""
+    def new_chain(self, label: str, config: DeviceConfig, kernels: Any, **settings: Any) -> FallbackChain:
+        """A fallback chain whose wrong kernels are dropped for all that come after it."""
 
         def distrust(fewer: Any) -> None:
-            key = type(fewer), setup
+            key = type(fewer), config
             self._tables[key] = self._tables.get(key, fewer).without(fewer.dropped)
             self.traced.clear()  # those graphs hold the kernels that they were traced with
 
-        return Ladder(label, setup, kernels, self.options, self.log, on_drop=distrust, **settings)
+        return FallbackChain(label, config, kernels, self.options, self.log, on_drop=distrust, **settings)
 
-    def race(self, ladder: Ladder, candidate: Candidate) -> None:
-        """Races the kernels of a block's ladder at a shape that `warm_up` names, and hands out the winners."""
-        setup, run = ladder.setup, candidate.run_again
-        if not (self.is_from_accelerate and self.choices.races and ladder.kernels.available):
+    def autotune(self, chain: FallbackChain, checked_call: CheckedCall) -> None:
+        """Autotunes the kernels of a block's fallback chain at a shape that `warm_up` names, and hands out the fastest kernels."""
+        config, run = chain.config, checked_call.run_again
+        if not (self.is_from_accelerate and self.choices.autotunes and chain.kernels.available):
             return
-        before = self.kernels(setup)
+        before = self.kernels(config)
 
         def run_with(kernels: Kernels) -> Any:
-            return attempt(lambda: run(kernels, None), setup.device)
+            return attempt(lambda: run(kernels, None), config.device)
 
-        choices = self.choices.race(run_with, before, setup, candidate.agree)
+        choices = self.choices.autotune(run_with, before, config, checked_call.all_reduce_max)
         if choices == before.choices:
             return
-        self._tables[Kernels, setup] = before.choosing(choices)
+        self._tables[Kernels, config] = before.choosing(choices)
         self.traced.clear()
-        for each in {ladder, *(x for x in self.ladders.values() if x.setup == setup and x.race is not None)}:
+        for each in {chain, *(x for x in self.chains.values() if x.config == config and x.autotune is not None)}:
             each.change_kernels(each.kernels.choosing(choices))
             if each.static is not None and not each.kernels.fits_ascend_graphs:
                 self.log.note(_NO_CONVERTER)
@@ -200,34 +200,34 @@ class Session:
         if kernels.fallback is not None:
             self.log.fall_back("compiler", kernels.fallback)
 
-    def ladder(
+    def chain(
         self,
         label: str,
-        setup: Setup,
+        config: DeviceConfig,
         variant: Hashable = None,
         *,
         kernels: Any = None,
         to_compile: Callable[..., Any] | None = None,
         owner: Hashable = None,
         **settings: Any,
-    ) -> Ladder:
-        """The ladder of that kind of module. `variant` is whatever else sets graphs and checks apart.
+    ) -> FallbackChain:
+        """The fallback chain of that kind of module. `variant` is whatever else sets graphs and checks apart.
 
         So does `owner`, which need not be the same in another process.
         """
-        key = (label, setup, variant, to_compile, owner, settings.get("fast_gelu"))
-        if key not in self.ladders:
-            self.announce(kernels := kernels or self.kernels(setup))
-            if settings.get("race"):
+        key = (label, config, variant, to_compile, owner, settings.get("fast_gelu"))
+        if key not in self.chains:
+            self.announce(kernels := kernels or self.kernels(config))
+            if settings.get("autotune"):
                 self.choices.require_pins(kernels)
-            ladder = self.new_ladder(label, setup, kernels, **settings)
-            if to_compile is not None and (runner := self.runner(setup)) and self.can_compile(ladder, runner):
-                build = functools.partial(Graph, to_compile, runner, lambda: Dump(self.options.debug, label))
-                if runner.is_static:  # Dynamo makes no axis dynamic in a function that has met one shape alone
-                    identity = label, setup.dtype, kernels.name, ladder.fast_gelu, variant
-                    ladder.static = StaticGraphs(runner, setup.device, build, identity, set(), takes_kernels=True)
-                    ladder.cases = math.inf
-                ladder.graph = ladder.static or build()
-                self.graphs.append(ladder.graph)
-            self.ladders[key] = ladder
-        return self.ladders[key]
+            chain = self.new_chain(label, config, kernels, **settings)
+            if to_compile is not None and (backend := self.backend(config)) and self.can_compile(chain, backend):
+                build = functools.partial(Graph, to_compile, backend, lambda: Dump(self.options.debug, label))
+                if backend.is_static:  # Dynamo makes no axis dynamic in a function that has met one shape alone
+                    identity = label, config.dtype, kernels.name, chain.fast_gelu, variant
+                    chain.static = StaticGraphs(backend, config.device, build, identity, set(), takes_kernels=True)
+                    chain.cases = math.inf
+                chain.graph = chain.static or build()
+                self.graphs.append(chain.graph)
+            self.chains[key] = chain
+        return self.chains[key]

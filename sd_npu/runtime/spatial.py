@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..interop.copies import PATCH_ATTRIBUTE
 from ..interop.digests import Trust
 from ..interop.hooks import Wrapping, has_global_hooks
@@ -29,7 +29,7 @@ from ..models import spatial
 from ..ops.registry import is_traced
 from ..ops.spatial import SpatialKernels
 from ..verify.compare import reference_on
-from ..verify.fallback import Candidate
+from ..verify.fallback import CheckedCall
 from .calls import first_float
 from .patch import REPLACED_FORWARD, Outcome, Patch, patch_of
 from .session import Session
@@ -47,13 +47,13 @@ class _Surroundings(enum.Enum):
 _surroundings = ContextVar("sd_npu_spatial", default=_Surroundings.UNKNOWN)
 
 
-def layer_obstacle(x: Any) -> str | None:
+def why_layers_run_stock(x: Any) -> str | None:
     """Why single layers run stock on this input."""
     if not isinstance(x, Tensor):
         return "it was called with unexpected arguments"
-    if torch.is_grad_enabled() or has_global_hooks() or Setup.of(x).autocast:
+    if torch.is_grad_enabled() or has_global_hooks() or DeviceConfig.of(x).autocast:
         return "gradients, autocast or global module hooks are on"
-    return "it is being traced" if Setup.of(x).has_values and is_traced() else None
+    return "it is being traced" if DeviceConfig.of(x).has_values and is_traced() else None
 
 
 def _run(surroundings: _Surroundings, function: Callable[[], Any]) -> Any:
@@ -78,7 +78,7 @@ def with_fused_layers(patch: Patch, model: nn.Module, x: Any, forward: Callable[
 
     The outputs of a fused run come back contiguous. `views` is whether the model may take views of its activations.
     """
-    patch.last = Outcome(layer_obstacle(x))
+    patch.last = Outcome(why_layers_run_stock(x))
     if patch.last.left_stock:
         return forward()
     is_known = is_unmodified(model, allowing=Wrapping.OTHER)  # its own wrappers run above this
@@ -175,20 +175,20 @@ class LayerPatch(Patch):
     def _run_layer(
         self, module: nn.Module, layer: spatial.FusedLayer, stock: Any, x: Tensor, case: Any, has_changed: bool
     ) -> Tensor:
-        session, setup, label = self.session, Setup.of(x), f"The {self.family}'s {type(module).__name__} layers"
+        session, config, label = self.session, DeviceConfig.of(x), f"The {self.family}'s {type(module).__name__} layers"
         if has_changed:
             session.log.note(f"{label} differ from the diffusers releases that sd_npu was written against: checked")
-        kernels = session.spatial_kernels(setup)
+        kernels = session.spatial_kernels(config)
         # Every layer is checked, since the kernels go by its shape.
-        ladder = session.ladder(label, setup, has_changed, kernels=kernels, modules=math.inf, forces_check=has_changed)
-        precision = session.precision(setup, convolves=True) if layer.kind != spatial.NORM else setup.dtype
+        chain = session.chain(label, config, has_changed, kernels=kernels, modules=math.inf, forces_check=has_changed)
+        precision = session.precision(config, convolves=True) if layer.kind != spatial.NORM else config.dtype
         references = [
             lambda: reference_on(lambda x: _run(_Surroundings.UNKNOWN, partial(stock, x)), x, precision),
             lambda: reference_on(partial(layer.run, SpatialKernels()), x, precision),
         ]
         run, shapes = (lambda k, _: layer.run(k, x)), (x.shape,)
-        output = ladder.run(Candidate(run, partial(stock, x), references, id(module), case, shapes=shapes))
-        self.last = Outcome(ladder.ran_stock, layer.kind, ladders=[ladder])
+        output = chain.run(CheckedCall(run, partial(stock, x), references, id(module), case, shapes=shapes))
+        self.last = Outcome(chain.ran_stock, layer.kind, chains=[chain])
         return output
 
 
@@ -226,6 +226,6 @@ def describe_layers(root: nn.Module, patch: Patch) -> str:
     counts = Counter(x.kind for x in fused)
     line = " and ".join(f"{counts[kind]} {kind}" for kind in (spatial.NORM, spatial.CONVOLUTION) if counts[kind])
     if fused:
-        kernels = max((x.ladders[0].kernels.name for x in fused), key=len)
-        line += f" on {kernels} kernels, {'checked' if all(x.ladders[0].checked for x in fused) else 'not checked'}"
+        kernels = max((x.chains[0].kernels.name for x in fused), key=len)
+        line += f" on {kernels} kernels, {'checked' if all(x.chains[0].checked for x in fused) else 'not checked'}"
     return "; ".join([line or "nothing is fused", *(f"{n} layers stock, because {why}" for why, n in failed.items())])

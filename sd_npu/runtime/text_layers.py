@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..interop.known_code import untrusted_code
 from ..models import text_encoders
 from ..ops.reference import TORCH
 from ..verify.compare import reference_on
-from ..verify.fallback import Candidate
+from ..verify.fallback import CheckedCall
 from .patch import REPLACED_FORWARD, Outcome, Patch, patch_of
-from .spatial import layer_obstacle
+from .spatial import why_layers_run_stock
 
 
 class TextLayerPatch(Patch):
@@ -23,22 +23,22 @@ class TextLayerPatch(Patch):
         session, stock = self.session, partial(type(module).forward, module)
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         replaced = ", ".join(untrusted_code(module))
-        if (why := f"other code has replaced {replaced}" if replaced else layer_obstacle(x)) is None:
-            setup = Setup.of(x)
-            kernels = session.kernels(setup) if x.device.type == "npu" or session.kernel_choice == "ascend" else TORCH
+        if (why := f"other code has replaced {replaced}" if replaced else why_layers_run_stock(x)) is None:
+            config = DeviceConfig.of(x)
+            kernels = session.kernels(config) if x.device.type == "npu" or session.kernel_choice == "ascend" else TORCH
             why = None if text_encoders.helps(module, kernels) else "our operator is no faster on this device"
         if why is not None:
             self.last = Outcome(why)
             return stock(*args, **kwargs)
         weight_dtype = getattr(getattr(module, "weight", None), "dtype", None)
-        ladder = session.ladder(type(module).__name__, setup, weight_dtype, kernels=kernels, modules=1)
-        references = [partial(reference_on, stock, x, setup.dtype)]
-        output = ladder.run(
-            Candidate(
+        chain = session.chain(type(module).__name__, config, weight_dtype, kernels=kernels, modules=1)
+        references = [partial(reference_on, stock, x, config.dtype)]
+        output = chain.run(
+            CheckedCall(
                 lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references, shapes=(x.shape,)
             )
         )
-        self.last = Outcome(ladder.ran_stock, ladders=[ladder])
+        self.last = Outcome(chain.ran_stock, chains=[chain])
         return output
 
     def describe(self) -> str:
@@ -46,8 +46,8 @@ class TextLayerPatch(Patch):
             return f"stock, because {why}"
         if self.last is None:
             return "not run yet"
-        (ladder,) = self.last.ladders
-        return f"on {ladder.kernels.name} kernels, {'checked' if ladder.checked else 'not checked'}"
+        (chain,) = self.last.chains
+        return f"on {chain.kernels.name} kernels, {'checked' if chain.checked else 'not checked'}"
 
 
 def describe_text_encoder(encoder: nn.Module) -> str:

@@ -1,4 +1,4 @@
-"""Makes a module fit for tracing: a twin in which each linear layer that a graph cannot follow is a single node."""
+"""Makes a shallow copy of a module for tracing, in which each linear layer that a graph cannot follow is a single node."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from ..blocks.binding import HOOKED
 from ..blocks.host_linear import HostLinear
 from ..blocks.parts import EncodedLinear, PrecomputedModulation
 from ..compiler import layers as _registers_the_operators  # noqa: F401
-from ..compiler.backends.base import torch_obstacle
+from ..compiler.backends.base import why_torch_cannot_compile
 from ..interop.copies import PLAIN_TENSORS, descendants, shallow_copy, without_hooks
 from ..interop.hooks import Wrapping, has_global_hooks, wrapping
 from ..interop.known_code import code_of
@@ -86,13 +86,13 @@ def _is_quantised(layer: nn.Module) -> bool:
 
 def _shared(processor: Any) -> Any:
     """One instance for each of diffusers' stateless processors. An older Dynamo traces a block anew for every one."""
-    if torch_obstacle() and type(processor).__module__.startswith("diffusers.") and not vars(processor):
+    if why_torch_cannot_compile() and type(processor).__module__.startswith("diffusers.") and not vars(processor):
         return _processors.setdefault(type(processor), object.__new__(type(processor)))
     return processor
 
 
 @dataclass
-class TracedTwin:
+class TraceableCopy:
     """A module made fit for tracing. `module` is the original itself, unless something inside had to be swapped."""
 
     module: Any = None
@@ -107,20 +107,20 @@ class TracedTwin:
     @classmethod
     def of(
         cls, module: nn.Module, modulation: Callable[..., Tensor] | None = None, adapters: BlockAdapters | None = None
-    ) -> "TracedTwin":
-        twin = cls(has_user_hooks=has_global_hooks(), modulation=modulation, adapters=adapters)
-        twin.module = twin._with_children_swapped(module)
-        return twin
+    ) -> "TraceableCopy":
+        copied = cls(has_user_hooks=has_global_hooks(), modulation=modulation, adapters=adapters)
+        copied.module = copied._with_children_swapped(module)
+        return copied
 
     def _with_children_swapped(self, module: nn.Module) -> nn.Module:
         children = {name: self._with_adapters(child) for name, child in module._modules.items() if child is not None}
         processor = _shared(own := vars(module).get("processor"))
         if processor is own and all(child is module._modules[name] for name, child in children.items()):
             return module
-        twin = shallow_copy(module)
-        vars(twin).update({} if processor is own else {"processor": processor})
-        twin._modules.update(children)
-        return twin
+        copied = shallow_copy(module)
+        vars(copied).update({} if processor is own else {"processor": processor})
+        copied._modules.update(children)
+        return copied
 
     def _with_adapters(self, module: nn.Module) -> nn.Module:
         base: Any = self.adapters and self.adapters.base_of(module)

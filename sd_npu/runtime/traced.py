@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 from ..blocks.adapters import BlockAdapters
 from ..blocks.context import ForwardContext, current_forward
-from ..compiler.backends.base import dynamo_obstacle
+from ..compiler.backends.base import why_dynamo_is_off
 from ..compiler.graph import private_copy
 from ..compiler.layers import running_layers
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..errors import UnsupportedError, one_line
-from ..interop.copies import descendants, hookless_twin, is_repeatable
+from ..interop.copies import descendants, hookless_copy, is_repeatable
 from ..interop.hooks import Wrapping, weights_loaded
 from ..interop.known_code import code_in, is_unmodified
 from ..interop.lazy import materialize
@@ -30,7 +30,7 @@ from .calls import BlockCall, NeedsAllTokens, first_float
 from .fused_graph import PatchedCall, patched_call
 from .patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch
 from .session import Session
-from .traceable_copy import TracedTwin
+from .traceable_copy import TraceableCopy
 from .traced_inputs import TracedInputs, unpacked
 
 BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"
@@ -62,10 +62,10 @@ class Traced:
             self._compiled[replacements] = function.__code__, compiled
         return self._compiled[replacements]
 
-    def _obstacle(self, twin: TracedTwin, replaced_operators: list[str]) -> str | None:
+    def _unsupported_reason(self, copied: TraceableCopy, replaced_operators: list[str]) -> str | None:
         if replaced_operators:  # Dynamo and the patterns would take them for torch's own
             return f"it calls {', '.join(sorted(set(replaced_operators)))}, which other code has replaced"
-        return dynamo_obstacle() or self._failure or (_HOOKS if twin.has_user_hooks else None)
+        return why_dynamo_is_off() or self._failure or (_HOOKS if copied.has_user_hooks else None)
 
     def run(
         self,
@@ -76,20 +76,22 @@ class Traced:
         adapters: BlockAdapters | None = None,
     ) -> tuple[Any, Outcome]:
         session, is_method = self.session, bool(args) and isinstance(args[0], nn.Module)
-        twin = TracedTwin.of(args[0], modulation, adapters) if is_method else TracedTwin()
+        copied = TraceableCopy.of(args[0], modulation, adapters) if is_method else TraceableCopy()
         codes = code_in(descendants(args[0])) if is_method else []
-        if (why := self._obstacle(twin, [x for code in codes for x in code.replaced_operators])) and self._on_ranks:
+        if (
+            why := self._unsupported_reason(copied, [x for code in codes for x in code.replaced_operators])
+        ) and self._on_ranks:
             raise NeedsAllTokens(f"runs as no single graph: {why}")
         if why:
             session.options.refuse_stock(f"{self.label}: {why}", UnsupportedError)
-        if why := why or (f"it {GRADIENTS}" if twin.layers and torch.is_grad_enabled() else None):
+        if why := why or (f"it {GRADIENTS}" if copied.layers and torch.is_grad_enabled() else None):
             session.log.fall_back(why, f"{self.label}: running stock, because {why}")
             return _call(function, args, kwargs), Outcome(why)
         frame, compiled = self._compiled_with(frozenset([x for code in codes for x in code.replacements]))
-        traced = functools.partial(compiled, function, (twin.module, *args[1:]) if is_method else args)
-        token = running_layers.set(twin.layers)
+        traced = functools.partial(compiled, function, (copied.module, *args[1:]) if is_method else args)
+        token = running_layers.set(copied.layers)
         try:
-            with weights_loaded(twin.to_load):
+            with weights_loaded(copied.to_load):
                 output = without_modes(lambda: call_with_scale_outside(function, args, kwargs, traced))
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if self._on_ranks:
@@ -105,7 +107,7 @@ class Traced:
             running_layers.reset(token)
         if len(session.fused_graphs.get(frame, ())) >= torch._dynamo.config.recompile_limit:
             session.log.fall_back("limit", f"{self.label}: torch's recompile limit was hit, so new variants run stock")
-        return output, Outcome(called=twin.called)
+        return output, Outcome(called=copied.called)
 
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output, outcome = self.run(function, args, kwargs)
@@ -124,7 +126,7 @@ class _Variants:
 def note_users_code(call: BlockCall) -> None:
     if not (call.forward.meets_other_code or is_unmodified(*descendants(call.module), allowing=Wrapping.LIBRARY_HOOKS)):
         x = first_float((call.args, call.kwargs))
-        call.forward.meets_other_code = x is None or Setup.of(x).has_values
+        call.forward.meets_other_code = x is None or DeviceConfig.of(x).has_values
 
 
 class TracedPatch(Patch):
@@ -145,12 +147,12 @@ class TracedPatch(Patch):
         call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext(), self.session.attention)
         return self.session.through_features("around_block", call, self.run)
 
-    def rehearse(self, call: BlockCall) -> Any:
+    def dry_run(self, call: BlockCall) -> Any:
         """Runs the block unnoticed, in such a way that it calls each of its layers. None if that cannot be done."""
         if not is_repeatable(call.module, (call.args, call.kwargs)):
             return None
         args, kwargs = tree_map_only(Tensor, Tensor.clone, materialize((call.args, call.kwargs)))
-        return hookless_twin(call.module)(*args, **kwargs)
+        return hookless_copy(call.module)(*args, **kwargs)
 
     def _traced(self, call: BlockCall, inputs: TracedInputs, adapters: BlockAdapters | None) -> Traced:
         """The compiled function for this call.
@@ -189,11 +191,11 @@ class TracedPatch(Patch):
             raise NeedsAllTokens("runs as no graph")
         if outcome.left_stock or outcome.called or not is_diffusers:
             note_users_code(call)
-        ladders = list(dict.fromkeys(graph.ladder for graph in ran.graphs))
-        fused = [ladder for ladder in ladders if not ladder.ran_stock]
-        why = None if fused else ladders[0].ran_stock if ladders else "torch captured no graph of it"
+        chains = list(dict.fromkeys(graph.chain for graph in ran.graphs))
+        fused = [chain for chain in chains if not chain.ran_stock]
+        why = None if fused else chains[0].ran_stock if chains else "torch captured no graph of it"
         fusions = sum((graph.fusions for graph in ran.graphs), Counter[str]())
         self.last = Outcome(outcome.left_stock or why, cls.__name__, fusions, outcome.called, fused)
-        if outcome.called and fused and session.runner(fused[0].setup):
+        if outcome.called and fused and session.backend(fused[0].config):
             session.log.note(self.UNCOMPILED)
         return output

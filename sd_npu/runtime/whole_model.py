@@ -10,7 +10,7 @@ from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 from ..blocks.base import Arguments, FusedBlock
 from ..blocks.binding import Binder
 from ..blocks.context import ForwardContext, current_forward
-from ..devices.setup import Setup
+from ..devices.config import DeviceConfig
 from ..errors import VerificationError
 from ..interop.copies import descendants, shallow_copy
 from ..interop.hooks import Wrapping, wrapping
@@ -20,7 +20,7 @@ from ..models.family import InputEmbedder
 from ..ops.reference import Kernels
 from ..verify.compare import Reference, reference_on
 from ..verify.coverage import shapes_in
-from ..verify.fallback import UNCHECKED, Candidate
+from ..verify.fallback import UNCHECKED, CheckedCall
 from .calls import DenoiserCall
 from .denoiser import DenoiserPatch
 from .fused_block import FusedBlockPatch
@@ -40,9 +40,9 @@ class InputEmbedderPatch(Patch):
         return (self.embedder.run if is_wanted else type(module).forward)(module, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
-        twin: Any = super().__deepcopy__(memo)
-        twin.embedder = type(self.embedder)()
-        return twin
+        copied: Any = super().__deepcopy__(memo)
+        copied.embedder = type(self.embedder)()
+        return copied
 
 
 class _InlineBlock:
@@ -65,17 +65,17 @@ def _run_model(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> An
 
 
 def _with_inline_blocks(call: DenoiserCall, bound: _Bound, kernels: Kernels, fast_gelu: bool) -> nn.Module:
-    twin, forward = shallow_copy(call.module), ForwardContext()
-    twin.__dict__["_sd_npu_forward"] = forward
+    copied, forward = shallow_copy(call.module), ForwardContext()
+    copied.__dict__["_sd_npu_forward"] = forward
     for name, child in call.module.named_children():
         if isinstance(patch := patch_of(child), InputEmbedderPatch):
-            del twin._modules[name]
-            twin.__dict__[name] = patch.embedder.inline(child, call.arguments)
+            del copied._modules[name]
+            copied.__dict__[name] = patch.embedder.inline(child, call.arguments)
         elif isinstance(child, nn.ModuleList) and any(member in bound for member in child):
-            del twin._modules[name]
+            del copied._modules[name]
             inlined = {x: _InlineBlock(x, bound[x][1], kernels, fast_gelu, forward) for x in child if x in bound}
-            twin.__dict__[name] = [inlined.get(member, member) for member in child]
-    return twin
+            copied.__dict__[name] = [inlined.get(member, member) for member in child]
+    return copied
 
 
 def _with_latent(call: DenoiserCall, x: Tensor) -> DenoiserCall:
@@ -91,15 +91,15 @@ class WholeModelPatch(DenoiserPatch):
     """
 
     def run_model(self, call: DenoiserCall, compiles_blocks: bool = True) -> Any:
-        session, setup = self.session, Setup.of(call.latent)
-        if torch.is_grad_enabled() or not session.runner(setup):
+        session, config = self.session, DeviceConfig.of(call.latent)
+        if torch.is_grad_enabled() or not session.backend(config):
             return super().run_model(call)
         why = session.needs_blocks
         if why is None and (bound := self._bind_all(call)):
-            if setup.has_values and not all(feature.has_seen(bound) for feature in session.features_on):
+            if config.has_values and not all(feature.has_seen(bound) for feature in session.features_on):
                 super().run_model(call, compiles_blocks=False)  # a feature may change layers
                 bound = self._bind_all(call) or bound
-            return self._as_one_graph(call, bound, setup)
+            return self._as_one_graph(call, bound, config)
         why = why or "has hooks, stock parts or changed code inside"
         session.log.note(
             f"{type(call.module).__name__} {why}, which one graph cannot hold: it ran as with compile='blocks'"
@@ -122,7 +122,7 @@ class WholeModelPatch(DenoiserPatch):
                     if not (is_unmodified(member, allowing=allowed) and is_unmodified(*descendants(member)[1:])):
                         return None
                     continue
-                if patch.obstacle(member):
+                if patch.unsupported_reason(member):
                     return None
                 try:
                     block, binder = patch.fused.bind(member, {patch.fused.extras or "": extras})
@@ -133,14 +133,14 @@ class WholeModelPatch(DenoiserPatch):
                 bound[member] = (patch, block, binder)
         return bound
 
-    def _as_one_graph(self, call: DenoiserCall, bound: _Bound, setup: Setup) -> Any:
+    def _as_one_graph(self, call: DenoiserCall, bound: _Bound, config: DeviceConfig) -> Any:
         session, model, x = self.session, call.module, call.latent
         given = [keystr(path) for path, leaf in tree_leaves_with_path(call.arguments) if isinstance(leaf, Tensor)]
         variant = tuple[Any, ...](name for name in given if "mask" in name)
         variant += tuple(layer for _, _, binder in bound.values() for layer in binder.layers)
         fast_gelu = session.options.gelu == "fast"
         name, shapes = type(model).__name__, shapes_in(call.arguments)
-        ladder = session.ladder(name, setup, variant, to_compile=_run_model, owner=id(model), fast_gelu=fast_gelu)
+        chain = session.chain(name, config, variant, to_compile=_run_model, owner=id(model), fast_gelu=fast_gelu)
 
         def block_by_block(x: Any) -> Any:
             return DenoiserPatch.run_model(self, _with_latent(call, x), compiles_blocks=False)
@@ -157,16 +157,16 @@ class WholeModelPatch(DenoiserPatch):
             return call_with_scale_outside(type(model).forward, (model,), call.kwargs, compiled)
 
         def uncompiled() -> Reference:
-            reference = reference_on(block_by_block, x, session.precision(setup))
-            ladder.kernels = session.kernels(setup)  # without any that the blocks have found wrong
+            reference = reference_on(block_by_block, x, session.precision(config))
+            chain.kernels = session.kernels(config)  # without any that the blocks have found wrong
             if any(patch.last and patch.last.left_stock not in (None, UNCHECKED) for patch, _, _ in bound.values()):
-                ladder.drop_graph("check", "some of its blocks run stock", VerificationError)
+                chain.drop_graph("check", "some of its blocks run stock", VerificationError)
             return reference
 
         sizes = tuple(leaf for leaf in tree_leaves(call.arguments) if type(leaf) is int)  # such as a picture's rows
         checks = {"case": len(x) > 1, "graph_reference": uncompiled, "shapes": shapes, "scalars": sizes}
-        output = ladder.run(Candidate(run, lambda: block_by_block(x), (), **checks))  # type: ignore[arg-type]
-        if ladder.last_runner != "none" and (ladder.checked or not session.options.verify or not setup.has_values):
+        output = chain.run(CheckedCall(run, lambda: block_by_block(x), (), **checks))  # type: ignore[arg-type]
+        if chain.last_backend != "none" and (chain.checked or not session.options.verify or not config.has_values):
             for patch, block, binder in bound.values():
-                patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [ladder])
+                patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [chain])
         return output

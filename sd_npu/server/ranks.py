@@ -22,7 +22,7 @@ def _or_lost() -> Iterator[None]:
         raise LostError(f"a rank has ended, or is out of step: {one_line(error)}") from error
 
 
-class Followers:
+class WorkerRanks:
     """The messages that keep a server's ranks in step.
 
     Every rank makes the same calls. The messages go over gloo, so an idle rank keeps no card busy.

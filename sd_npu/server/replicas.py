@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Error, LostError, UnsupportedError
-from ..generation.engine import Order
-from ..generation.queue import StoppedError, Ticket
-from .worker import Recipe, Result, Worker
+from ..generation.engine import GenerationRequest
+from ..generation.queue import Job, StoppedError
+from .worker import Result, Worker, WorkerConfig
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}  # Ray's names, by preference
 _PROGRESS_EVERY_S = 0.25
@@ -29,9 +29,9 @@ class Replica:
     The model has a thread of its own, so that Serve's health checks are answered during a request.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._worker = self._thread.submit(Worker, recipe).result()
+        self._worker = self._thread.submit(Worker, config).result()
         self._report = self._thread.submit(self._worker.warm_up).result()
         self._advanced_at: float | None = None  # while a request runs
 
@@ -42,29 +42,29 @@ class Replica:
         elif time.monotonic() - advanced_at > _STUCK_S:
             raise LostError(f"the request has made no step for {_STUCK_S} s")
 
-    def _draw(self, orders: Sequence[Order], ticket: Ticket) -> Result:
+    def _generate(self, gen_requests: Sequence[GenerationRequest], job: Job) -> Result:
         def advance(done: float) -> None:
             self._advanced_at = time.monotonic()
-            ticket.advance(done)
+            job.advance(done)
 
         try:
             advance(0)
-            return self._worker.run(orders, advance)
+            return self._worker.run(gen_requests, advance)
         finally:
             self._advanced_at = None
 
     async def report(self) -> dict[str, Any]:
         return self._report
 
-    async def run(self, orders: Sequence[Order]) -> AsyncIterator[float | Result | Error]:
+    async def run(self, gen_requests: Sequence[GenerationRequest]) -> AsyncIterator[float | Result | Error]:
         """Yields the progress, and last the result or the error."""
-        ticket = Ticket(None)
-        running = asyncio.wrap_future(self._thread.submit(self._draw, orders, ticket))
+        job = Job(None)
+        running = asyncio.wrap_future(self._thread.submit(self._generate, gen_requests, job))
         try:
             while not (await asyncio.wait([running], timeout=_PROGRESS_EVERY_S))[0]:
-                yield ticket.done
+                yield job.done
         finally:
-            ticket.stop()
+            job.stop()
             running.cancel()
         if isinstance(error := running.exception(), LostError):
             os._exit(1)  # Serve starts another, and the request goes there
@@ -90,7 +90,7 @@ class Replicas:
     With no address it starts a Ray of its own on this host: with no dashboard, no usage reports, and a token.
     """
 
-    def __init__(self, recipe: Recipe, count: int, address: str | None) -> None:
+    def __init__(self, config: WorkerConfig, count: int, address: str | None) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if address is None:  # Ray runs any code that reaches its ports
             os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -102,7 +102,7 @@ class Replicas:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         resources = ray.cluster_resources()
-        kind, asks = needs(recipe.device, count, resources, resources if self._is_own else ray.available_resources())
+        kind, asks = needs(config.device, count, resources, resources if self._is_own else ray.available_resources())
         if kind == "cpu" and self._is_own:  # Ray sets a replica's threads by this
             asks = {"num_cpus": int(resources["CPU"]) // count}
         quiet = {"log_level": "ERROR", "enable_access_log": False}
@@ -111,7 +111,7 @@ class Replicas:
         deployment: Any = serve.deployment(Replica, num_replicas=count, ray_actor_options=asks, **settings)
         logging.getLogger("sd_npu.serve").info("Waiting for Ray to place %d replicas, and for them to warm up", count)
         try:
-            self._handle = serve.run(deployment.bind(replace(recipe, device=kind)), name=self._name, route_prefix=None)
+            self._handle = serve.run(deployment.bind(replace(config, device=kind)), name=self._name, route_prefix=None)
         except BaseException as error:
             self.close()
             if isinstance(error, RuntimeError):
@@ -122,8 +122,8 @@ class Replicas:
         """Returns one replica's warm-up report. Each has warmed up by itself as it started."""
         return dict(self._handle.report.remote().result())
 
-    def _run_once(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
-        stream: Any = self._handle.options(stream=True).run.remote(orders)
+    def _run_once(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result:
+        stream: Any = self._handle.options(stream=True).run.remote(gen_requests)
         try:
             for item in stream:
                 if isinstance(item, float):
@@ -135,13 +135,13 @@ class Replicas:
             raise item
         return item
 
-    def run(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
-        """Draws the orders on a replica. If that replica dies, the request starts again on another."""
+    def run(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result:
+        """Generates the requests on a replica. If that replica dies, the request starts again on another."""
         from ray.exceptions import RayActorError
 
         for _ in range(_TRIES):
             try:
-                return self._run_once(orders, advance)
+                return self._run_once(gen_requests, advance)
             except RayActorError:
                 advance(0)
         raise Error(f"{_TRIES} replicas have died on this request")

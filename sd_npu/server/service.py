@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ..errors import LostError
-from ..generation.engine import Order
-from ..generation.queue import Queue, Ticket, UnavailableError
+from ..generation.engine import GenerationRequest
+from ..generation.queue import Job, Queue, UnavailableError
 from .worker import Result
 
 _CHECK_EVERY_S = 1.0
@@ -19,7 +19,7 @@ class Model(Protocol):
 
     def warm_up(self) -> dict[str, Any]: ...
 
-    def run(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result: ...
+    def run(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result: ...
 
     def check(self) -> None: ...
 
@@ -45,20 +45,20 @@ class Service:
             raise UnavailableError("the model is still loading: /health tells when it is ready")
         self.queue.require_room()
 
-    def start(self, ticket: Ticket, orders: Sequence[Order]) -> Ticket:
-        """Queues the orders as one request, in a place that it has been admitted to. Its result is a `Result`."""
+    def start(self, job: Job, gen_requests: Sequence[GenerationRequest]) -> Job:
+        """Queues the requests as one request, in a place that it has been admitted to. Its result is a `Result`."""
         model: Any = self._model
 
-        def work(ticket: Ticket) -> Result:
+        def work(job: Job) -> Result:
             try:
-                result = model.run(orders, ticket.advance)
+                result = model.run(gen_requests, job.advance)
             except LostError as error:
                 self._lose(error)
                 raise
             self.report = result.report
             return result
 
-        return self.queue.start(ticket, work)
+        return self.queue.start(job, work)
 
     def _lose(self, error: LostError) -> None:
         self._loss = self._loss or error

@@ -12,25 +12,25 @@ from PIL import Image
 from ..api import report
 from ..errors import Error, LostError
 from ..features.parallel.mesh import world_size
-from ..generation.engine import Engine, Order
-from ..generation.lora_cache import MOST_LOADED, LoraShelf
+from ..generation.engine import Engine, GenerationRequest
+from ..generation.lora_cache import MOST_LOADED, LoraCache
 from ..generation.prompt_cache import PROMPT_CACHE_BYTES
 from ..generation.queue import StoppedError
 from ..generation.request import build_request
-from ..generation.run import Drawing
+from ..generation.run import GenerationResult
 from ..loading.lora import Lora
 from ..loading.pipeline import accelerated_pipeline, placement
 from ..loading.schedulers import SchedulerChoice
 from ..loading.source import ModelSource
 from ..options import Options
 from ..warming import WARM_UP_STEPS
-from .ranks import Followers
+from .ranks import WorkerRanks
 
 _IDLE, _END = "idle", "end"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerConfig:
     """All that a process needs to load the model. The names are those of the command's flags."""
 
     model: Callable[[], ModelSource]
@@ -49,14 +49,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Result:
-    drawings: list[Drawing]
+    outputs: list[GenerationResult]
     busy_s: float
     cached_prompts: int
     report: dict[str, Any]
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(message for drawing in self.drawings for message in drawing.warnings))
+        return list(dict.fromkeys(message for generated in self.outputs for message in generated.warnings))
 
 
 def warm_up_request(source: ModelSource, size: tuple[int, int] | None) -> dict[str, Any]:
@@ -68,61 +68,68 @@ def warm_up_request(source: ModelSource, size: tuple[int, int] | None) -> dict[s
 class Worker:
     width = 1  # the requests that it runs at once
 
-    def __init__(self, recipe: Recipe) -> None:
-        source, options = recipe.model(), recipe.options
-        self._warm_ups = [Order(warm_up_request(source, size), warms_up=True) for size in recipe.warm_up]
-        device, dtype = placement(recipe.device, recipe.dtype, options)
+    def __init__(self, config: WorkerConfig) -> None:
+        source, options = config.model(), config.options
+        self._warm_ups = [GenerationRequest(warm_up_request(source, size), warms_up=True) for size in config.warm_up]
+        device, dtype = placement(config.device, config.dtype, options)
         if (ranks := world_size()) > 1:
-            usual = warm_up_request(source, next(iter(recipe.warm_up), None))
-            layout = source.layout(usual, ranks, options.sparse_settings is None, recipe.shard_weights)
+            usual = warm_up_request(source, next(iter(config.warm_up), None))
+            layout = source.layout(usual, ranks, options.sparse_settings is None, config.shard_weights)
             options = replace(options, parallel=layout)
-        place = device, source.runnable_dtype(dtype, recipe.dtype), recipe.loras, recipe.offload
-        pipe = accelerated_pipeline(source, *place, options, recipe.scheduler, recipe.tile_vae)
-        self.engine = Engine(pipe, source, device, LoraShelf(pipe, recipe.loras, recipe.max_loras), recipe.prompt_cache)
-        self._followers = options.parallel and Followers(options.parallel.timeout)
+        place = device, source.runnable_dtype(dtype, config.dtype), config.loras, config.offload
+        pipe = accelerated_pipeline(source, *place, options, config.scheduler, config.tile_vae)
+        self.engine = Engine(pipe, source, device, LoraCache(pipe, config.loras, config.max_loras), config.prompt_cache)
+        self._ranks = options.parallel and WorkerRanks(options.parallel.timeout)
 
     def warm_up(self) -> dict[str, Any]:
-        """Draws a short request at each size of the recipe, and returns the report."""
+        """Generates a short request at each size of the config, and returns the report."""
         return self.run(self._warm_ups, lambda _: None).report
 
-    def _draw(self, orders: Sequence[Order], advance: Callable[[float], None]) -> list[Drawing]:
+    def _generate(
+        self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]
+    ) -> list[GenerationResult]:
         def on_step(index: int, done: int, total: int) -> None:
             try:
-                advance((index + done / total) / len(orders))
+                advance((index + done / total) / len(gen_requests))
             except StoppedError:
-                if self._followers:
-                    self._followers.any(True)
+                if self._ranks:
+                    self._ranks.any(True)
                 raise
-            if self._followers and self._followers.any(False):
+            if self._ranks and self._ranks.any(False):
                 raise StoppedError("the first rank has stopped the request")
 
-        return [self.engine.draw(order, "the model", partial(on_step, index)) for index, order in enumerate(orders)]
+        return [
+            self.engine.generate(gen_request, "the model", partial(on_step, index))
+            for index, gen_request in enumerate(gen_requests)
+        ]
 
-    def _in_step(self, orders: Sequence[Order], advance: Callable[[float], None]) -> list[Drawing]:
+    def _in_step(
+        self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]
+    ) -> list[GenerationResult]:
         try:
-            drawings = self.engine.contained(partial(self._draw, orders, advance))
+            outputs = self.engine.contained(partial(self._generate, gen_requests, advance))
         except Error as error:
-            if self._followers and not isinstance(error, LostError):
+            if self._ranks and not isinstance(error, LostError):
                 try:
-                    self._followers.end_request(has_failed=not isinstance(error, StoppedError))
+                    self._ranks.end_request(has_failed=not isinstance(error, StoppedError))
                 except LostError as lost:
                     raise LostError(f"{error}; then {lost}") from None
             raise
-        if self._followers:
-            self._followers.end_request(has_failed=False)
-        return drawings
+        if self._ranks:
+            self._ranks.end_request(has_failed=False)
+        return outputs
 
-    def run(self, orders: Sequence[Order], advance: Callable[[float], None]) -> Result:
-        """Draws the orders on every rank. `advance` is told the share that is done, and may raise `StoppedError`."""
+    def run(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result:
+        """Runs the requests on every rank. `advance` is told the share that is done, and may raise `StoppedError`."""
         start, hits = time.perf_counter(), self.engine.prompts.hits
-        if self._followers:
-            self._followers.share(orders)
-        drawings, seconds = self._in_step(orders, advance), time.perf_counter() - start
-        return Result(drawings, seconds, self.engine.prompts.hits - hits, report(self.engine.pipe).to_dict())
+        if self._ranks:
+            self._ranks.share(gen_requests)
+        outputs, seconds = self._in_step(gen_requests, advance), time.perf_counter() - start
+        return Result(outputs, seconds, self.engine.prompts.hits - hits, report(self.engine.pipe).to_dict())
 
     def follow(self) -> None:
         """Runs whatever the first rank runs, until that rank ends. Every other rank calls it."""
-        while self._followers and (message := self._followers.share()) != _END:
+        while self._ranks and (message := self._ranks.share()) != _END:
             try:
                 self.engine.require_device() if message == _IDLE else self._in_step(message, lambda _: None)
             except LostError:
@@ -133,13 +140,13 @@ class Worker:
     def check(self) -> None:
         """Raises `LostError` if the device or a rank is gone. Call it between requests."""
         self.engine.require_device()
-        if self._followers:
-            self._followers.share(_IDLE)
+        if self._ranks:
+            self._ranks.share(_IDLE)
 
     def is_ready(self) -> bool:
         return True
 
     def close(self) -> None:
-        if self._followers:
+        if self._ranks:
             with suppress(LostError):
-                self._followers.share(_END)
+                self._ranks.share(_END)

@@ -1,1 +1,1 @@
-"""The first-call check, and the ladder that a path steps down when it fails."""
+"""The first-call check, and the fallback chain that a path falls back when it fails."""

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     differs: bool = False  # from the real call, so that its result must not be used
 
 
-_current: ContextVar[Rehearsal | None] = ContextVar("sd_npu_rehearsal", default=None)
+_current: ContextVar[DryRun | None] = ContextVar("sd_npu_dry_run", default=None)
 
 
 @contextmanager
-def rehearsing() -> Iterator[Rehearsal]:
-    token = _current.set(rehearsal := Rehearsal())
+def dry_running() -> Iterator[DryRun]:
+    token = _current.set(dry_run := DryRun())
     try:
-        yield rehearsal
+        yield dry_run
     finally:
         _current.reset(token)
 
 
 def must_be_exact() -> bool:
     """Whether a check is running, so that the caller must not approximate. If so, the call is made again after it."""
-    if (rehearsal := _current.get()) is not None:
-        rehearsal.differs = True
-    return rehearsal is not None
+    if (dry_run := _current.get()) is not None:
+        dry_run.differs = True
+    return dry_run is not None

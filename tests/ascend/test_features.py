@@ -12,14 +12,16 @@ pytestmark = pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "
 
 
 def test_a_lora_the_cache_and_offloaded_modulation(family):
-    def draw(**options):
+    def generate(**options):
         pipe = make_pipeline(family)
         pipe.load_lora_weights(make_lora(pipe.transformer, 1))
         latents = denoise(accelerate(pipe, cache=STEADY, **options), num_inference_steps=10)
         assert summary(pipe)["cache"]["skipped"] > 0
         return latents
 
-    models.assert_same_at_every_step(draw(kernels="ascend", offload_modulation=family != "wan"), draw(kernels="torch"))
+    models.assert_same_at_every_step(
+        generate(kernels="ascend", offload_modulation=family != "wan"), generate(kernels="torch")
+    )
 
 
 @pytest.mark.cpu_only

@@ -53,7 +53,7 @@ def test_a_ring_takes_the_log_sum_from_the_fused_kernel(become, soc, precision, 
 )
 def test_the_collectives_are_inside_the_ge_graph(layout, collectives, monkeypatch):
     monkeypatch.setattr("torch_npu._C._is_gte_cann_version", lambda *_, **__: True)
-    monkeypatch.setattr("sd_npu.features.parallel.cost.LEAST_PIECE", 1)  # so that Ulysses takes two turns
+    monkeypatch.setattr("sd_npu.features.parallel.cost.LEAST_SHARD", 1)  # so that Ulysses takes two turns
     stock = make_model("flux", num_layers=0, num_attention_heads=4).bfloat16()
 
     def work(rank):

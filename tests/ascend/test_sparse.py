@@ -42,12 +42,12 @@ def test_with_every_block_kept_a_model_is_as_accurate_as_stock(family):
 
 @pytest.mark.cpu_only
 def test_wan_with_the_cache_and_int8_on_its_default_path():
-    def draw(**options):
+    def generate(**options):
         pipe = make_pipeline("wan").to(dtype=torch.bfloat16)
         sd_npu.accelerate(pipe, kernels="ascend", cache=models.STEADY, quantize="int8", **options)
         return denoise(pipe, **VIDEO, num_inference_steps=10, guidance_scale=1), summary(pipe)
 
-    (got, report), (want, _) = draw(attention=FIXED), draw()
+    (got, report), (want, _) = generate(attention=FIXED), generate()
     assert 0 < error(got, want) < 0.2
     assert (report["attention"]["density"], report["cache"]["skipped"], report["fallbacks"]) == (0.25, 4, [])
     assert rig.calls[OPERATOR] >= report["attention"]["sparse_calls"] > 0

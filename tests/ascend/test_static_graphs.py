@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import sd_npu
 from sd_npu.compiler import static
-from sd_npu.compiler.backends import base as runners
+from sd_npu.compiler.backends import base as backends
 from sd_npu.compiler.backends import ge
 from sd_npu.compiler.dumps import Dump
 from sd_npu.devices import stack
@@ -38,7 +38,7 @@ def one_kind():
     return make_model("flux", num_layers=0)
 
 
-def runners_of(target):
+def backends_of(target):
     return {group["graph"] for group in summary(target)["blocks"]}
 
 
@@ -58,7 +58,7 @@ def test_a_few_shapes_get_static_graphs_and_the_rest_run_on_fused_operators(rout
     for tokens in (7, 5, 7, 9, 11, 5):
         inputs = make_inputs(stock, text_tokens=tokens)
         models.assert_same(run(model, inputs), run(stock, inputs))
-        ran += runners_of(model)
+        ran += backends_of(model)
     assert ran == ["ge", "ge", "ge", "none", "none", "ge"]
     assert list(map(is_static, engine.loaded)) == [True, True]
     assert "the limit of 2 static graphs was hit" in str(sd_npu.report(model))
@@ -67,7 +67,7 @@ def test_a_few_shapes_get_static_graphs_and_the_rest_run_on_fused_operators(rout
 
 class TestAuto:
     @pytest.fixture
-    def winner(self, monkeypatch):
+    def fastest(self, monkeypatch):
         """Sets the clock: only a graph's run, or else only its absence, takes time."""
 
         def choose(name):
@@ -93,38 +93,38 @@ class TestAuto:
         return sd_npu.warm_up(pipe, "48x32", **prompt)
 
     @pytest.mark.parametrize("faster", ["ge", "none"])
-    def test_the_first_picture_waits_for_nothing_and_a_named_shape_keeps_the_faster(self, winner, faster):
-        winner(faster)
+    def test_the_first_picture_waits_for_nothing_and_a_named_shape_keeps_the_faster(self, fastest, faster):
+        fastest(faster)
         pipe, want = self.pipeline(), denoise(make_pipeline("flux", transformer=one_kind()))
         models.assert_same_at_every_step(denoise(pipe), want)
-        assert (runners_of(pipe), summary(pipe)["compiles"], engine.loaded) == ({"none"}, 0, [])
+        assert (backends_of(pipe), summary(pipe)["compiles"], engine.loaded) == ({"none"}, 0, [])
         assert "only a shape that warm_up names" in str(sd_npu.report(pipe))
         assert ("the graph is kept" in str(self.warm_up(pipe))) == (faster == "ge")
         models.assert_same_at_every_step(denoise(pipe), want)
         assert [(x["graph"], x["checked"]) for x in summary(pipe)["blocks"]] == [(faster, True)]
         denoise(pipe, height=64)
-        assert (runners_of(pipe), len(engine.loaded)) == ({"none"}, 1)
+        assert (backends_of(pipe), len(engine.loaded)) == ({"none"}, 1)
         self.warm_up(pipe)
-        assert (runners_of(pipe), len(engine.loaded)) == ({faster}, 1)
+        assert (backends_of(pipe), len(engine.loaded)) == ({faster}, 1)
 
-    def test_a_shape_that_the_cache_folder_holds_needs_no_warm_up(self, winner, tmp_path):
-        winner("ge")
+    def test_a_shape_that_the_cache_folder_holds_needs_no_warm_up(self, fastest, tmp_path):
+        fastest("ge")
         self.warm_up(self.pipeline())
         denoise(restarted := self.pipeline())
-        assert runners_of(restarted) == {"ge"}
+        assert backends_of(restarted) == {"ge"}
         for entry in (tmp_path / "ge-v1").iterdir():
             entry.unlink()
         denoise(restarted := self.pipeline())
-        assert runners_of(restarted) == {"none"}
+        assert backends_of(restarted) == {"none"}
 
-    def test_a_model_with_no_family(self, winner):
-        winner("ge")
+    def test_a_model_with_no_family(self, fastest):
+        fastest("ge")
         (stock, inputs), ran = other_models.make("PixArt"), []
         model = accelerate(copy.deepcopy(stock), compile="blocks", kernels="ascend")
         for context in (torch.no_grad, static.warming, torch.no_grad):
             with context():
                 models.assert_same(run(model, inputs), run(stock, inputs))
-            ran += runners_of(model)
+            ran += backends_of(model)
         assert ran == ["none", "ge", "ge"]
 
     @pytest.mark.parametrize("verify", [True, False])
@@ -132,15 +132,15 @@ class TestAuto:
         monkeypatch.setattr(engine.vendor_backend.TorchNpuGraph, "compile", lambda self: 1 / 0)
         with pytest.warns(sd_npu.FallbackWarning, match="running uncompiled.*division by zero") as caught:
             self.warm_up(pipe := self.pipeline(verify=verify))
-        assert (len(caught), runners_of(pipe)) == (1, {"none"})
+        assert (len(caught), backends_of(pipe)) == (1, {"none"})
 
-    def test_a_wrong_graph_is_never_kept(self, winner, monkeypatch):
-        winner("ge")
+    def test_a_wrong_graph_is_never_kept(self, fastest, monkeypatch):
+        fastest("ge")
         right = interpreter.run
         monkeypatch.setattr(interpreter, "run", lambda *x: [1.1 * y for y in right(*x)])
         with pytest.warns(sd_npu.FallbackWarning, match="graph failed the first-call check"):
             self.warm_up(pipe := self.pipeline())
-        assert runners_of(pipe) == {"none"}
+        assert backends_of(pipe) == {"none"}
 
     def test_a_chip_that_torchair_does_not_list(self, become):
         become("310P")
@@ -166,22 +166,22 @@ def test_a_graph_is_lowered_and_run_on_its_tensors_card_and_ge_serves_no_other(m
     monkeypatch.setattr(ge.load_vendor("torchair"), "get_npu_backend", lambda **_: lowering)
     with FakeTensorMode():
         x = torch.empty(3, device=NPU)
-    runner = runners.Runner("ge")
-    runner.lower(None, [x], Dump(None, ""))(x)
+    backend = backends.GraphBackend("ge")
+    backend.lower(None, [x], Dump(None, ""))(x)
     assert (seen, current) == (["npu:1", "npu:1"], ["npu:0"])
-    assert runner.obstacle(NPU) is None
-    assert "which here is npu:1" in runner.obstacle(torch.device("npu:0"))
+    assert backend.unsupported_reason(NPU) is None
+    assert "which here is npu:1" in backend.unsupported_reason(torch.device("npu:0"))
 
 
 def test_inductor_on_an_npu_is_refused_with_what_to_install_or_gets_its_back_end(monkeypatch):
-    assert "pip install triton-ascend" in runners.Runner("inductor").obstacle(NPU)
+    assert "pip install triton-ascend" in backends.GraphBackend("inductor").unsupported_reason(NPU)
     calls = []
     monkeypatch.setattr(stack, "package_version", lambda name: "3.2")
     monkeypatch.setattr(torch_npu.utils._dynamo, "register_inductor_npu", lambda: calls.append("registered"))
     monkeypatch.setattr("sd_npu.compiler.backends.inductor.lower", lambda *_: calls.append("lowered"))
-    assert runners.Runner("inductor").obstacle(NPU) is None
+    assert backends.GraphBackend("inductor").unsupported_reason(NPU) is None
     with FakeTensorMode():
-        runners.Runner("inductor").lower(None, [torch.empty(3, device=NPU)], Dump(None, ""))
+        backends.GraphBackend("inductor").lower(None, [torch.empty(3, device=NPU)], Dump(None, ""))
     assert calls == ["registered", "lowered"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_npu
 
-from sd_npu.features.memory.offload_group import unit_of
+from sd_npu.features.memory.offload_group import offload_group_of
 from tests import streams
 from tests.ascend.rig.trace import Trace
 from tests.ascend.test_real_width import with_no_values
@@ -49,7 +49,9 @@ def test_a_copy_starts_before_the_blocks_ahead_of_it_have_run(runtime, model):
         block.register_forward_pre_hook(lambda *_: started.append(len(runtime.side_copies)))
     with runtime:
         run(model)
-    needed = torch.tensor([not unit_of(x).is_resident for x in model.single_transformer_blocks]).cumsum(0).tolist()
+    needed = (
+        torch.tensor([not offload_group_of(x).is_resident for x in model.single_transformer_blocks]).cumsum(0).tolist()
+    )
     assert started[1:] == [min(count + 1, needed[-1]) for count in needed[:-1]]
 
 
@@ -109,6 +111,6 @@ def test_moving_to_the_card_leaves_the_blocks_on_the_host(monkeypatch):
         )
         model.to("npu:0", torch.bfloat16)
     block = model.transformer_blocks[0]
-    assert (model.device.type, unit_of(block).device.type) == ("npu", "npu")
+    assert (model.device.type, offload_group_of(block).device.type) == ("npu", "npu")
     assert {(x.device.type, x.dtype) for x in block.parameters()} == {("cpu", torch.bfloat16)}
     assert len(asked) == sum(type(x) is torch.nn.Linear and x.weight.device.type == "npu" for x in model.modules())

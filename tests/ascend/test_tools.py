@@ -107,12 +107,12 @@ def test_the_self_test_through_ge_passes_and_catches_the_vendors_rotary_fault(mo
         assert not trial.operator("rope, interleaved")["passed"]
 
 
-def test_the_self_test_checks_sparse_attention_and_keeps_what_it_has_raced(monkeypatch, tmp_path):
+def test_the_self_test_checks_sparse_attention_and_keeps_what_it_has_autotuned(monkeypatch, tmp_path):
     monkeypatch.setenv("SD_NPU_CACHE", str(tmp_path))
     monkeypatch.setattr("sd_npu.diagnostics.doctor.self_test._ROUNDS", 1)
     trial = _Trial(torch.device("cpu"), torch.bfloat16, "ascend", "none")
     assert trial.sparse()["passed"]
-    assert trial.race(*cases.races(torch.device("cpu")))["declined"] == []
+    assert trial.autotune(*cases.autotunes(torch.device("cpu")))["declined"] == []
     (file,) = tmp_path.glob("races-v1/*.json")
     assert {"default", "npu_fusion_attention, BNSD"} < set(json.loads(file.read_text())["seconds"]["attention 2^20"])
 

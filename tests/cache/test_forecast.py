@@ -9,7 +9,7 @@ import torch
 import sd_npu
 from sd_npu.features.cache.budget import StepBudget
 from sd_npu.features.cache.forecast import Forecaster
-from sd_npu.features.cache.noise_schedule import Course
+from sd_npu.features.cache.noise_schedule import NoiseSchedule
 from sd_npu.options.cache import PRESETS
 
 
@@ -60,11 +60,11 @@ SIGMAS = (torch.linspace(1, 0, 13, dtype=torch.float64) ** 0.7).tolist()
 
 def integrate(velocity, steps=(0, 1, 4, 6, 11), levels=SIGMAS):
     """Where Euler's steps end, if only these are computed."""
-    course = Course(SIGMAS, levels)
-    forecaster, x = Forecaster(course), torch.ones(2, 5, dtype=torch.float64)
+    schedule = NoiseSchedule(SIGMAS, levels)
+    forecaster, x = Forecaster(schedule), torch.ones(2, 5, dtype=torch.float64)
     for step, sigma in enumerate(SIGMAS[:-1]):
         exact = velocity(x, sigma)
-        x = x + course.stride(step) * (
+        x = x + schedule.stride(step) * (
             forecaster.record(exact, step)[0] if step in steps else forecaster.forecast(step)
         )
         exact.zero_()  # as a graph that reuses its buffer would
@@ -97,7 +97,7 @@ def test_what_the_model_takes_out_itself_is_not_paid_back_twice(monkeypatch):
 
 def test_a_wild_miss_is_hardly_paid_back():
     levels, flat = [0.0, 0.1, 0.2, 0.3, 0.4], torch.ones(2, 4)
-    forecaster = Forecaster(Course(levels, levels))
+    forecaster = Forecaster(NoiseSchedule(levels, levels))
     for step in (0, 1):
         forecaster.record(flat, step)
     forecaster.forecast(2)
@@ -106,18 +106,18 @@ def test_a_wild_miss_is_hardly_paid_back():
 
 
 def test_the_error_is_the_worst_samples():
-    forecaster, flat = Forecaster(Course(SIGMAS, SIGMAS)), torch.ones(2, 4)
+    forecaster, flat = Forecaster(NoiseSchedule(SIGMAS, SIGMAS)), torch.ones(2, 4)
     assert (forecaster.record(flat, 0)[1], forecaster.record(flat, 1)[1][0]) == (None, 0)
     assert forecaster.record(flat * torch.tensor([[1.0], [2.0]]), 2)[1][0] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("rule", range(3))
 def test_the_rule_that_would_have_been_right_is_chosen(rule):
-    course = Course(SIGMAS, SIGMAS)
-    forecaster, steps, direction = Forecaster(course), (0, 5, 10), torch.randn(2, 4, dtype=torch.float64)
+    schedule = NoiseSchedule(SIGMAS, SIGMAS)
+    forecaster, steps, direction = Forecaster(schedule), (0, 5, 10), torch.randn(2, 4, dtype=torch.float64)
     outputs = [direction * (sigma, step, math.log(sigma))[rule] for step, sigma in enumerate(SIGMAS[:-1])]
     figures = [forecaster.record(outputs[step], step)[1] for step in steps][-1]
-    course.choose(course.losses(steps, *figures[1:].tolist()))
+    schedule.choose(schedule.losses(steps, *figures[1:].tolist()))
     assert torch.allclose(forecaster.forecast(11), outputs[11])
 
 

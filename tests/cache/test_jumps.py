@@ -56,7 +56,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_callback_edits_in_place_under_inference_mode(edit):
-    def draw(pipe, at):
+    def generate(pipe, at):
         def callback(pipe, index, timestep, given):
             if index + 1 == at:
                 torch.manual_seed(1)
@@ -75,10 +75,10 @@ def test_a_callback_edits_in_place_under_inference_mode(edit):
             return pipe(**request, num_inference_steps=STEPS, output_type="latent").images
 
     steps = computed_steps(pipe := accelerate(pipeline(), cache="fast"))
-    usual = error(draw(pipe, None), unedited := draw(pipeline(), None))
+    usual = error(generate(pipe, None), unedited := generate(pipeline(), None))
     at = next(x for x in range(7, STEPS) if x not in steps and x + 1 not in steps)
     steps = computed_steps(pipe := accelerate(pipeline(), cache="fast"))
-    got, want = draw(pipe, at), draw(pipeline(), at)
+    got, want = generate(pipe, at), generate(pipeline(), at)
     assert {*range(at, at + 5), STEPS - 1} <= set(steps)
     assert error(got, want) < min(10 * usual, 0.3 * error(unedited, want))
 
@@ -133,13 +133,13 @@ def test_after_a_jump_the_toy_is_computed_until_its_forecast_is_good_again():
     def move(pipe, index, timestep, given):
         return {"latents": given["latents"].roll(18, 1)} if index == 10 else {}
 
-    def draw():
+    def generate():
         request = {"height": 64, "width": 64, "output_type": "pt", "max_sequence_length": 16}
         request |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
         return pipe("a red circle", **request, callback_on_step_end=move).images
 
     pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path())
-    want = draw()
+    want = generate()
     steps = computed_steps(accelerate(pipe, cache="balanced"))
-    assert psnr(draw(), want) > 35
+    assert psnr(generate(), want) > 35
     assert steps == [0, 2, 4, 6, 8, 10, 11, 12, 13, 14, 15, 17, 18, 19]

@@ -12,7 +12,7 @@ import torch
 
 import sd_npu
 from sd_npu.diagnostics.metrics import psnr
-from sd_npu.features.cache.noise_schedule import Course
+from sd_npu.features.cache.noise_schedule import NoiseSchedule
 from sd_npu.interop.schedulers import current_loop
 from tests import models, pipelines
 from tests.ascend.rig.trace import Trace
@@ -90,10 +90,12 @@ def test_the_scale_of_true_guidance_is_read_from_the_pipeline(family, options, s
 
 
 def test_each_of_wans_experts_is_corrected_with_its_own_scale(monkeypatch):
-    pipe, seen, pull = stock_like("wan"), {}, Course.pull
+    pipe, seen, pull = stock_like("wan"), {}, NoiseSchedule.pull
     pipe.register_modules(transformer_2=copy.deepcopy(pipe.transformer))
     pipe.register_to_config(boundary_ratio=0.5)
-    monkeypatch.setattr(Course, "pull", lambda self, step: seen.update({step: self.guidance}) or pull(self, step))
+    monkeypatch.setattr(
+        NoiseSchedule, "pull", lambda self, step: seen.update({step: self.guidance}) or pull(self, step)
+    )
     denoise(accelerate(pipe, cache="balanced"), guidance_scale=4.0, guidance_scale_2=1.5, num_inference_steps=20)
     assert seen == {step: 4 if pipe.scheduler.timesteps[step] >= 500 else 1.5 for step in seen}
     assert set(seen.values()) == {4, 1.5}
@@ -126,9 +128,9 @@ def test_img2img_starts_mid_schedule_in_a_pipeline_that_shares_the_transformer()
 
 def test_a_copy_caches_for_itself_and_restore_ends_it():
     want = denoise(pipe := cached(), **STEPS)
-    twin = copy.deepcopy(pipe)
+    copied = copy.deepcopy(pipe)
     assert torch.equal(denoise(sd_npu.restore(pipe), **STEPS), denoise(stock_like(), **STEPS))
-    assert torch.equal(denoise(twin, **STEPS), want)
+    assert torch.equal(denoise(copied, **STEPS), want)
 
 
 def test_a_controlnet_still_steers():
@@ -328,12 +330,12 @@ def test_what_has_no_steps_refuses_a_cache():
 def test_on_trained_weights_it_beats_fewer_steps():
     pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()).to(models.DEVICE)
 
-    def draw(steps):
+    def generate(steps):
         request = {"height": 64, "width": 64, "max_sequence_length": 32, "output_type": "pt"}
         prompts = ["a red circle", "a blue square left of a yellow triangle", "a white triangle above a green circle"]
         return pipe(prompts, num_inference_steps=steps, generator=torch.Generator().manual_seed(0), **request).images
 
-    want, fewer = draw(28), draw(14)
+    want, fewer = generate(28), generate(14)
     accelerate(pipe, cache="balanced")
-    assert psnr(draw(28), want) > psnr(fewer, want) + 6
+    assert psnr(generate(28), want) > psnr(fewer, want) + 6
     assert summary(pipe)["cache"] == {"computed": 14, "skipped": 14}

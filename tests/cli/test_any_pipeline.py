@@ -30,7 +30,7 @@ def test_stable_diffusion_redraws_with_another_scheduler_and_the_cache(command, 
     assert Image.open("out.png").size == (48, 32)
 
 
-def test_a_transformer_is_drawn_at_the_size_that_was_asked_for(command, folder):
+def test_a_transformer_is_generated_at_the_size_that_was_asked_for(command, folder):
     assert_matches_stock(command("generate", "x", "--model", folder("pixart"), "--size", "48x32", *QUICK, *EXACT))
     assert Image.open("out.png").size == (48, 32)
 
@@ -55,7 +55,7 @@ def test_tune_needs_no_prompt_either(command, folder):
     ("name", "arguments", "cause"),
     [
         ("unconditional", ["a cat"], "takes no prompt"),
-        ("unconditional", ["--size", 16], "draws only at 8x8"),
+        ("unconditional", ["--size", 16], "generates only at 8x8"),
         ("unconditional", ["--scheduler", "euler"], "cannot use euler"),
         ("unconditional", ["--dtype", "bf16"], "cannot return a picture in bfloat16"),
         ("sd", [], "needs a prompt"),

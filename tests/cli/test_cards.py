@@ -20,7 +20,7 @@ DRAW = ("generate", "a red circle", "--device", "cpu", "--dtype", "fp32")
 
 
 @pytest.mark.slow
-def test_two_ranks_draw_what_one_does_and_one_of_them_speaks(tmp_path):
+def test_two_ranks_generate_what_one_does_and_one_of_them_speaks(tmp_path):
     result = commands.command(*DRAW, *QUICK, "--cards", 2, "--compare", cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("Wrote out.png") == result.stdout.count("parallel=") == 1

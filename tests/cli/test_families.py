@@ -34,7 +34,7 @@ def test_image_to_video(command, folder, photo, name):
     assert (Image.open("动画.gif").size, Image.open("动画.gif").n_frames) == ((64, 32), 5)
 
 
-def test_qwen_image_draws_and_redraws(command, folder, photo):
+def test_qwen_image_generates_and_redraws(command, folder, photo):
     pictures = []
     for extra in ((), ("--negative-prompt", "blurred"), ("--image", photo, "--strength", 0.5)):
         assert_matches_stock(
@@ -104,7 +104,7 @@ def source_of(pipeline):
     return replace(toy, pipeline=pipeline)
 
 
-def test_kontext_draws_the_size_that_was_asked_for():
+def test_kontext_generates_the_size_that_was_asked_for():
     pipe = diffusers.FluxKontextPipeline.from_pretrained(sd_npu.tiny_flux_path())
     request = build_request(source_of(type(pipe)), (48, 32), None, prompt="a red circle", num_inference_steps=1)
     assert pipe(**request, max_sequence_length=8).images[0].size == (48, 32)

@@ -1,4 +1,4 @@
-"""Any folder that diffusers runs is drawn from, and a damaged one never is. Inputs go where they were meant."""
+"""Any folder that diffusers runs is generated from, and a damaged one never is. Inputs go where they were meant."""
 
 import json
 import shutil

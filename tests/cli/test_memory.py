@@ -178,7 +178,7 @@ def test_a_plan_that_cannot_be_made(cardless):
 def test_running_out_of_memory_ends_with_flags_that_work(command, monkeypatch):
     ask = "generate", "a red circle", *QUICK
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "draw", lambda *_: torch.empty(2**50))
+        patch.setattr(engine, "generate", lambda *_: torch.empty(2**50))
         assert_refused(result := command(*ask), "out of memory")
         assert_refused(command(*ask, "--memory", "auto"), "out of memory")
     flags = result[2].partition("modelled to fit: ")[2].partition(". `sd-npu plan")[0].split()

@@ -1,4 +1,4 @@
-"""`generate --prompts`: one load, and nothing drawn twice or passed off as current."""
+"""`generate --prompts`: one load, and nothing generated twice or passed off as current."""
 
 import json
 import os
@@ -35,20 +35,20 @@ def listed(tmp_path):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Each load and each prompt that is drawn. The one that `stop` names is interrupted."""
+    """Each load and each prompt that is generated. The one that `stop` names is interrupted."""
 
     class Work(list):
         stop = None
 
-    done, draw, load = Work(), engine.draw, ModelSource.load
+    done, generate, load = Work(), engine.generate, ModelSource.load
 
     def watched(pipe, request, *rest):
         if request["prompt"] == done.stop:
             raise KeyboardInterrupt
         done.append(request["prompt"])
-        return draw(pipe, request, *rest)
+        return generate(pipe, request, *rest)
 
-    monkeypatch.setattr(engine, "draw", watched)
+    monkeypatch.setattr(engine, "generate", watched)
     monkeypatch.setattr(ModelSource, "load", lambda *arguments: done.append("load") or load(*arguments))
     return done
 
@@ -71,7 +71,7 @@ def test_a_list_goes_on_where_it_was_stopped(command, listed, work):
         assert Path("out.png").read_bytes() == files_in("out")[file]
 
 
-def test_what_has_changed_is_drawn_again_and_nothing_is_lost(command, listed, work):
+def test_what_has_changed_is_generated_again_and_nothing_is_lost(command, listed, work):
     output = ("-o", "new/shots/100% {x}.jpg")
     command(*ASK, *listed("a", "b", "c", "d", "e"), *output)
     before = files_in("new/shots")

@@ -39,10 +39,10 @@ DEFAULTS = ("max_sequence_length", "spatio_temporal_guidance_blocks", "image_crf
 
 
 @pytest.fixture
-def drawings(monkeypatch):
-    """What the command has drawn, before a codec has touched it."""
-    made, draw = [], engine.draw
-    monkeypatch.setattr(engine, "draw", lambda *arguments: made.append(draw(*arguments)) or made[-1])
+def outputs(monkeypatch):
+    """What the command has generated, before a codec has touched it."""
+    made, generate = [], engine.generate
+    monkeypatch.setattr(engine, "generate", lambda *arguments: made.append(generate(*arguments)) or made[-1])
     return made
 
 
@@ -86,8 +86,8 @@ def sound_of(file, rate):
     return torch.tensor(np.frombuffer(subprocess.run(line, capture_output=True, check=True).stdout, np.float32))
 
 
-def assert_drew(drawing, pixels):
-    assert (drawing.pixels.permute(0, 2, 3, 1) - pixels.reshape(-1, *pixels.shape[-3:])).abs().max() < 2e-3
+def assert_drew(generated, pixels):
+    assert (generated.pixels.permute(0, 2, 3, 1) - pixels.reshape(-1, *pixels.shape[-3:])).abs().max() < 2e-3
 
 
 QUICKLY = ["minimax-h3 with keyframes", "qwen-image 2.1 with images", "ltx-2 image to video"]
@@ -95,7 +95,7 @@ FPS = {"minimax-h3": 24, "ltx-2": 24, "hunyuanvideo": 24, "wan vace": 16, "wan a
 
 
 @pytest.mark.parametrize("name", [*QUICKLY, *slow(*(x for x in PIPELINES if x not in QUICKLY))])
-def test_the_command_draws_what_python_draws(command, folder, drawings, tmp_path, monkeypatch, name):
+def test_the_command_generates_what_python_generates(command, folder, outputs, tmp_path, monkeypatch, name):
     flags, arguments = as_flags({x: y for x, y in ARGUMENTS[name].items() if x not in DEFAULTS}, tmp_path)
     # The folder for text, unless pictures have weights of their own.
     model = folder(name if "hunyuan" in name else name.split(" im")[0].split(" with")[0])
@@ -103,7 +103,7 @@ def test_the_command_draws_what_python_draws(command, folder, drawings, tmp_path
     assert (status, err) == (0, "")
     monkeypatch.setitem(ARGUMENTS, name, arguments)
     pixels, audio = todays_pipelines.outputs(PIPELINES[name](), name)
-    assert_drew(drawings[0], pixels)
+    assert_drew(outputs[0], pixels)
     if pixels.ndim == 3:
         assert np.abs(np.asarray(Image.open("out.png")) / 255 - pixels.numpy()).max() < 1 / 255
         return
@@ -115,17 +115,17 @@ def test_the_command_draws_what_python_draws(command, folder, drawings, tmp_path
         assert torch.cosine_similarity(heard, audio.T.flatten()[: len(heard)], 0) > 0.7  # AAC, on what is like noise
 
 
-def test_guidance_goes_to_the_guider(command, folder, drawings):
+def test_guidance_goes_to_the_guider(command, folder, outputs):
     name = "hunyuanvideo 1.5"
     assert (
         command(*ASK, "--model", folder(name), "--size", "64x32", "--frames", 1, "--guidance", 1, "--steps", 2)[0] == 0
     )
     pipe = PIPELINES[name]()
     pipe.guider = pipe.guider.new(guidance_scale=1.0)
-    assert_drew(drawings[0], todays_pipelines.outputs(pipe, name, num_frames=1)[0])
+    assert_drew(outputs[0], todays_pipelines.outputs(pipe, name, num_frames=1)[0])
 
 
-def test_a_modular_pipeline_takes_loras_and_needs_only_its_workflows_parts(command, folder, drawings, tmp_path):
+def test_a_modular_pipeline_takes_loras_and_needs_only_its_workflows_parts(command, folder, outputs, tmp_path):
     model, pipe = shutil.copytree(folder("minimax-h3"), tmp_path / "model"), PIPELINES["minimax-h3"]()
     (model / "transformer_ref").mkdir()
     shutil.copy(model / "transformer/config.json", model / "transformer_ref")
@@ -137,8 +137,8 @@ def test_a_modular_pipeline_takes_loras_and_needs_only_its_workflows_parts(comma
     pipe.set_adapters(["a0", "a1"])
     status, _, err = command(*ASK, "--model", model, *flags)
     assert (status, "a .gif has no sound" in err) == (0, True), err
-    assert_drew(drawings[0], todays_pipelines.outputs(pipe, "minimax-h3")[0])
-    assert len(drawings[0].steps_s) == 2
+    assert_drew(outputs[0], todays_pipelines.outputs(pipe, "minimax-h3")[0])
+    assert len(outputs[0].steps_s) == 2
 
 
 def test_a_modular_pipeline_is_offloaded_to_its_card(folder, monkeypatch):

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
-from sd_npu.generation.run import draw
+from sd_npu.generation.run import generate
 from sd_npu.loading.single_files import load_single_file
 from tests import commands, models, saved_pipelines
 from tests.cli.test_loading import ASK, assert_shows, drawn, load
@@ -44,8 +44,8 @@ def test_so_is_one_that_diffusers_cuts_without_a_word(name):
     request |= {} if name == "sd" else {"max_sequence_length": 40}
     request |= {"true_cfg_scale": 1} if name == "qwen-image" else {}
     before = dict(vars(pipe)), type(pipe.tokenizer)
-    assert draw(pipe, request | {"prompt": "a red circle"}, 0, name).warnings == ()
-    (told,) = draw(pipe, request | {"prompt": "a red circle " * 30}, 0, name).warnings
+    assert generate(pipe, request | {"prompt": "a red circle"}, 0, name).warnings == ()
+    (told,) = generate(pipe, request | {"prompt": "a red circle " * 30}, 0, name).warnings
     assert f"reads only {request.get('max_sequence_length', pipe.tokenizer.model_max_length)} of its" in told
     assert ("encode_prompt" in vars(pipe), type(pipe.tokenizer)) == ("encode_prompt" in before[0], before[1])
 
@@ -53,7 +53,7 @@ def test_so_is_one_that_diffusers_cuts_without_a_word(name):
 def test_another_warning_of_diffusers_is_passed_on():
     pipe = saved_pipelines.PIPELINES["wan"]().to(models.DEVICE)
     request = {"prompt": "a", "width": 16, "height": 16, "num_inference_steps": 1, "num_frames": 2}
-    (told,) = draw(pipe, request, 0, "wan").warnings
+    (told,) = generate(pipe, request, 0, "wan").warnings
     assert told.startswith("diffusers says: `num_frames - 1` has to be divisible")
     assert diffusers.utils.logging.get_verbosity() == diffusers.utils.logging.ERROR
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sd_npu
-from sd_npu.demo.comparison import Studio
+from sd_npu.demo.comparison import ComparisonRunner
 from sd_npu.demo.form import Form
 from sd_npu.demo.server import serving
 from sd_npu.demo.snippet import Loaded
@@ -21,10 +21,10 @@ from tests.ranks import free_port
 def _served(model=None, with_picture=False, max_queue=8, loras=()):
     source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
     place = models.DEVICE, torch.float32
-    studio = Studio(ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
+    runner = ComparisonRunner(ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
     form = Form(source, *place, None)
-    with serving(form, Loaded(*place, loras), studio, "127.0.0.1", free_port(), OriginPolicy()) as address:
-        yield SimpleNamespace(address=address, studio=studio, form=form, pipe=studio.pipe)
+    with serving(form, Loaded(*place, loras), runner, "127.0.0.1", free_port(), OriginPolicy()) as address:
+        yield SimpleNamespace(address=address, runner=runner, form=form, pipe=runner.pipe)
 
 
 @pytest.fixture

@@ -49,21 +49,21 @@ def test_attention_is_offered_and_fields_that_a_client_leaves_out_take_their_def
 @pytest.mark.slow
 def test_eight_visitors_get_their_own_options_and_pictures(toy, connect):
     choices = [{}, {"quantize": "int8"}, {"gelu": "fast"}, {"offload_modulation": True}]
-    orders = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]
-    clients = [connect(toy) for _ in orders]
+    requests = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]
+    clients = [connect(toy) for _ in requests]
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda client, order: compare(client, **order), clients, orders))
-    for order, (stock, ours, figures) in zip(orders, results, strict=True):
-        request = {"width": order["width"], "height": 32, "num_inference_steps": 2}
-        assert figures["report"]["options"].items() >= {x: order[x] for x in order.keys() - {"seed", "width"}}.items()
-        assert len(figures["report"]["options"]) == 5 + ("quantize" in order or "offload_modulation" in order)
+        results = list(pool.map(lambda client, asked: compare(client, **asked), clients, requests))
+    for asked, (stock, ours, figures) in zip(requests, results, strict=True):
+        request = {"width": asked["width"], "height": 32, "num_inference_steps": 2}
+        assert figures["report"]["options"].items() >= {x: asked[x] for x in asked.keys() - {"seed", "width"}}.items()
+        assert len(figures["report"]["options"]) == 5 + ("quantize" in asked or "offload_modulation" in asked)
         assert ours.shape == stock.shape == (32, request["width"], 3)
-        assert ((figures["psnr_db"] or 200) < 80) == ("quantize" in order or "gelu" in order)
-    assert np.array_equal(compare(clients[0], **orders[1])[1], results[1][1])
-    assert np.array_equal(compare(clients[0], **orders[1] | {"quantize": "off"})[0], results[1][0])
+        assert ((figures["psnr_db"] or 200) < 80) == ("quantize" in asked or "gelu" in asked)
+    assert np.array_equal(compare(clients[0], **requests[1])[1], results[1][1])
+    assert np.array_equal(compare(clients[0], **requests[1] | {"quantize": "off"})[0], results[1][0])
 
 
-def test_the_python_draws_the_same_and_a_prompt_stays_text(toy, connect, tmp_path, monkeypatch):
+def test_the_python_generates_the_same_and_a_prompt_stays_text(toy, connect, tmp_path, monkeypatch):
     client, fields = connect(toy), {"prompt": HOSTILE, "steps": 10, "cache": "fast", "guidance": 2, "seed": 5}
     _, ours, figures = compare(client, **fields)
     assert sum(figures["sd_npu"]["skipped"]) == figures["report"]["cache"]["skipped"] > 0
@@ -122,7 +122,7 @@ def test_it_relays_no_url_and_keeps_no_history(toy):
 
 @pytest.mark.filterwarnings("ignore:.*No step is skipped")
 def test_a_visitor_is_not_told_of_anothers_cache(toy, connect, monkeypatch):
-    monkeypatch.setattr("sd_npu.interop.schedulers.Loop.obstacle", lambda _: "of a reason")
+    monkeypatch.setattr("sd_npu.interop.schedulers.Loop.unsupported_reason", lambda _: "of a reason")
     client = connect(toy)
     assert "of a reason" in compare(client, cache="fast", steps=10)[2]["report"]["fallbacks"][0]
     assert compare(client)[2]["report"]["fallbacks"] == []
@@ -146,21 +146,21 @@ def test_stop_ends_ones_own_request_and_the_next_is_right(toy, connect):
 
 
 def test_a_full_queue_refuses_until_there_is_room(toy, connect):
-    order = toy.form.read(toy.form.defaults | QUICK, None)
+    asked = toy.form.read(toy.form.defaults | QUICK, None)
     with held(toy):
-        jobs = [toy.studio.submit(order, "someone", lambda comparison: comparison) for _ in range(8)]
+        jobs = [toy.runner.submit(asked, "someone", lambda comparison: comparison) for _ in range(8)]
         with pytest.raises(AppError, match="the queue is full, at 8"):
             compare(connect(toy))
-        toy.studio.stop(lambda job: job is not jobs[0])
-        last = toy.studio.submit(order, "someone", lambda comparison: comparison)
-    assert torch.equal(*(job.result.result().ours.drawing.pixels for job in (jobs[0], last)))
+        toy.runner.stop(lambda job: job is not jobs[0])
+        last = toy.runner.submit(asked, "someone", lambda comparison: comparison)
+    assert torch.equal(*(job.result.result().ours.generated.pixels for job in (jobs[0], last)))
 
 
 def test_a_request_takes_the_place_of_its_visitors_last_even_in_a_full_queue(toy):
-    order = toy.form.read(toy.form.defaults | QUICK, None)
+    asked = toy.form.read(toy.form.defaults | QUICK, None)
 
     def submit(visitor):
-        return toy.studio.submit(order, visitor, lambda comparison: comparison, replaces=True)
+        return toy.runner.submit(asked, visitor, lambda comparison: comparison, replaces=True)
 
     with held(toy) as entered:
         first, *others = map(submit, "abcdefgh")
@@ -169,8 +169,8 @@ def test_a_request_takes_the_place_of_its_visitors_last_even_in_a_full_queue(toy
         with pytest.raises(Error, match="the queue is full"):
             submit("i")
         assert (first.is_stopped, second.is_stopped, any(x.is_stopped for x in others)) == (True, True, False)
-        toy.studio.stop(lambda job: job is not third)
-    assert third.result.result().ours.drawing.size == (32, 32)
+        toy.runner.stop(lambda job: job is not third)
+    assert third.result.result().ours.generated.size == (32, 32)
 
 
 def test_another_web_page_is_refused(toy):

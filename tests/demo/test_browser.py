@@ -52,7 +52,7 @@ def test_a_visit(server, page):
     assert page.request.get(f"{address}gradio_api/info").status == 401
     assert page.request.post(f"{address}login", form={"username": "me", "password": "a:b"}).ok
     page.goto(address)
-    page.add_style_tag(content="* { animation: none !important }")  # drawn without a GPU, they take a core
+    page.add_style_tag(content="* { animation: none !important }")  # generated without a GPU, they take a core
 
     def press(name):
         page.get_by_role("button", name=name, exact=True).click()

@@ -17,7 +17,7 @@ from tests.other_models import output
 REQUEST = {"prompt": "a red circle", "height": 32, "width": 48, "num_inference_steps": 3, "output_type": "pt"}
 
 
-def draw(pipe, **options):
+def generate(pipe, **options):
     return pipe(**REQUEST | options, generator=torch.Generator().manual_seed(0)).images
 
 
@@ -29,9 +29,9 @@ def test_stable_diffusion_with_a_controlnet_then_a_lora_then_the_cache():
         base, controlnet=models.randomise(controlnet, 5), scheduler=scheduler
     )
     pipe = accelerate(copy.deepcopy(stock), cache=STEADY)
-    steered = draw(stock, image=pipelines.PICTURE)
-    assert_differs(draw(stock, image=pipelines.PICTURE, controlnet_conditioning_scale=0.0), steered)
-    assert models.error(draw(pipe, image=pipelines.PICTURE), steered) < 1e-4
+    steered = generate(stock, image=pipelines.PICTURE)
+    assert_differs(generate(stock, image=pipelines.PICTURE, controlnet_conditioning_scale=0.0), steered)
+    assert models.error(generate(pipe, image=pipelines.PICTURE), steered) < 1e-4
     result = summary(pipe)
     assert all("norms with SiLU" in result["components"][name] for name in ("unet", "controlnet", "vae.decoder"))
     assert result["left_stock"] == []
@@ -40,9 +40,9 @@ def test_stable_diffusion_with_a_controlnet_then_a_lora_then_the_cache():
     for each in (pipe, stock):
         each.load_lora_weights(dict(lora))
     halved = {"image": pipelines.PICTURE, "cross_attention_kwargs": {"scale": 0.5}}
-    assert_differs(draw(stock, **halved), steered)
-    assert models.error(draw(pipe, **halved), draw(stock, **halved)) < 1e-4
-    draw(pipe, **halved, num_inference_steps=12)
+    assert_differs(generate(stock, **halved), steered)
+    assert models.error(generate(pipe, **halved), generate(stock, **halved)) < 1e-4
+    generate(pipe, **halved, num_inference_steps=12)
     assert summary(pipe)["cache"] == {"computed": 6, "skipped": 6}
 
 
@@ -53,7 +53,7 @@ def test_after_warm_up_nothing_compiles(compile):
     pipe = accelerate(copy.deepcopy(stock), compile=compile)
     sd_npu.warm_up(pipe, [(48, 32)])
     compiles = summary(pipe)["compiles"]
-    assert models.error(draw(pipe), draw(stock)) < 1e-4
+    assert models.error(generate(pipe), generate(stock)) < 1e-4
     assert summary(pipe)["compiles"] == compiles
     assert {(group["graph"], group["checked"]) for group in summary(pipe)["blocks"]} == {("inductor", True)}
 

@@ -134,7 +134,7 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     (file,) = tmp_path.iterdir()
     results = json.loads(file.read_text())["self_test"]
-    races = [x for x in results if x["name"] in cases.races(models.DEVICE)]
+    autotunes = [x for x in results if x["name"] in cases.autotunes(models.DEVICE)]
     expected = [
         *cases.OPERATORS,
         "int8",
@@ -144,8 +144,8 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
         *cases.BLOCKS,
         *cases.VAES,
     ]
-    assert [x["name"] for x in results if x not in races] == expected
-    assert all(x["race"] in result.stdout for x in races)
+    assert [x["name"] for x in results if x not in autotunes] == expected
+    assert all(x["race"] in result.stdout for x in autotunes)
     assert all(x["passed"] and x["ms"] > 0 for x in results)
     assert not any(private in file.read_text() for private in (str(tmp_path), str(Path.home()) + "/"))
 

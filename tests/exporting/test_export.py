@@ -61,7 +61,7 @@ def pipe():
     return pipe
 
 
-def draw(pipe, size=64):
+def generate(pipe, size=64):
     request = {"height": size, "width": size, "num_inference_steps": 2, "output_type": "latent"}
     return pipe("a red circle", generator=torch.Generator().manual_seed(0), **request).images
 
@@ -73,7 +73,7 @@ def edit(folder, change):
     (folder / manifest.NAME).write_text(json.dumps(content | {"sha256": manifest._seal(content)}))
 
 
-def test_a_fresh_process_with_no_compiler_and_no_cache_draws_with_it(folder, tmp_path):
+def test_a_fresh_process_with_no_compiler_and_no_cache_generates_with_it(folder, tmp_path):
     bare = dict.fromkeys(("SD_NPU_CACHE", "TORCHINDUCTOR_CACHE_DIR", "CXX"), str(tmp_path / "nothing"))
     result = command("generate", "a red circle", "--exported", folder, *PLACE, models.DEVICE, cwd=tmp_path, **bare)
     assert result.stdout.count("compiled by aoti, checked") == 2, result.stderr
@@ -82,19 +82,19 @@ def test_a_fresh_process_with_no_compiler_and_no_cache_draws_with_it(folder, tmp
 
 
 def test_six_blocks_share_two_programs_and_use_the_weights_that_they_have(pipe, folder):
-    want = draw(pipe)
+    want = generate(pipe)
     assert sd_npu.load_export(pipe, folder) is pipe
-    models.assert_same(draw(pipe), want)
+    models.assert_same(generate(pipe), want)
     assert (len(list(folder.glob("*.pt2"))), summary(pipe)["compiles"]) == (2, 0)
     assert summary(pipe)["fusions"]["attention"] == 6
     pipe.load_lora_weights(make_lora(pipe.transformer, 1))
     with pytest.raises(sd_npu.ExportError, match="fuse_lora"):
-        draw(pipe)
+        generate(pipe)
     pipe.fuse_lora()
     pipe.unload_lora_weights()
-    got = draw(pipe)
+    got = generate(pipe)
     models.assert_differs(got, want)
-    models.assert_same(got, draw(sd_npu.restore(pipe)))
+    models.assert_same(got, generate(sd_npu.restore(pipe)))
 
 
 def test_it_records_its_version_stack_shapes_and_dtype(folder):
@@ -143,13 +143,13 @@ def test_another_model_dtype_setting_or_size_is_refused_with_the_cause(pipe, fol
         sd_npu.load_export(models.make_model("sd3"), folder)
     sd_npu.load_export(pipe, folder)
     with pytest.raises(sd_npu.ExportError, match=r"hidden_states is float32 \[1, 16, 128\].* was float32 \[1, 64, 128"):
-        draw(pipe, size=32)
+        generate(pipe, size=32)
     last = pipe.transformer.single_transformer_blocks[-1]
     with last.proj_out.register_forward_hook(print), pytest.raises(sd_npu.ExportError, match="hooks"):
-        draw(pipe)
+        generate(pipe)
     last.norm.norm.eps = 0.1
     with pytest.raises(sd_npu.ExportError, match=r"norm.norm.eps is 0.1 here, and was 1e-06"):
-        draw(pipe)
+        generate(pipe)
     with pytest.raises(sd_npu.ExportError, match=r"is bfloat16 .* was float32"):
         sd_npu.load_export(pipe.to(torch.bfloat16), folder)
 
@@ -158,16 +158,16 @@ def test_code_that_has_changed_since_fails_the_first_call_check(pipe, folder, mo
     sd_npu.load_export(pipe, folder)
     monkeypatch.setattr("diffusers.models.transformers.transformer_flux.apply_rotary_emb", lambda x, *_, **__: x)
     with pytest.raises(sd_npu.VerificationError, match="failed the first-call check"):
-        draw(pipe)
+        generate(pipe)
 
 
 @torch.no_grad()
 @pytest.mark.slow
 def test_so_does_code_that_is_replaced_after_that_check(pipe, folder, monkeypatch):
-    draw(sd_npu.load_export(pipe, folder))
+    generate(sd_npu.load_export(pipe, folder))
     monkeypatch.setattr("diffusers.models.transformers.transformer_flux.apply_rotary_emb", lambda x, *_, **__: x)
     with pytest.raises(sd_npu.VerificationError, match="failed the first-call check"):
-        draw(pipe)
+        generate(pipe)
 
 
 def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp_path):
@@ -190,12 +190,12 @@ def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp
 
 @pytest.mark.skipif("models.DEVICE.type == 'cpu'", reason="a CPU has no streams")
 def test_it_runs_on_the_callers_stream_and_leaves_it_current(pipe, folder):
-    backend, want = torch.get_device_module(models.DEVICE), draw(pipe)
+    backend, want = torch.get_device_module(models.DEVICE), generate(pipe)
     sd_npu.load_export(pipe, folder)
     backend.synchronize()
     with backend.stream(stream := backend.Stream()):
         before = backend.current_device()
-        models.assert_same(draw(pipe), want)
+        models.assert_same(generate(pipe), want)
         assert (backend.current_stream(), backend.current_device()) == (stream, before)
 
 

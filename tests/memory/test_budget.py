@@ -15,8 +15,7 @@ import torch
 from peft import LoraConfig
 
 import sd_npu
-from sd_npu.features.memory import transfer
-from sd_npu.features.memory.offload_group import unit_of
+from sd_npu.features.memory.offload_group import offload_group_of
 from sd_npu.switching import temporarily_stock
 from tests import models, other_models, saved_pipelines, streams
 from tests.budgets import least_for, weight_bytes
@@ -34,7 +33,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["own", "slots"])
-def mover(request, monkeypatch):
+def transfer(request, monkeypatch):
     """The device's own way, and on a CPU a card's too."""
     if request.param == "slots":
         if models.DEVICE.type != "cpu":
@@ -57,7 +56,7 @@ def present_bytes(tensors):
 
 
 @pytest.mark.parametrize("family", ["flux", "wan", *slow("sd3.5", "qwen-image")])
-def test_every_budget_gives_the_same_bits_and_the_report_adds_up(mover, family):
+def test_every_budget_gives_the_same_bits_and_the_report_adds_up(transfer, family):
     model = make_model(family, num_layers=6)
     want, total = run(accelerate(model)), weight_bytes(model)
     least, streamed = least_for(model, lambda: run(model)), []
@@ -74,12 +73,12 @@ def test_every_budget_gives_the_same_bits_and_the_report_adds_up(mover, family):
     assert (summary(model)["left_stock"], summary(model)["fallbacks"]) == ([], [])
     assert "are streamed in each step" in str(sd_npu.report(model))
     assert torch.equal(run(sd_npu.restore(model)), run(make_model(family, num_layers=6)))
-    assert (summary(model)["memory"], any(map(unit_of, model.modules()))) == (None, False)
+    assert (summary(model)["memory"], any(map(offload_group_of, model.modules()))) == (None, False)
 
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("level", ["blocks", *slow("model")])
-def test_streamed_blocks_share_the_resident_ones_graph(mover, level):
+def test_streamed_blocks_share_the_resident_ones_graph(transfer, level):
     model = make_model("flux", num_layers=0, num_single_layers=6)
     want, budget = run(model), least_for(model, lambda: run(model)) + weight_bytes(model) // 3
     accelerate(model, memory=budget, compile=level)
@@ -102,7 +101,7 @@ def test_todays_models(monkeypatch, name):
     assert summary(model)["memory"]["streamed_blocks"] > 2
 
 
-def test_a_unet(mover):
+def test_a_unet(transfer):
     model, inputs = other_models.make("SD 1.5")
     want = output(model, inputs)
     least_for(model, lambda: output(model, inputs))
@@ -138,7 +137,7 @@ def test_on_a_cpu_what_is_streamed_leaves_the_process(tmp_path, home):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_a_loras_life(mover, quantize):
+def test_a_loras_life(transfer, quantize):
     pipe, resident = (make_pipeline("flux", transformer=make_model("flux", **DEEP)) for _ in range(2))
     budget = least_for(pipe, lambda: denoise(pipe), quantize=quantize) + weight_bytes(pipe.transformer) // 4
     accelerate(pipe, memory=budget, quantize=quantize)
@@ -155,7 +154,7 @@ def test_a_loras_life(mover, quantize):
     assert summary(pipe)["memory"]["streamed_blocks"] > 2
 
 
-def test_with_the_other_options(mover):
+def test_with_the_other_options(transfer):
     pipe, options = make_pipeline("flux", transformer=make_model("flux", **DEEP)), {"cache": models.STEADY}
     options |= {"quantize": "int8-weights", "offload_modulation": True}
     want = denoise(accelerate(pipe, **options), num_inference_steps=10)
@@ -167,7 +166,7 @@ def test_with_the_other_options(mover):
     assert torch.equal(stock, denoise(sd_npu.restore(pipe)))
 
 
-def test_saving_copying_and_casting_are_stocks(mover, tmp_path):
+def test_saving_copying_and_casting_are_stocks(transfer, tmp_path):
     model, stock = make_model("flux", **DEEP), make_model("flux", **DEEP)
     tight(model, lambda: run(model))
     model.save_pretrained(tmp_path / "model")
@@ -181,7 +180,7 @@ def test_saving_copying_and_casting_are_stocks(mover, tmp_path):
     assert {x.dtype for x in model.parameters()} == {torch.half}
 
 
-def test_an_interrupt_leaves_every_weight_in_its_place(mover):
+def test_an_interrupt_leaves_every_weight_in_its_place(transfer):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -197,7 +196,7 @@ def test_an_interrupt_leaves_every_weight_in_its_place(mover):
     assert torch.equal(run(model), want)
 
 
-def test_a_backward_pass_is_refused_and_never_wrong(mover):
+def test_a_backward_pass_is_refused_and_never_wrong(transfer):
     model = make_model("flux", **DEEP)
     tight(model, lambda: run(model)).add_adapter(LoraConfig(r=2, target_modules=["to_q"]))
     accelerate(model, memory=summary(model)["memory"]["budget_bytes"] + 50_000)
@@ -207,7 +206,7 @@ def test_a_backward_pass_is_refused_and_never_wrong(mover):
         loss.backward()
 
 
-def test_idle_experts_and_the_text_encoder_leave_before_any_block(mover):
+def test_idle_experts_and_the_text_encoder_leave_before_any_block(transfer):
     experts = [models.randomise(make_model("wan", num_layers=6), seed) for seed in (1, 2)]
     pipe = saved_pipelines.wan(transformer=experts[0], transformer_2=experts[1], boundary_ratio=0.7)
     request = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 4, "max_sequence_length": 8}
@@ -302,7 +301,7 @@ def test_a_folder_that_cannot_be_written_to_is_named(tmp_path):
 @pytest.mark.cpu_only
 def test_a_host_that_is_short_of_memory_pins_none(monkeypatch, tmp_path):
     streams.as_on_a_card(monkeypatch)
-    monkeypatch.setattr(transfer, "_can_pin", lambda nbytes: False)
+    monkeypatch.setattr("sd_npu.features.memory.transfer._can_pin", lambda nbytes: False)
     make_model("flux", **DEEP).save_pretrained(tmp_path / "model")
     model = diffusers.FluxTransformer2DModel.from_pretrained(tmp_path / "model")
     addresses, want = [x.data_ptr() for x in model.parameters()], run(model)

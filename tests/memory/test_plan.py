@@ -1,4 +1,4 @@
-"""Which units stay on the device."""
+"""Which offload groups stay on the device."""
 
 import random
 from itertools import pairwise
@@ -67,7 +67,7 @@ def test_as_many_stay_as_fit_evenly_spread_and_more_room_only_adds():
 def test_idle_models_leave_before_a_block_does_and_text_encoders_before_experts():
     high, low, text = stage("high", [10] * 8), stage("low", [10] * 8), stage("text", [10] * 4, is_denoiser=False)
     stages = [text, high, low]
-    there = {unit: True for x in stages for unit in x.sizes}
+    there = {group: True for x in stages for group in x.sizes}
 
     def counts(budget):
         plan = plan_for(high, stages, there, 0, budget)
@@ -78,7 +78,7 @@ def test_idle_models_leave_before_a_block_does_and_text_encoders_before_experts(
 
 def test_a_text_encoder_is_streamed_past_the_blocks_that_stay():
     model, text = stage("model", [10] * 8, activations=30), stage("text", [10] * 6, is_denoiser=False, activations=5)
-    there = {unit: unit in plan_for(model, [model], {}, 0, 100).resident for unit in model.sizes}
+    there = {group: group in plan_for(model, [model], {}, 0, 100).resident for group in model.sizes}
     plan = plan_for(text, [model, text], there, 0, 100)
     assert (staying(plan, "text"), len(staying(plan, "model"))) == ([], sum(there.values()))
     assert len(staying(plan_for(text, [model, text], there, 0, 170), "text")) == 6

@@ -38,15 +38,15 @@ def test_each_rank_takes_its_share_of_three_samples(name):
 def test_guidance_in_one_batch_is_split():
     pipe = saved_pipelines.stable_diffusion()
 
-    def draw():
+    def generate():
         request = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
         return pipe("a red circle", **request, generator=torch.Generator().manual_seed(0)).images
 
-    want = draw()
+    want = generate()
 
     def work(rank):
         seen = samples_seen_by(accelerate(pipe, parallel=Parallel(batch=2)).unet.conv_out)
-        assert models.error(draw(), want) < 1e-4
+        assert models.error(generate(), want) < 1e-4
         return set(seen)
 
     assert on_ranks(2, work) == [{1}, {1}]

@@ -51,7 +51,7 @@ def assert_split(target):
     assert all(group["checked"] for group in result["blocks"])
     assert not result["fallbacks"]
     patches = [patch for _, x in named_modules(target) if isinstance(patch := patch_of(x), FusedBlockPatch)]
-    variants = [key[2] for key in patches[0].session.ladders if key[0].endswith(" blocks")]
+    variants = [key[2] for key in patches[0].session.chains if key[0].endswith(" blocks")]
     is_split = any(part[:1] == ("split",) for variant in variants for part in variant if isinstance(part, tuple))
     assert is_split or patches[0].session.options.parallel.batch == dist.get_world_size()  # which may split the calls
     assert not result["left_stock"] or all("peft" in entry["reason"] for entry in result["left_stock"])
@@ -116,7 +116,7 @@ def test_under_ring_no_rank_holds_the_whole_sequence_and_only_the_result_is_gath
             [],
             Split._gather,
         )
-        Split._gather = lambda self, piece, tokens: widths.append(piece.shape[-1]) or gather(self, piece, tokens)
+        Split._gather = lambda self, shard, tokens: widths.append(shard.shape[-1]) or gather(self, shard, tokens)
         inputs, largest = make_inputs(model, rows=10, columns=10, text_tokens=20), LargestTensor()
         control = [torch.ones(1, 100, models.WIDTH)]
         with largest:
@@ -201,16 +201,16 @@ def test_a_branch_that_fails_on_one_rank_ends_the_request_on_all():
 @pytest.mark.inductor
 @pytest.mark.parametrize("layout", [Parallel(2), *slow(Parallel(2, 2))], ids=str)
 def test_with_everything_else(layout):
-    def draw(**options):
+    def generate(**options):
         pipe = make_pipeline("flux", transformer=make_model("flux", num_layers=0))
         pipe.load_lora_weights(make_lora(pipe.transformer, 1))
         accelerate(pipe, cache=STEADY, quantize="int8", offload_modulation=True, **options)
         return denoise(pipe, num_inference_steps=8), summary(pipe)
 
-    want, alone = draw()
+    want, alone = generate()
 
     def work(rank):
-        got, result = draw(parallel=layout, compile="blocks")
+        got, result = generate(parallel=layout, compile="blocks")
         assert models.error(got, want) < 0.02
         assert [(x["graph"], x["checked"]) for x in result["blocks"]] == [("inductor", True)]
         assert (result["cache"], result["compiles"]) == (alone["cache"], 1)
@@ -222,7 +222,7 @@ def test_with_everything_else(layout):
 
 @pytest.mark.parametrize("compile", [False, pytest.param("blocks", marks=pytest.mark.inductor)])
 def test_ulysses_sends_some_heads_while_others_attend(compile, monkeypatch):
-    monkeypatch.setattr("sd_npu.features.parallel.cost.LEAST_PIECE", 1)
+    monkeypatch.setattr("sd_npu.features.parallel.cost.LEAST_SHARD", 1)
     stock = make_model("flux", num_layers=0, num_attention_heads=5)  # three on a rank, one of them padding
 
     def work(rank):
@@ -370,8 +370,8 @@ def test_the_cost_model():
 
 def test_a_vae_that_shares_its_tiles_pickles_as_stock_and_copies_as_itself():
     set_tile_sharing(vae := models.make_vae("kl"), Parallel(2))
-    twin = copy.deepcopy(vae)
-    assert (tile_sharing(twin), twin.tiled_decode.vae) == (Parallel(2), twin)
+    copied = copy.deepcopy(vae)
+    assert (tile_sharing(copied), copied.tiled_decode.vae) == (Parallel(2), copied)
     pickled = pickle.dumps(vae)
     assert b"sd_npu" not in pickled
     assert pickle.loads(pickled).tiled_decode.__func__ is type(vae).tiled_decode

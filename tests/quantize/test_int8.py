@@ -59,13 +59,13 @@ def test_the_bundled_model_keeps_35_db():
     pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()).to(models.DEVICE)
     request = {"height": 64, "width": 64, "num_inference_steps": 8, "max_sequence_length": 16, "output_type": "pt"}
 
-    def draw():
+    def generate():
         prompts = ["a red circle", "a blue square left of a yellow triangle"]
         return pipe(prompts, **request, generator=torch.Generator().manual_seed(0)).images
 
-    stock = draw()
+    stock = generate()
     accelerate(pipe, quantize="int8")
-    assert 35 < psnr(draw(), stock) < 80
+    assert 35 < psnr(generate(), stock) < 80
 
 
 def test_at_real_width_it_takes_half_the_bytes():
@@ -213,9 +213,9 @@ def test_layerwise_casting_quantises_nothing_again(monkeypatch):
 
 def test_a_copy_has_weights_of_its_own_and_a_cast_keeps_the_scales():
     model, stock = models.make_pair("flux", quantize="int8")
-    want, twin = run(model), copy.deepcopy(model)
-    twin.single_transformer_blocks[1].proj_out.weight.data.zero_()
-    assert_differs(run(twin), want)
+    want, copied = run(model), copy.deepcopy(model)
+    copied.single_transformer_blocks[1].proj_out.weight.data.zero_()
+    assert_differs(run(copied), want)
     assert torch.equal(run(model), want)
     assert_int8_of(run(model.half()), run(stock.half()))
     assert_stock(sd_npu.restore(model), stock)

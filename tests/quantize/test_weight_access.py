@@ -139,14 +139,14 @@ def test_a_loop_over_the_parameters_reaches_every_weight(option, loop):
 @torch.no_grad()
 def test_a_copy_lists_its_own_weights_and_a_pickle_is_stock(option):
     model, want = accelerate(small(), **option), small()
-    copy_by_name(twin := copy.deepcopy(model), small(7))
+    copy_by_name(copied := copy.deepcopy(model), small(7))
     pickled = pickle.dumps(model)
     assert b"sd_npu" not in pickled
     for x in (model, pickle.loads(pickled)):
         assert list(dict(x.named_parameters())) == list(dict(want.named_parameters()))
         assert all(isinstance(w, nn.Parameter) for w in x.parameters())
         assert torch.equal(parameters_to_vector(x.parameters()), parameters_to_vector(want.parameters()))
-    assert_follows(twin, small(7), option)
+    assert_follows(copied, small(7), option)
 
 
 @pytest.mark.parametrize("offload", ["sequential", "group"])

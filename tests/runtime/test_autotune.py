@@ -1,4 +1,4 @@
-"""`warm_up` races the kernels. The clock is planted, so the outcome is known, but every kernel really runs."""
+"""`warm_up` autotunes the kernels. The clock is planted, so the outcome is known, but every kernel really runs."""
 
 import json
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 @pytest.fixture
-def rival(monkeypatch, tmp_path):
+def candidate(monkeypatch, tmp_path):
     """A kernel for attention that is not the default. It takes `seconds`, and everything else one."""
 
     def attention(k, *arguments):
@@ -35,39 +35,39 @@ def rival(monkeypatch, tmp_path):
     monkeypatch.setattr("sd_npu.autotune.results.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(autotune, "LEAST_SIZE", 0)
     monkeypatch.setattr(autotune, "seconds_of", clock)
-    registry.register("attention", device="cpu", name="rival", is_default=False)(attention)
+    registry.register("attention", device="cpu", name="candidate", is_default=False)(attention)
     yield attention
     registry.REGISTRY.pop()
 
 
-def warmed(model, draw=run):
+def warmed(model, generate=run):
     with warming():
-        draw(model)
+        generate(model)
     return model
 
 
-def test_the_winner_is_checked_remembered_shown_and_can_be_pinned(rival, tmp_path):
+def test_the_fastest_kernel_is_checked_remembered_shown_and_can_be_pinned(candidate, tmp_path):
     run(accelerate(make_model("flux")))
-    assert rival.calls == 0
+    assert candidate.calls == 0
     model = warmed(accelerate(make_model("flux")))
-    assert summary(model)["kernel_choices"] == {"attention 2^12": "rival"}
-    assert "For attention 2^12, rival is kept. Measured here: default 1000.00 ms" in str(sd_npu.report(model))
+    assert summary(model)["kernel_choices"] == {"attention 2^12": "candidate"}
+    assert "For attention 2^12, candidate is kept. Measured here: default 1000.00 ms" in str(sd_npu.report(model))
     assert_same(picture := run(model), run(make_model("flux")))
     assert all(x["checked"] for x in summary(model)["blocks"])
 
-    rival.calls = rival.timings = 0
+    candidate.calls = candidate.timings = 0
     assert torch.equal(run(accelerate(make_model("flux"))), picture)  # as a later process would
     warmed(accelerate(model))
-    assert (rival.calls > 0, rival.timings) == (True, 0)
-    rival.calls = 0
+    assert (candidate.calls > 0, candidate.timings) == (True, 0)
+    candidate.calls = 0
     run(model, models.make_inputs(model, rows=12))  # of another size
     warmed(accelerate(model, pin={}))
-    assert rival.calls == 0
+    assert candidate.calls == 0
 
     (file,) = tmp_path.glob("races-v1/*.json")
     assert json.loads(file.read_text())["format_version"] == 1
     file.unlink()
-    assert torch.equal(run(accelerate(model, pin={"attention 2^12": "rival"})), picture)
+    assert torch.equal(run(accelerate(model, pin={"attention 2^12": "candidate"})), picture)
 
 
 @pytest.mark.parametrize(
@@ -79,46 +79,46 @@ def test_the_winner_is_checked_remembered_shown_and_can_be_pinned(rival, tmp_pat
         '{"format_version": 1, "seconds": {"x": {"default": 2, "y": 1}}}',
     ],
 )
-def test_a_damaged_file_counts_as_empty(rival, tmp_path, text):
+def test_a_damaged_file_counts_as_empty(candidate, tmp_path, text):
     model = warmed(accelerate(make_model("flux")))
     next(tmp_path.glob("races-v1/*.json")).write_text(text)
     run(accelerate(model))
     assert summary(model)["kernel_choices"] == {}
-    assert summary(warmed(model))["kernel_choices"] == {"attention 2^12": "rival"}
+    assert summary(warmed(model))["kernel_choices"] == {"attention 2^12": "candidate"}
 
 
 @pytest.mark.parametrize(
-    ("gain", "seconds", "said"), [(1.01, 0.1, "rival is out of the race"), (1, 0.95, "the default is kept")]
+    ("gain", "seconds", "said"), [(1.01, 0.1, "candidate was rejected"), (1, 0.95, "the default is kept")]
 )
-def test_a_wrong_kernel_or_a_narrow_lead_wins_nothing(rival, gain, seconds, said):
-    rival.gain, rival.seconds = gain, seconds
+def test_a_wrong_kernel_or_a_narrow_lead_wins_nothing(candidate, gain, seconds, said):
+    candidate.gain, candidate.seconds = gain, seconds
     model = warmed(accelerate(make_model("flux")))
     assert summary(model)["kernel_choices"] == {}
     assert said in str(sd_npu.report(model))
 
 
-def test_a_remembered_winner_that_has_gone_wrong_steps_down(rival):
+def test_a_remembered_fastest_kernel_that_has_gone_wrong_falls_back(candidate):
     model = warmed(accelerate(make_model("flux")))
-    rival.gain = 2
-    with pytest.warns(sd_npu.FallbackWarning, match="running without rival"):
+    candidate.gain = 2
+    with pytest.warns(sd_npu.FallbackWarning, match="running without candidate"):
         assert_same(run(accelerate(model)), run(make_model("flux")))
 
 
-def test_a_model_with_no_family(rival):
+def test_a_model_with_no_family(candidate):
     model, inputs = other_models.make("Bria")
     want = run(model, inputs)
     warmed(accelerate(model), lambda x: run(x, inputs))
     assert_same(run(model, inputs), want)
-    assert list(summary(model)["kernel_choices"].values()) == ["rival"]
-    rival.gain = 2  # which shows that it is traced into the graph
-    with pytest.warns(sd_npu.FallbackWarning, match="running without rival"):
+    assert list(summary(model)["kernel_choices"].values()) == ["candidate"]
+    candidate.gain = 2  # which shows that it is traced into the graph
+    with pytest.warns(sd_npu.FallbackWarning, match="running without candidate"):
         assert_same(run(accelerate(model), inputs), want)
 
 
-@pytest.mark.parametrize(("slowest", "chosen"), [(0.6, ["rival"]), (3.0, [])])
-def test_the_ranks_agree(rival, slowest, chosen):
+@pytest.mark.parametrize(("slowest", "chosen"), [(0.6, ["candidate"]), (3.0, [])])
+def test_the_ranks_agree(candidate, slowest, chosen):
     def work(rank):
-        rival.seconds = slowest if rank else 0.5
+        candidate.seconds = slowest if rank else 0.5
         model = warmed(accelerate(make_model("flux"), parallel=sd_npu.Parallel(2)))
         assert_same(run(model), run(make_model("flux")))
         return list(summary(model)["kernel_choices"].values())

@@ -52,10 +52,10 @@ def test_a_decorated_class_is_still_that_class():
     stock, inputs = models.randomise(HomeMadeBlock()), inputs_for(9)
     block = Decorated().to(models.DEVICE).eval()
     block.load_state_dict(stock.state_dict())
-    for twin in (block, copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
-        assert type(twin) is Decorated
-        models.assert_same(twin(*inputs), stock(*inputs))
-        assert summary(twin)["fusions"] == HomeMadeBlock.FUSIONS
+    for copied in (block, copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+        assert type(copied) is Decorated
+        models.assert_same(copied(*inputs), stock(*inputs))
+        assert summary(copied)["fusions"] == HomeMadeBlock.FUSIONS
     assert summary(Decorated)["fusions"] == HomeMadeBlock.FUSIONS
     assert not summary(stock)["accelerated"], "the parent class was changed"
 
@@ -208,7 +208,7 @@ def test_under_autocast():
     assert models.error(got, want) < 2e-2
 
 
-def test_random_numbers_are_drawn_once_and_the_report_says_that_nothing_was_checked():
+def test_random_numbers_are_generated_once_and_the_report_says_that_nothing_was_checked():
     def function(x):
         return F.dropout(F.gelu(x), 0.5)
 
@@ -232,7 +232,7 @@ def test_ten_resolutions_cost_two_compiles():
 
 @pytest.mark.cpu_only
 class TestTheFirstCallCheck:
-    def test_a_wrong_kernel_steps_down_to_stock_or_raises_if_named(self, monkeypatch):
+    def test_a_wrong_kernel_falls_back_to_stock_or_raises_if_named(self, monkeypatch):
         monkeypatch.setattr(Kernels, "rope", lambda self, x, *_: x)
         block, inputs = models.randomise(HomeMadeBlock()), inputs_for(9)
         x, condition, angles = inputs
@@ -284,7 +284,7 @@ class TestWarmUp:
         warm = sd_npu.warm_up(pipe, [32, "48x32"], **embeddings)
         assert torch.equal(torch.get_rng_state(), state)
         assert all(group.checked for group in warm.blocks)
-        monkeypatch.setattr("sd_npu.verify.fallback.Ladder._check", None)
+        monkeypatch.setattr("sd_npu.verify.fallback.FallbackChain._check", None)
         models.assert_same_at_every_step(models.denoise(pipe), want)
         assert summary(pipe)["compiles"] == warm.compiles == 4
 

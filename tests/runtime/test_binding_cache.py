@@ -65,11 +65,11 @@ def test_it_keeps_nothing_alive_that_was_replaced(quantize):
 
 def test_a_copy_lets_go_of_its_original():
     run(model := accelerate(make_model("flux")))
-    twin, weight = copy.deepcopy(model), weakref.ref(model.transformer_blocks[0].attn.to_q.weight)
+    copied, weight = copy.deepcopy(model), weakref.ref(model.transformer_blocks[0].attn.to_q.weight)
     del model
     gc.collect()
     assert weight() is None
-    assert_same(run(twin), run(make_model("flux")))
+    assert_same(run(copied), run(make_model("flux")))
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ from tests.operators import noise
 @pytest.fixture
 def checked(monkeypatch):
     """The blocks that have been checked."""
-    blocks, original = [], FusedBlockPatch._stock_twin
+    blocks, original = [], FusedBlockPatch._stock_copy
     monkeypatch.setattr(
-        FusedBlockPatch, "_stock_twin", lambda self, block, *rest: blocks.append(block) or original(self, block, *rest)
+        FusedBlockPatch, "_stock_copy", lambda self, block, *rest: blocks.append(block) or original(self, block, *rest)
     )
     return blocks
 
@@ -36,7 +36,7 @@ def broken_gate(monkeypatch):
     monkeypatch.setattr(Kernels, "gated_residual", lambda self, residual, gate, x: residual + 0.8 * gate[:, None] * x)
 
 
-def test_two_blocks_of_each_kind_are_checked_once_for_each_set_up(checked, device):
+def test_two_blocks_of_each_kind_are_checked_once_for_each_device_config(checked, device):
     model = accelerate(make_model("flux", num_layers=3, num_single_layers=4))
     first = run(model)
     assert checked == [*model.transformer_blocks[:2], *model.single_transformer_blocks[:2]]
@@ -54,7 +54,7 @@ def test_two_blocks_of_each_kind_are_checked_once_for_each_set_up(checked, devic
 
 @pytest.mark.usefixtures("broken_gate")
 class TestWrongOperators:
-    def test_step_down_to_stock_with_one_warning(self):
+    def test_fall_back_to_stock_with_one_warning(self):
         model, stock = make_pair("flux")
         with pytest.warns(sd_npu.FallbackWarning, match="first-call check") as caught:
             got = run(model)
@@ -162,7 +162,7 @@ class TestWrongGraph:
 
         monkeypatch.setattr(Graph, "__call__", frozen)
 
-    def test_steps_down_to_the_fused_operators(self):
+    def test_falls_back_to_the_fused_operators(self):
         model, stock = make_pair("flux", compile="blocks")
         with pytest.warns(sd_npu.FallbackWarning, match="graph failed the first-call check"):
             assert_same(run(model), run(stock))
@@ -213,7 +213,7 @@ def test_overflow_beyond_the_checked_blocks_is_named():
 
 
 @torch.no_grad()
-def test_bad_input_raises_stocks_error_and_costs_no_step_down():
+def test_bad_input_raises_stocks_error_and_costs_no_fall_back():
     stock = make_model("flux").single_transformer_blocks[0]
     block, x = accelerate(copy.deepcopy(stock)), noise(1, 9, 64)
     with pytest.raises(RuntimeError):

@@ -17,12 +17,12 @@ from tests.models import accelerate, assert_differs, assert_same, make_inputs, m
 def test_a_copy_uses_its_own_weights_and_is_restored_on_its_own():
     model, stock = make_pair("flux")
     before = run(model)
-    twin = models.randomise(copy.deepcopy(model), seed=9)
-    assert_differs(run(twin), before)
-    assert_same(run(twin), run(models.randomise(stock, seed=9)))
-    assert summary(twin)["blocks"] == summary(model)["blocks"]
-    sd_npu.restore(twin)
-    assert torch.equal(run(twin), run(stock))
+    copied = models.randomise(copy.deepcopy(model), seed=9)
+    assert_differs(run(copied), before)
+    assert_same(run(copied), run(models.randomise(stock, seed=9)))
+    assert summary(copied)["blocks"] == summary(model)["blocks"]
+    sd_npu.restore(copied)
+    assert torch.equal(run(copied), run(stock))
     assert torch.equal(run(model), before)
     assert summary(model)["accelerated"]
 
@@ -94,7 +94,7 @@ def test_with_gradients_the_stock_path_runs_and_says_so(checkpointing):
     assert len(summary(model)["left_stock"]) == 4
 
 
-def test_dropout_in_training_mode_draws_what_stock_draws():
+def test_dropout_in_training_mode_generates_what_stock_generates():
     outputs = []
     for model in make_pair("flux"):
         model.train().transformer_blocks[0].ff.net[1].p = 0.5

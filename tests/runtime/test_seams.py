@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sd_npu.devices.config import DeviceConfig
 
 import sd_npu
 from sd_npu import api
-from sd_npu.devices.setup import Setup
 from sd_npu.ops import registry
 from sd_npu.options import Options
 from sd_npu.runtime.calls import Feature
@@ -50,12 +50,12 @@ def test_one_wrong_kernel_costs_that_kernel(kernels, route):
     assert all(x["checked"] and x["kernels"].endswith("(without new rope)") for x in result["blocks"])
 
 
-def test_kernels_that_two_ladders_have_dropped_both_stay_out():
-    session, setup = Session(Options()), Setup.of(torch.empty(0))
-    ladders = [session.ladder(name, setup) for name in ("one", "another")]
-    for ladder in ladders:
-        ladder.on_drop(ladder.kernels.without([ladder.label]))
-    assert session.kernels(setup).dropped == ("one", "another")
+def test_kernels_that_two_fallback_chains_have_dropped_both_stay_out():
+    session, config = Session(Options()), DeviceConfig.of(torch.empty(0))
+    chains = [session.chain(name, config) for name in ("one", "another")]
+    for chain in chains:
+        chain.on_drop(chain.kernels.without([chain.label]))
+    assert session.kernels(config).dropped == ("one", "another")
 
 
 def test_a_traced_block_that_ran_stock_for_its_overflow_is_not_reported_as_fused():

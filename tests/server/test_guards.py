@@ -17,7 +17,7 @@ import sd_npu
 from sd_npu.server.http import handler, parser
 from sd_npu.server.http.fields import ImageFields, VideoFields
 from sd_npu.server.http.origins import OriginPolicy
-from tests.servers import KEY, SMALL, command, draw, held, png, served, until
+from tests.servers import KEY, SMALL, command, generate, held, png, served, until
 
 GENERATE, EDIT = "/v1/images/generations", "/v1/images/edits"
 QUICK = SMALL | {"num_inference_steps": 1}
@@ -94,12 +94,12 @@ def test_a_full_queue_refuses_before_anything_is_decoded(toy, monkeypatch):
     decoded, decode = [], parser.decode_picture
     monkeypatch.setattr(parser, "decode_picture", lambda *x: decoded.append(x) or decode(*x))
     with ThreadPoolExecutor(4) as pool, held(toy):
-        waiting = [pool.submit(draw, toy) for _ in range(4)]
-        until(lambda: len(toy.service.queue.tickets) == 4)
+        waiting = [pool.submit(generate, toy) for _ in range(4)]
+        until(lambda: len(toy.service.queue.jobs) == 4)
         assert toy.http.post(EDIT, data=QUICK, files={"image": png(PICTURE)}).status_code == 429
     assert (decoded, len([x.result() for x in waiting])) == ([], 4)
     assert toy.http.post(EDIT, data=QUICK, files={"image": b"no picture"}).status_code == 400
-    assert (len(decoded), toy.service.queue.tickets) == (1, [])
+    assert (len(decoded), toy.service.queue.jobs) == (1, [])
 
 
 def test_waiting_requests_hold_only_so_many_pixels(toy, monkeypatch):
@@ -241,4 +241,4 @@ def test_no_request_gives_a_500(toy, seed):
         assert reply.json().keys() & {"data", "error"}
         statuses.add(reply.status_code)
     assert {200, 400} <= statuses
-    assert toy.service.queue.tickets == []
+    assert toy.service.queue.jobs == []

@@ -94,7 +94,7 @@ def test_a_lora_from_modelscope(server):
 
 
 @pytest.mark.parametrize("hub", [*slow("huggingface"), "modelscope"])
-def test_the_command_draws_from_a_hub(server, tmp_path, hub):
+def test_the_command_generates_from_a_hub(server, tmp_path, hub):
     run = commands.command if hub == "huggingface" else commands.forked_command
     flags = ("--model", "us/toy", "--hub", hub, "--size", 32, "--device", "cpu", "-o", tmp_path / "out.png")
     result = run("generate", "a red circle", *flags, *QUICK)

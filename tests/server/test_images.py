@@ -27,11 +27,11 @@ from sd_npu.generation.prompt_cache import PromptCache
 from sd_npu.loading.lora import Lora
 from sd_npu.loading.source import ModelSource
 from sd_npu.server.http.fields import ImageFields
-from sd_npu.server.http.parser import Limits, Orders
+from sd_npu.server.http.parser import Limits, RequestParser
 from tests import models
 from tests.docs import examples
 from tests.loras import make_lora
-from tests.servers import KEY, SMALL, draw, held, metric, pixels, png, served, until
+from tests.servers import KEY, SMALL, generate, held, metric, pixels, png, served, until
 from tests.test_tiny_flux import shows
 
 GENERATE = "/v1/images/generations"
@@ -83,7 +83,7 @@ def toy(folder):
         yield server
 
 
-def test_it_draws_what_stock_does_under_any_models_name(toy):
+def test_it_generates_what_stock_does_under_any_models_name(toy):
     reply = toy.client.images.generate(
         model="dall-e-3", n=2, quality="hd", extra_body={"num_inference_steps": 2}, **SMALL
     )
@@ -91,7 +91,7 @@ def test_it_draws_what_stock_does_under_any_models_name(toy):
     for item in reply.data:
         assert_alike(pixels(item), by_stock(stock(), item.seed))
     guided = {"true_cfg_scale": 3, "negative_prompt": "a white square"}
-    assert_alike(draw(toy, width=48, height=16, **guided), by_stock(stock(), width=48, height=16, **guided))
+    assert_alike(generate(toy, width=48, height=16, **guided), by_stock(stock(), width=48, height=16, **guided))
     assert [x.id for x in toy.client.models.list()] == ["tiny-flux"]
 
 
@@ -149,8 +149,13 @@ def test_an_edit_with_either_kind_of_mask(toy):
 def test_an_editing_models_transparent_reference_is_no_mask():
     source = replace(ModelSource.inspect(str(sd_npu.tiny_flux_path()), "huggingface"), pipeline=FluxKontextPipeline)
     upload = UploadFile(io.BytesIO(png(Image.new("RGBA", (32, 32)))[1]))
-    (order,) = Orders(source, Limits(256, 50, 1, 1), None, None).of(ImageFields(**SMALL), {"image": [upload]}, True)
-    assert (order.inputs, order.request["image"].getcolors()) == (("image",), [(32 * 32, (255, 255, 255))])
+    (gen_request,) = RequestParser(source, Limits(256, 50, 1, 1), None, None).of(
+        ImageFields(**SMALL), {"image": [upload]}, True
+    )
+    assert (gen_request.inputs, gen_request.arguments["image"].getcolors()) == (
+        ("image",),
+        [(32 * 32, (255, 255, 255))],
+    )
 
 
 def test_the_reply_tells_of_a_prompt_that_was_cut_also_when_its_embedding_is_cached(toy):
@@ -160,11 +165,11 @@ def test_the_reply_tells_of_a_prompt_that_was_cut_also_when_its_embedding_is_cac
 
 
 def test_no_option_of_a_request_reaches_the_next(toy):
-    want = draw(toy, num_inference_steps=12)
+    want = generate(toy, num_inference_steps=12)
     for option in ({"cache": "fast"}, {"flow_shift": 5}, {"lora": {"name": "a"}}, {"lora": {"name": "text"}}):
-        assert not np.array_equal(draw(toy, num_inference_steps=12, **option), want), option
+        assert not np.array_equal(generate(toy, num_inference_steps=12, **option), want), option
         assert ("cache" in toy.http.get("/report").json()["options"]) == ("cache" in option)
-        assert np.array_equal(draw(toy, num_inference_steps=12), want), option
+        assert np.array_equal(generate(toy, num_inference_steps=12), want), option
 
 
 def test_loras_equal_stock_and_only_a_few_stay_loaded(toy, folder):
@@ -181,7 +186,7 @@ def test_loras_equal_stock_and_only_a_few_stay_loaded(toy, folder):
             pipe.load_lora_weights(folder, weight_name=f"{name}.safetensors", adapter_name=f"n{index}")
         pipe.set_adapters([f"n{index}" for index in range(len(scales))], list(map(float, scales.values())))
         loras = [{"name": name, "scale": scale, "path": "/not/read"} for name, scale in scales.items()]
-        assert_alike(draw(toy, lora=loras), by_stock(pipe))
+        assert_alike(generate(toy, lora=loras), by_stock(pipe))
     assert len({x for names in toy.pipe.get_list_adapters().values() for x in names}) == 4
     assert "styles/水墨" in [x["id"] for x in toy.http.get("/v1/loras").json()["data"]]
 
@@ -202,35 +207,35 @@ def test_a_lora_in_a_form_and_a_file_that_was_replaced(toy, folder):
 
 def test_a_bad_lora_is_refused_and_changes_nothing(toy, folder):
     want, causes = (
-        draw(toy),
+        generate(toy),
         {"wide": "wider model", "part": "only in part", "norms": "also replaces", "cut": "damaged"},
     )
     for name, cause in (causes | dict.fromkeys(("../outside", str(folder / "a"), ""), "no LoRA named")).items():
         with pytest.raises(openai.BadRequestError, match=cause) as refusal:
-            draw(toy, lora={"name": name})
+            generate(toy, lora={"name": name})
         assert (refusal.value.param, str(folder) in refusal.value.message.replace(name or "?", "")) == ("lora", False)
-        assert np.array_equal(draw(toy), want)
+        assert np.array_equal(generate(toy), want)
 
 
 def test_with_a_fixed_lora_and_every_option_that_moves_weights(folder):
     options = {"quantize": "int8", "offload_modulation": True, "memory": "40MB", "cache": "fast"}
     with served(lora_folder=folder, options=options, loras=[Lora(str(folder / "b.safetensors"), 1.0)]) as server:
-        pipe, first = stock(), draw(server)
+        pipe, first = stock(), generate(server)
         for name in "ba":
             pipe.load_lora_weights(folder, weight_name=f"{name}.safetensors", adapter_name=name)
         pipe.set_adapters(["b", "a"], [1.0, 2.0])  # strong enough to stand well clear of int8's rounding
-        got, want = draw(server, lora={"name": "a", "scale": 2.0}), by_stock(pipe)
+        got, want = generate(server, lora={"name": "a", "scale": 2.0}), by_stock(pipe)
         assert np.abs(got - want).mean() < np.abs(first - want).mean() / 5
-        assert np.array_equal(draw(server), first)
+        assert np.array_equal(generate(server), first)
         for cache, skips in ((None, True), ("off", False)):
-            draw(server, num_inference_steps=10, cache=cache)
+            generate(server, num_inference_steps=10, cache=cache)
             assert bool(server.http.get("/report").json()["cache"]) == skips
 
 
 def test_a_prompt_is_encoded_once_within_a_limit(toy):
     calls, before = [], metric(toy, "cached_prompts_total")
     hook = toy.pipe.text_encoder_2.register_forward_hook(lambda *_: calls.append(1))
-    first, second = (draw(toy, prompt="a white triangle") for _ in range(2))
+    first, second = (generate(toy, prompt="a white triangle") for _ in range(2))
     assert (len(calls), metric(toy, "cached_prompts_total") - before, np.array_equal(first, second)) == (1, 1, True)
     size = sum(x.nbytes for x in toy.pipe.encode_prompt("a"))
     calls.clear()
@@ -302,14 +307,14 @@ def test_other_refusals_have_the_same_shape(toy):
 
 
 def test_a_full_queue_and_clients_that_hang_up(toy):
-    want, before = draw(toy), metric(toy, 'requests_total{outcome="cancelled"}')
+    want, before = generate(toy), metric(toy, 'requests_total{outcome="cancelled"}')
     with ThreadPoolExecutor(2) as pool:
         with held(toy) as entered:
             with pytest.raises(httpx.ReadTimeout):
                 toy.http.post(GENERATE, json=SMALL, timeout=httpx.Timeout(120, read=0.5))
             assert entered.wait(120)
-            until(lambda: toy.service.queue.tickets[0].is_stopped)
-            waiting = [pool.submit(draw, toy) for _ in range(2)]
+            until(lambda: toy.service.queue.jobs[0].is_stopped)
+            waiting = [pool.submit(generate, toy) for _ in range(2)]
             with socket.create_connection(toy.http.base_url.netloc.decode().split(":")) as leaving:
                 head = (
                     f"POST {GENERATE} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 14\r\n\r\n"
@@ -317,28 +322,28 @@ def test_a_full_queue_and_clients_that_hang_up(toy):
                 leaving.sendall(head.encode() + b'{"prompt":"a"}')
                 until(lambda: metric(toy, "requests_waiting") == 3)
                 with pytest.raises(openai.RateLimitError, match="full, at 4"):
-                    draw(toy)
+                    generate(toy)
             until(lambda: metric(toy, "requests_waiting") == 2)
         assert all(np.array_equal(x.result(), want) for x in waiting)
     assert metric(toy, 'requests_total{outcome="cancelled"}') == before + 2
 
 
 def test_running_out_of_memory_fails_one_request(toy, device):
-    want = draw(toy)
+    want = generate(toy)
     hook = toy.pipe.transformer.register_forward_hook(lambda *_: torch.empty(1 << 55, device=device))
     with pytest.raises(openai.InternalServerError, match="ran out of memory") as failure:
-        draw(toy, cache="fast", lora={"name": "a"})
+        generate(toy, cache="fast", lora={"name": "a"})
     hook.remove()
-    assert (failure.value.code, np.array_equal(draw(toy), want)) == ("out_of_memory", True)
+    assert (failure.value.code, np.array_equal(generate(toy), want)) == ("out_of_memory", True)
 
 
 def test_running_out_of_memory_while_a_lora_loads_is_not_the_clients_fault(toy, folder, device):
-    want = draw(toy)
+    want = generate(toy)
     os.utime(folder / "c.safetensors", (0, 0))  # so that it is loaded anew
     hook = toy.pipe.transformer.register_load_state_dict_pre_hook(lambda *_: torch.empty(1 << 55, device=device))
     with hook, pytest.raises(openai.InternalServerError) as failure:
-        draw(toy, lora={"name": "c"})
-    assert (failure.value.code, np.array_equal(draw(toy), want)) == ("out_of_memory", True)
+        generate(toy, lora={"name": "c"})
+    assert (failure.value.code, np.array_equal(generate(toy), want)) == ("out_of_memory", True)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")

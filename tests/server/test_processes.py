@@ -17,17 +17,17 @@ from safetensors.torch import save_file
 
 import sd_npu
 from sd_npu.errors import LostError, UnsupportedError
-from sd_npu.generation.engine import Order, OutOfMemoryError
+from sd_npu.generation.engine import GenerationRequest, OutOfMemoryError
 from sd_npu.generation.queue import StoppedError
 from sd_npu.loading.source import ModelSource
 from sd_npu.options import Options
 from sd_npu.server import ranks, replicas
 from sd_npu.server.replicas import needs
-from sd_npu.server.worker import Recipe, Worker
+from sd_npu.server.worker import Worker, WorkerConfig
 from tests.commands import forked_command
 from tests.loras import make_lora
 from tests.ranks import on_ranks
-from tests.servers import SMALL, command, draw, held, metric, served, until
+from tests.servers import SMALL, command, generate, held, metric, served, until
 
 pytestmark = pytest.mark.cpu_only
 QUICK = "--compile", "false", "--dtype", "fp32", "--warm-up", 32
@@ -51,12 +51,12 @@ def test_mistakes_end_in_one_line():
 def test_sigterm_finishes_what_runs(cards, tmp_path):
     with served(lora_folder=tmp_path) as alone:
         save_file(make_lora(alone.pipe.transformer, 1), tmp_path / "a.safetensors")
-        want = draw(
+        want = generate(
             alone, **(asked := {"lora": {"name": "a", "scale": 0.1}, "cache": "quality", "num_inference_steps": 30})
         )
     flags = "--cards", cards, "--lora-dir", tmp_path, *QUICK
     with command(*flags, log=tmp_path / "log") as server, ThreadPoolExecutor(1) as pool:
-        running = pool.submit(draw, server, **asked)
+        running = pool.submit(generate, server, **asked)
         until(lambda: metric(server, "requests_running") or running.done())
         server.process.terminate()
         assert np.abs(running.result() - want).max() <= 2
@@ -79,8 +79,8 @@ def test_ranks_stop_and_fail_together_and_one_that_fails_alone_is_lost(monkeypat
     monkeypatch.setattr(ranks, "PATIENCE_S", 3)
     inspect = partial(ModelSource.inspect, str(sd_npu.tiny_flux_path()), "huggingface")
 
-    def order(width):
-        return [Order({"prompt": "a red circle", "width": width, "height": 32, "num_inference_steps": 2})]
+    def gen_request(width):
+        return [GenerationRequest({"prompt": "a red circle", "width": width, "height": 32, "num_inference_steps": 2})]
 
     def stop(_):
         raise StoppedError
@@ -90,21 +90,21 @@ def test_ranks_stop_and_fail_together_and_one_that_fails_alone_is_lost(monkeypat
             if kwargs["hidden_states"].shape[1] in (4, 8 * rank):  # at 8 px on both ranks, and at 16 on one
                 torch.empty(1 << 55)
 
-        worker = Worker(Recipe(inspect, Options(compile=False), "cpu", "fp32"))
+        worker = Worker(WorkerConfig(inspect, Options(compile=False), "cpu", "fp32"))
         worker.engine.pipe.transformer.register_forward_pre_hook(allocate, with_kwargs=True)
         if rank:
             with pytest.raises(LostError, match=r"ran out of memory.*out of step"):
                 worker.follow()
             os._exit(0)
-        want = worker.run(order(32), print).drawings[0].pixels
+        want = worker.run(gen_request(32), print).outputs[0].pixels
         with pytest.raises(StoppedError):
-            worker.run(order(32), stop)
+            worker.run(gen_request(32), stop)
         with pytest.raises(OutOfMemoryError):
-            worker.run(order(8), print)
+            worker.run(gen_request(8), print)
         worker.check()
-        assert torch.equal(worker.run(order(32), print).drawings[0].pixels, want)
+        assert torch.equal(worker.run(gen_request(32), print).outputs[0].pixels, want)
         with pytest.raises(LostError):
-            worker.run(order(16), print)
+            worker.run(gen_request(16), print)
 
     on_ranks(2, work, may_die=[1])
 
@@ -119,7 +119,7 @@ def test_a_replica_asks_ray_for_a_free_card():
         needs("auto", 2, cluster, {"CPU": 8, "NPU": 1})
 
 
-def test_ray_hides_the_other_cards_from_a_replica_even_in_a_shell_that_was_set_up_for_vllm(monkeypatch):
+def test_ray_hides_the_other_cards_from_a_replica_even_in_a_shell_that_was_device_config_for_vllm(monkeypatch):
     from ray._private.accelerators import NPUAcceleratorManager
 
     shell = {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
@@ -131,19 +131,22 @@ def test_ray_hides_the_other_cards_from_a_replica_even_in_a_shell_that_was_set_u
 
 def test_a_replica_is_unhealthy_when_it_is_stuck_or_its_idle_card_is_dead(monkeypatch):
     inspect = partial(ModelSource.inspect, str(sd_npu.tiny_flux_path()), "huggingface")
-    replica = replicas.Replica(Recipe(inspect, Options(compile=False), "cpu", "fp32", warm_up=[]))
-    engine, order = replica._worker.engine, Order({"prompt": "a", "width": 16, "height": 16, "num_inference_steps": 1})
+    replica = replicas.Replica(WorkerConfig(inspect, Options(compile=False), "cpu", "fp32", warm_up=[]))
+    engine, gen_request = (
+        replica._worker.engine,
+        GenerationRequest({"prompt": "a", "width": 16, "height": 16, "num_inference_steps": 1}),
+    )
 
     async def life():
         await replica.check_health()
         with held(engine) as entered:
-            await anext(stream := replica.run([order]))
+            await anext(stream := replica.run([gen_request]))
             assert entered.wait(120)
             await replica.check_health()
             monkeypatch.setattr(replicas, "_STUCK_S", 0)
             with pytest.raises(LostError, match="no step"):
                 await replica.check_health()
-        assert [x async for x in stream][-1].drawings
+        assert [x async for x in stream][-1].outputs
         await replica.check_health()
         engine.device = torch.device("meta")  # whose tensors cannot be read either
         with pytest.raises(LostError):
@@ -171,11 +174,11 @@ def test_a_replica_that_dies_is_replaced(request, tmp_path):
         def processes():
             return {x for x in psutil.Process(server.process.pid).children(True) if "ServeReplica" in str(x.cmdline())}
 
-        want, first = draw(server, num_inference_steps=50), processes()
+        want, first = generate(server, num_inference_steps=50), processes()
         with pytest.raises(httpx.ReadTimeout):
             server.http.post(GENERATE, json=SMALL | {"num_inference_steps": 200, "n": 10}, timeout=1)
         until(lambda: metric(server, 'requests_total{outcome="cancelled"}'))
-        running = [pool.submit(draw, server, num_inference_steps=50) for _ in range(2)]
+        running = [pool.submit(generate, server, num_inference_steps=50) for _ in range(2)]
         until(lambda: metric(server, "requests_running") == 2)
         min(first, key=lambda x: x.pid).kill()
         assert all(np.array_equal(x.result(), want) for x in running)

@@ -121,7 +121,7 @@ def test_early_steps_are_dense_and_one_graph_serves_all():
 
 
 def test_with_the_cache_int8_and_a_lora():
-    def draw(**options):
+    def generate(**options):
         pipe = make_pipeline("wan")
         pipe.load_lora_weights(make_lora(pipe.transformer, 0))
         with torch.inference_mode():
@@ -129,7 +129,7 @@ def test_with_the_cache_int8_and_a_lora():
                 accelerate(pipe, cache=models.STEADY, quantize="int8", **options), **VIDEO, num_inference_steps=12
             ), summary(pipe)
 
-    (got, report), (want, _) = draw(attention=FIXED), draw()
+    (got, report), (want, _) = generate(attention=FIXED), generate()
     assert 0 < error(got, want) < 0.2
     assert report["cache"]["skipped"] == 6
     assert report["attention"]["density"] == 0.25

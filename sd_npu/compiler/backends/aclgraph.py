@@ -19,7 +19,7 @@ MOST_CAPTURES = 1500
 _HOST_SYNCS = (aten.item, aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.is_nonzero)
 
 
-def obstacle(config: Any, device: torch.device) -> str | None:
+def unsupported_reason(config: Any, device: torch.device) -> str | None:
     if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
         return "graph capture raises under TASK_QUEUE_ENABLE=2 (set it to 1)"
     if not hasattr(own_config("npugraph_ex", config), "clone_output"):

@@ -20,19 +20,19 @@ from ..dumps import Dump
 
 
 @functools.cache
-def torch_obstacle() -> str | None:
+def why_torch_cannot_compile() -> str | None:
     """Why this torch is too old to compile graphs, or None."""
     version = stack.torch_before(stack.OLDEST_TORCH_FOR_GRAPHS)
     return version and f"graphs need torch {stack.OLDEST_TORCH_FOR_GRAPHS} or later, and this is {version}"
 
 
-def dynamo_obstacle() -> str | None:
+def why_dynamo_is_off() -> str | None:
     """Why torch.compile would run a function as it is, which it does without a word."""
     is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return "torch.compile is switched off (unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE)" if is_off else None
 
 
-def _inductor_obstacle(device: torch.device) -> str | None:
+def _why_no_inductor(device: torch.device) -> str | None:
     if device.type == "npu" and stack.package_version("triton-ascend") is None:
         return "Inductor on an NPU needs Triton's port (pip install triton-ascend)"
     lacks_compiler = device.type == "cpu" and cxx_compiler() is None
@@ -48,7 +48,7 @@ def device_of(inputs: list[Any]) -> torch.device:
 class _VendorGraph:
     """Runs a vendor's graph with its tensors' card current.
 
-    The vendor's runners use the current card, wherever the tensors are.
+    The vendor's graph backends use the current card, wherever the tensors are.
     """
 
     def __init__(self, compiled: Callable[..., Any], device: torch.device) -> None:
@@ -77,7 +77,7 @@ def limit_of(lowered: Callable[..., Any]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Runner:
+class GraphBackend:
     """Lowers graphs with the module called `name`. That is imported on use, since each takes seconds."""
 
     name: str
@@ -88,18 +88,18 @@ class Runner:
     def is_static(self) -> bool:
         return self.name != "inductor"
 
-    def obstacle(self, device: torch.device) -> str | None:
-        if why := torch_obstacle() or dynamo_obstacle():
+    def unsupported_reason(self, device: torch.device) -> str | None:
+        if why := why_torch_cannot_compile() or why_dynamo_is_off():
             return why
         if self.name == "inductor":
-            return _inductor_obstacle(device)
+            return _why_no_inductor(device)
         try:
-            return import_module(f".{self.name}", __package__).obstacle(self.config, device)
+            return import_module(f".{self.name}", __package__).unsupported_reason(self.config, device)
         except UnsupportedError as error:
             return str(error)
 
     def caveat(self) -> str | None:
-        """What makes this runner slower than it could be, or None."""
+        """What makes this graph backend slower than it could be, or None."""
         folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
         if self.name != "inductor" or not re.search(r"""[\s'"]""", folder):
             return None

@@ -19,23 +19,23 @@ def folder() -> Path:
     return cache_folder() / "ge-v1"
 
 
-def _digest(recipe: object) -> str:
-    """A hash of `recipe`, the chip, the rank and the installed software.
+def _digest(key_parts: object) -> str:
+    """A hash of `key_parts`, the chip, the rank and the installed software.
 
     Each rank has its own entries: a compiled collective names its rank, and a damaged entry is deleted.
     """
     npu = load_torch_npu().npu
     chip = npu.get_device_name(0) if npu.is_available() else ""
     rank = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
-    return hashlib.sha256(repr((chip, rank, installed_stack(), recipe)).encode()).hexdigest()[:40]
+    return hashlib.sha256(repr((chip, rank, installed_stack(), key_parts)).encode()).hexdigest()[:40]
 
 
-def key_for(recipe: object) -> str:
+def key_for(key_parts: object) -> str:
     """The cache key of a graph.
 
-    GE trusts the key and checks nothing else, so `recipe` must hold all that shapes the compiled graph.
+    GE trusts the key and checks nothing else, so `key_parts` must hold all that shapes the compiled graph.
     """
-    key = _digest(recipe)
+    key = _digest(key_parts)
     if (keys := _new_keys.get()) is not None:
         keys.append(key)
     return key

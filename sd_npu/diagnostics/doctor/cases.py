@@ -86,8 +86,8 @@ VAES: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def races(device: torch.device) -> dict[str, tuple[int, int]]:
-    """The tokens and heads of the attention that is raced. A card gets Flux's at 1024 px, and Wan 1.3B's at 480p."""
+def autotunes(device: torch.device) -> dict[str, tuple[int, int]]:
+    """The tokens and heads for autotuning attention. A card gets Flux's at 1024 px, and Wan 1.3B's at 480p."""
     shapes = [(1024, _HEADS)] if device.type == "cpu" else [(4608, 24), (32760, 12)]
     return {f"race: attention over {tokens:,} tokens": (tokens, heads) for tokens, heads in shapes}
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from ...api import accelerate
 from ...autotune.choices import times_file
-from ...autotune.kernels import DEFAULT, Race, describe, winners
-from ...compiler.backends.base import Runner
+from ...autotune.kernels import DEFAULT, KernelAutotuner, describe, fastest_kernels
+from ...compiler.backends.base import GraphBackend
 from ...compiler.dumps import Dump
 from ...compiler.graph import Graph
 from ...devices.choice import dtype_name, pick_device, pick_dtype
@@ -71,9 +71,9 @@ class _Trial:
         function, inputs = cases.operator(name, self.device, self.dtype)
         kernels, run = select_kernels(self.kernels, self.device, self.dtype), function
         if self.graph != "none":
-            if why := Runner(self.graph).obstacle(self.device):
+            if why := GraphBackend(self.graph).unsupported_reason(self.device):
                 raise UnsupportedError(why)
-            run = Graph(function, Runner(self.graph), lambda: Dump(None, name))
+            run = Graph(function, GraphBackend(self.graph), lambda: Dump(None, name))
         exact = function(Kernels(), *_widened(inputs))
         result = self._judge(lambda: run(kernels, *inputs), lambda: function(Kernels(), *inputs), exact)
         return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
@@ -110,20 +110,20 @@ class _Trial:
         )
         return result | {"kernels": kernels.name, "declined": []}
 
-    def race(self, name: str) -> dict[str, Any]:
-        """Times the rivals for that shape of attention, and keeps the times for later requests."""
+    def autotune(self, name: str) -> dict[str, Any]:
+        """Times the candidates for that shape of attention, and keeps the times for later requests."""
         kernels = select_kernels(self.kernels, self.device, self.dtype)
-        race, shape = Race(kernels, self.device), (3, 1, *cases.races(self.device)[name], 128)
-        race.enter("attention", *torch.randn(shape, dtype=self.dtype).to(self.device), None, cases.SCALE)
-        times_file(kernels, self.device, self.dtype).add(race.times)
+        autotune, shape = KernelAutotuner(kernels, self.device), (3, 1, *cases.autotunes(self.device)[name], 128)
+        autotune.enter("attention", *torch.randn(shape, dtype=self.dtype).to(self.device), None, cases.SCALE)
+        times_file(kernels, self.device, self.dtype).add(autotune.times)
         result: dict[str, Any] = {"passed": True, "error": None, "tolerance": None}  # other cases judge the default
-        result |= {"kernels": kernels.name, "declined": race.problems}
-        for key, times in race.times.items():
-            winner = winners(race.times).get(key, DEFAULT)
-            result |= {"winner": winner, "ms": 1000 * times[winner], "race": describe(key, times)}
+        result |= {"kernels": kernels.name, "declined": autotune.problems}
+        for key, times in autotune.times.items():
+            fastest = fastest_kernels(autotune.times).get(key, DEFAULT)
+            result |= {"winner": fastest, "ms": 1000 * times[fastest], "race": describe(key, times)}
         return result
 
-    def has_rivals(self) -> bool:
+    def has_candidates(self) -> bool:
         kernels = select_kernels(self.kernels, self.device, self.dtype)
         return self.graph == "none" and "attention" in kernels.by_operator
 
@@ -163,7 +163,9 @@ def main(device_flag: str, dtype_flag: str, kernels: str, graph: str) -> None:
     runs = {name: functools.partial(trial.operator, name) for name in cases.OPERATORS}
     runs |= {mode: functools.partial(trial.quantized, mode) for mode in FORMATS if trial.has_quantized(mode)}
     runs |= {"sparse attention": functools.partial(trial.sparse)} if trial.has_sparse() else {}
-    runs |= {name: functools.partial(trial.race, name) for name in cases.races(device) if trial.has_rivals()}
+    runs |= {
+        name: functools.partial(trial.autotune, name) for name in cases.autotunes(device) if trial.has_candidates()
+    }
     runs |= {name: functools.partial(trial.block, name) for name in cases.BLOCKS}
     runs |= {name: functools.partial(trial.vae, name) for name in cases.VAES if graph == "none"}  # never compiled
     send({"measured_on": device_name(device), "dtype": dtype_name(dtype), "cases": list(runs)})

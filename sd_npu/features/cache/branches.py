@@ -14,8 +14,8 @@ from ...interop.copies import PLAIN_VALUES
 from ...interop.lazy import LazyTensor
 from ...runtime.calls import DenoiserCall
 from .forecast import Forecaster
-from .jumps import LATENTS_SLACK, OTHER_SLACK, Track
-from .noise_schedule import Course
+from .jumps import LATENTS_SLACK, OTHER_SLACK, InputHistory
+from .noise_schedule import NoiseSchedule
 
 _ROUNDINGS = 3  # a miss is made of three readings
 
@@ -47,11 +47,11 @@ class Inputs:
 class Branch:
     """One branch of guidance: the calls, one a step, that are laid out alike. Each output has its own forecaster."""
 
-    def __init__(self, inputs: Inputs, course: Course, holds: bool) -> None:
+    def __init__(self, inputs: Inputs, schedule: NoiseSchedule, holds: bool) -> None:
         """Starts a branch from its first call. With `holds`, its second step may be forecast from its first alone."""
-        self.layout, self._course, self._holds = inputs.layout, course, holds
+        self.layout, self._schedule, self._holds = inputs.layout, schedule, holds
         self._given: list[weakref.ref[Tensor]] = []
-        self._tracks: dict[str, Track] = {}
+        self._tracks: dict[str, InputHistory] = {}
         self._forecasters: list[Forecaster | None] = []  # None for an output that is None
         self._structure: Any = None
 
@@ -84,7 +84,7 @@ class Branch:
             slack = (LATENTS_SLACK if name in spec.latents else OTHER_SLACK) + roughness
             rounding = _ROUNDINGS * torch.finfo(tensors[0].dtype).eps if tensors[0].is_floating_point() else 0
             reading = np.concatenate(list(map(read, tensors)))
-            track = self._tracks.setdefault(name, Track(self._holds))
+            track = self._tracks.setdefault(name, InputHistory(self._holds))
             jumps.append(
                 track.jumps_to(
                     reading, level, None if name in spec.prompts else slack, rounding, drift * (name in spec.latents)
@@ -107,16 +107,16 @@ class Branch:
     def forecast(self, step: int) -> Any:
         return self._structure.unflatten([x and x.forecast(step) for x in self._forecasters])
 
-    def record(self, output: Any, step: int, figures: list[Tensor]) -> Any:
-        """Records a computed output, and returns what to hand the scheduler. Each forecaster adds to `figures`."""
+    def record(self, output: Any, step: int, stats: list[Tensor]) -> Any:
+        """Records a computed output, and returns what to hand the scheduler. Each forecaster adds to `stats`."""
         leaves, structure = tree_flatten(output)
         if not all(x is None or (isinstance(x, Tensor) and x.is_floating_point()) for x in leaves):
             self._forecasters = []  # such as a key-value cache, which cannot be forecast
             return output
         if structure != self._structure or [x is None for x in leaves] != [x is None for x in self._forecasters]:
-            courses = self._course, *[self._course.of_sound] * (len(leaves) - 1)
+            schedules = self._schedule, *[self._schedule.of_sound] * (len(leaves) - 1)
             self._forecasters = [
-                x if x is None else Forecaster(y, self._holds) for x, y in zip(leaves, courses, strict=False)
+                x if x is None else Forecaster(y, self._holds) for x, y in zip(leaves, schedules, strict=False)
             ]
             self._structure = structure
 
@@ -126,7 +126,7 @@ class Branch:
             if x is None:
                 return x
             x, own = forecaster.record(x, step)
-            figures.extend([] if own is None else [own])
+            stats.extend([] if own is None else [own])
             return x
 
         return structure.unflatten(list(map(recorded, self._forecasters, leaves)))

@@ -46,7 +46,7 @@ class StepBudget:
         if self._jumped_at is None:
             gap = latest - before  # a line through two points that far apart misses by 2 / (gap (gap + 1)) as much
             self._usual_error = error * 2 / (gap * (gap + 1)) if latest else self._usual_error
-        elif self.is_waiting and latest >= self._jumped_at + 2:  # it takes two outputs to draw a line
+        elif self.is_waiting and latest >= self._jumped_at + 2:  # it takes two outputs to generate a line
             self._good_steps = self._good_steps + 1 if error <= self._usual_error else 0
         return not self.is_waiting
 

@@ -11,9 +11,9 @@ from torch import nn
 from ...errors import UnsupportedError
 from ...interop.schedulers import Loop
 from ...runtime.calls import Change, DenoiserCall, Feature
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.session import Session
-from ...verify.fallback import Ladder
+from ...verify.fallback import FallbackChain
 from .request import Request
 
 _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidance, accounts for
@@ -32,9 +32,9 @@ class StepCache(Feature):
     def is_on(self) -> bool:
         return self._settings is not None
 
-    def plan(self, found: Found) -> list[Change]:
-        if self.is_on and not found.denoisers:
-            raise UnsupportedError(f"cache needs a pipeline or a transformer or UNet, not a {found.name}")
+    def plan(self, parts: ModelParts) -> list[Change]:
+        if self.is_on and not parts.denoisers:
+            raise UnsupportedError(f"cache needs a pipeline or a transformer or UNet, not a {parts.name}")
         return []
 
     def _request(self, loop: Loop, index: int) -> Request:
@@ -46,13 +46,13 @@ class StepCache(Feature):
                     "type(pipe).from_pipe(pipe, scheduler=copy.deepcopy(pipe.scheduler))"
                 )
             return request
-        request = self._requests[loop.scheduler] = Request(self._settings, loop, index, self.session.agree)
+        request = self._requests[loop.scheduler] = Request(self._settings, loop, index, self.session.all_reduce_max)
         return request
 
     def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
         if call.spec.is_controlnet or not call.has_values:
             return inner(call)
-        why = "gradients are enabled" if torch.is_grad_enabled() else call.loop.obstacle()
+        why = "gradients are enabled" if torch.is_grad_enabled() else call.loop.unsupported_reason()
         index = None if why else call.loop.step_index(call.timestep)
         request = (
             self._request(call.loop, index)
@@ -74,9 +74,9 @@ class StepCache(Feature):
             self.log.note("The cache computes a step whose inputs or settings have jumped, and here they keep changing")
         return output
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         return {"cache": dict(self.counts)}
 
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         forecast = "Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs"
         return self.log.notes + [forecast] * bool(self.counts["skipped"])

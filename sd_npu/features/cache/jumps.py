@@ -11,7 +11,7 @@ _FIRST_MOVE = 4  # how far an input may move at first, relative to itself and to
 _NEGLIGIBLE = 0.025  # of an input. Early steps are so short that the least bend would be many of them
 
 
-class Track:
+class InputHistory:
     """One argument's last two readings."""
 
     def __init__(self, judges_first_move: bool = False) -> None:

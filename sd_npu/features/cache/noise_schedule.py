@@ -14,7 +14,7 @@ def lagrange(known: Sequence[float], level: float) -> list[float]:
     return [math.prod((level - other) / (own - other) for other in known if other != own) for own in known]
 
 
-class Course:
+class NoiseSchedule:
     def __init__(self, levels: list[float], solver_levels: list[float]) -> None:
         """Takes the share of noise at each step, and the coordinate in which the solver's step is Euler's."""
         self.levels, self._solver_levels = levels, solver_levels

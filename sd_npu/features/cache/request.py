@@ -13,10 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...interop.schedulers import Loop
 from ...options.cache import Cache
 from ...runtime.calls import DenoiserCall
-from ...verify.fallback import Agree
+from ...verify.fallback import AllReduceMax
 from .branches import Branch, Inputs
 from .budget import StepBudget
-from .noise_schedule import Course
+from .noise_schedule import NoiseSchedule
 from .readings import model_state, sketch, to_host
 
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
@@ -32,13 +32,13 @@ def _is_monotonic(levels: list[float]) -> bool:
 
 
 class Request:
-    def __init__(self, settings: Cache, loop: Loop, start: int, agree: Agree) -> None:
-        self._agree = agree
+    def __init__(self, settings: Cache, loop: Loop, start: int, all_reduce_max: AllReduceMax) -> None:
+        self._all_reduce_max = all_reduce_max
         self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
-        self._course = Course(*(levels[start:] for levels in loop.noise_levels()))
+        self._schedule = NoiseSchedule(*(levels[start:] for levels in loop.noise_levels()))
         if loop.sound is not None:
-            self._course.of_sound = Course(*(levels[start:] for levels in Loop(loop.sound).noise_levels()))
-        self._levels = self._course.levels
+            self._schedule.of_sound = NoiseSchedule(*(levels[start:] for levels in Loop(loop.sound).noise_levels()))
+        self._levels = self._schedule.levels
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1
         self.is_monotonic = _is_monotonic(self._levels[:-1])
@@ -48,7 +48,7 @@ class Request:
         self._earlier: list[Branch] = []  # of the one before, that no call has continued yet
         self._readings: Any = WeakIdKeyDictionary()  # of this step
         self._model_state: Any = None
-        self._figures: list[Tensor] = []  # that this step's forecasters have measured
+        self._stats: list[Tensor] = []  # that this step's forecasters have measured
         self._recent_errors: list[float] = [0.0]
         self._drift, self._drifts_until = 0.0, 0
         self._later_call_jumped = False  # in this step, and perhaps on this rank alone
@@ -77,7 +77,9 @@ class Request:
     def _branch_of(self, inputs: Inputs) -> Branch:
         holds = self._step == 0 and self._budget.skips_the_second_step
         alike = [x for x in self._earlier if x.layout == inputs.layout]
-        branch = max(alike, key=lambda x: x.prompts_in_common(inputs)) if alike else Branch(inputs, self._course, holds)
+        branch = (
+            max(alike, key=lambda x: x.prompts_in_common(inputs)) if alike else Branch(inputs, self._schedule, holds)
+        )
         self._earlier = [x for x in self._earlier if x is not branch]
         self._branches.append(branch)
         return branch
@@ -93,11 +95,11 @@ class Request:
             has_latents,
         )
 
-    def _losses(self, figures: np.ndarray) -> list[float]:
+    def _losses(self, stats: np.ndarray) -> list[float]:
         """Each rule's miss at the last computed step. All branches take one rule, or guidance would magnify the gap."""
-        steps, products = self._budget.computed[-3:], figures[:, 1:].sum(0)
+        steps, products = self._budget.computed[-3:], stats[:, 1:].sum(0)
         is_known = len(steps) == 3 and np.isfinite(products).all() and products[2] > 0
-        return self._course.losses(steps if is_known else (0, 0, 0), *(products.tolist() if is_known else (0, 0, 0)))
+        return self._schedule.losses(steps if is_known else (0, 0, 0), *(products.tolist() if is_known else (0, 0, 0)))
 
     def _start_again(self, step: int) -> None:
         self.unforeseen += self._budget.is_waiting
@@ -108,29 +110,29 @@ class Request:
         was_computed = self._step in self._budget.computed[-1:]
         self._earlier, self._branches, self._step = self._branches, [], self._step + 1
         self._readings.clear()
-        self._course.guidance = guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
+        self._schedule.guidance = guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
         branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
         tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
-        numbers = self._read(tensors, [*checksums, *self._figures])
+        numbers = self._read(tensors, [*checksums, *self._stats])
         state = id(model), settings, sum(x.item() for x in numbers[: len(checksums)])
-        figures = np.array(numbers[len(checksums) :], np.float64).reshape(-1, 4)
-        error = float(figures[:, 0].max(initial=0)) if np.isfinite(figures[:, 0]).all() else math.inf
+        stats = np.array(numbers[len(checksums) :], np.float64).reshape(-1, 4)
+        error = float(stats[:, 0].max(initial=0)) if np.isfinite(stats[:, 0]).all() else math.inf
         if was_computed:
             self._recent_errors = [*self._recent_errors[-1:], error]
             before, latest = [0, *self._budget.computed][-2:]
             if latest > before + 1:  # a miss was paid back, which a multistep solver takes three steps to digest
-                self._drift = _DRIFT_PER_ERROR * error * self._course.weight(before, latest)
+                self._drift = _DRIFT_PER_ERROR * error * self._schedule.weight(before, latest)
                 self._drifts_until = self._step + 2
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=True) or self._model_state not in (None, state)
         is_fresh = not all(x.can_forecast for x in self._earlier)  # which a later call may have left on one rank alone
-        facts = [error, has_jumped, is_fresh, self._later_call_jumped, *self._losses(figures)]
-        error, has_jumped, is_fresh, had_jumped, *losses = self._agree(facts)  # type: ignore[assignment]
+        facts = [error, has_jumped, is_fresh, self._later_call_jumped, *self._losses(stats)]
+        error, has_jumped, is_fresh, had_jumped, *losses = self._all_reduce_max(facts)  # type: ignore[assignment]
         if had_jumped:
             self._start_again(self._step - 1)
         if any(losses):
-            self._course.choose(losses)
+            self._schedule.choose(losses)
         is_next_expert = self._model_state is not None and self._model_state[0] != id(model)  # the path goes on
-        self._model_state, self._figures, self._later_call_jumped = state, [], False
+        self._model_state, self._stats, self._later_call_jumped = state, [], False
         self.overflowed |= math.isinf(error)
         if was_computed:
             self._due = self._budget.next_step(error)
@@ -151,7 +153,7 @@ class Request:
         self._read(inputs.conditioning(), [])
         has_jumped = self._meets_a_jump(branch, inputs, has_latents=False)
         if self._step < self._due:  # in a computed step, asking would wait for the ranks that have the first branch
-            has_jumped = bool(self._agree([has_jumped])[0])
+            has_jumped = bool(self._all_reduce_max([has_jumped])[0])
         if has_jumped:
             branch.restart(has_been_read=True)
             self._later_call_jumped = True
@@ -171,4 +173,4 @@ class Request:
         self._due = step
         if step not in self._budget.computed[-1:]:
             self._budget.computed.append(step)
-        return branch.record(compute(), step, self._figures)
+        return branch.record(compute(), step, self._stats)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...interop.copies import hookless_twin
+from ...interop.copies import hookless_copy
 from ...interop.lora import is_adapter_weight
 from ...options import Options
 
@@ -102,14 +102,14 @@ def _on_meta(x: Tensor) -> Tensor:
 
 def counted(vae: nn.Module, method: str, args: Any, kwargs: Any, is_checked: bool) -> tuple[int, int]:
     """The peak bytes of a VAE's untiled call, and those of its output, counted on meta tensors."""
-    twin = hookless_twin(vae)
-    for module in twin.modules():
+    copied = hookless_copy(vae)
+    for module in copied.modules():
         vars(module).update({x: tree_map_only(Tensor, _on_meta, vars(module)[x]) for x in ("_parameters", "_buffers")})
-    vars(twin).update(use_tiling=False)
+    vars(copied).update(use_tiling=False)
     for name in ("encode", "decode"):
-        vars(twin).pop(name, None)
+        vars(copied).pop(name, None)
     args, kwargs = tree_map_only(Tensor, _on_meta, (args, {x: kwargs[x] for x in kwargs.keys() - {"generator"}}))
     with torch.inference_mode(), _LiveBytes() as count:  # without autograd, attention is one operator
-        output = getattr(twin, method)(*args, **kwargs)
+        output = getattr(copied, method)(*args, **kwargs)
     output_bytes = sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
     return count.peak + _CHECKED_LAYER_COPIES[is_checked] * count.largest, output_bytes

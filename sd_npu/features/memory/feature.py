@@ -8,16 +8,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...errors import Error, OptionError, one_line
 from ...options.memory import AUTO, spelt, to_bytes
 from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.session import Session
 from ..refusals import allow, refuse
 from .activations import BlockShape, unet_activations
 from .inventory import Inventory
-from .offload_group import Unit, unit_of
+from .offload_group import OffloadGroup, offload_group_of
 from .plan import Plan, Stage, plan_for
 from .pool import Pool, refuse_offloading
 from .tiling import (
@@ -57,26 +57,26 @@ class Memory(Feature):
         return self.options.moves_weights
 
     @property
-    def shares(self) -> int:
+    def shards(self) -> int:
         return self.options.parallel.weight_shares if self.options.parallel else 1
 
-    def plan(self, found: Found) -> list[Change]:
+    def plan(self, parts: ModelParts) -> list[Change]:
         members: dict[nn.Module, Stage] = {}
         if self.is_on:
-            refuse_offloading(found.modules)
-            self.inventory = Inventory.of(found)
-            members, self._owners = self.inventory.members, [found.target, *self.inventory.stages]
+            refuse_offloading(parts.modules)
+            self.inventory = Inventory.of(parts)
+            members, self._owners = self.inventory.members, [parts.target, *self.inventory.stages]
         changes = []
-        for module in found.modules:
-            earlier = unit_of(module)
-            if earlier is not None and (module not in members or earlier.share is not None):
+        for module in parts.modules:
+            earlier = offload_group_of(module)
+            if earlier is not None and (module not in members or earlier.shard is not None):
                 changes.append(Change(earlier.remove, earlier.install))
             if module in members:
-                unit = earlier or Unit(module)
-                changes.append(Change(unit.install, unit.install if earlier else unit.remove))
-        for owner in (found.target, *found.components, *found.models):
+                group = earlier or OffloadGroup(module)
+                changes.append(Change(group.install, group.install if earlier else group.remove))
+        for owner in (parts.target, *parts.components, *parts.models):
             changes.append(Change(partial(allow, owner, refuse_while_sharded), lambda: None))
-        for vae in found.vaes:
+        for vae in parts.vaes:
             if self.options.memory is not None and (name := replaced_method(vae)):
                 self.log.fall_back(
                     "vae", f"The VAE's {name} is not held to the budget, because other code has replaced it"
@@ -85,23 +85,23 @@ class Memory(Feature):
             changes.append(Change(partial(set_budgeting, vae, wanted), partial(set_budgeting, vae, budgeting_of(vae))))
         return changes
 
-    def refuse(self, found: Found) -> None:
+    def refuse(self, parts: ModelParts) -> None:
         if self.inventory is None or self.options.memory in (None, AUTO):
             return
-        fixed = self.inventory.measure(self.shares, found.planned_bytes)
+        fixed = self.inventory.measure(self.shards, parts.planned_bytes)
         least = fixed + max((stage.least for stage in self.inventory.distinct_stages()), default=0)
         if to_bytes(self.options.memory) < least:
             raise OptionError(
-                f"memory={self.options.memory!r} is too little for this {found.name}: its weights need at least "
+                f"memory={self.options.memory!r} is too little for this {parts.name}: its weights need at least "
                 f"{spelt(least)}, with all blocks streamed. A request's activations come on top, and `sd-npu plan` "
                 "models them"
             )
 
     def _pool(self, device: torch.device) -> Pool:
         if device not in self._pools:
-            group = next(filter(None, (feature.weight_group() for feature in self.session.features_on)), None)
+            process_group = next(filter(None, (feature.weight_group() for feature in self.session.features_on)), None)
             on_sharding = partial(refuse, self._owners, refuse_while_sharded)
-            self._pools[device] = Pool(self.inventory, device, self.options.memory, group, on_sharding)  # type: ignore[arg-type]
+            self._pools[device] = Pool(self.inventory, device, self.options.memory, process_group, on_sharding)  # type: ignore[arg-type]
         return self._pools[device]
 
     def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
@@ -109,7 +109,7 @@ class Memory(Feature):
             return inner(call)
         pool = self._pool(call.latent.device)
         if self.options.memory == AUTO and not self._is_budget_agreed:  # or ranks would cut different VAE tiles
-            pool.budget, self._is_budget_agreed = int(-self.session.agree([-pool.budget])[0]), True
+            pool.budget, self._is_budget_agreed = int(-self.session.all_reduce_max([-pool.budget])[0]), True
         try:
             if call.spec.is_convolutional or stage not in self.inventory.members.values():
                 config, x = cast(Any, call.module.config), call.latent
@@ -119,14 +119,14 @@ class Memory(Feature):
             pool.end_pass()
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        unit, members = unit_of(call.module), self.inventory.members if self.inventory else {}
-        if unit is None or call.module not in members or unit.device.type == "meta":
+        group, members = offload_group_of(call.module), self.inventory.members if self.inventory else {}
+        if group is None or call.module not in members or group.device.type == "meta":
             return inner(call)
         if (stage := members[call.module]) not in self._shapes:
             self._shapes[stage] = {BlockShape.of(module) for module, own in members.items() if own is stage}
         values = _stream_values(call)  # for every kind of block at once, so that the first can tell all that is needed
         needed = max(shape.activations(*values, self.options, stage.is_denoiser) for shape in self._shapes[stage])
-        with self._pool(unit.device).running(unit, needed):
+        with self._pool(group.device).running(group, needed):
             return inner(call)
 
     around_part = around_block
@@ -134,7 +134,12 @@ class Memory(Feature):
     def _around_vae(self, vae: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = input_first(vae, method, args, kwargs)
         stock = partial(getattr(type(vae), method), vae, *args, **kwargs)
-        if self.inventory is None or not args or not isinstance(x := args[0], Tensor) or not Setup.of(x).has_values:
+        if (
+            self.inventory is None
+            or not args
+            or not isinstance(x := args[0], Tensor)
+            or not DeviceConfig.of(x).has_values
+        ):
             return stock()
         pool, stage = self._pool(x.device), self.inventory.stages[vae]
         room = pool.room_for(stage)
@@ -171,14 +176,14 @@ class Memory(Feature):
             return None
         budget = math.inf if self.options.memory in (None, AUTO) else to_bytes(self.options.memory)
         there = dict.fromkeys(self.inventory.members, True)
-        return stages[0], plan_for(stages[0], stages, there, self.inventory.measure(self.shares, {}), budget), budget
+        return stages[0], plan_for(stages[0], stages, there, self.inventory.measure(self.shards, {}), budget), budget
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         if (step := self._step()) is None or self.inventory is None:
             return {}
         (stage, plan, budget), stages = step, self.inventory.distinct_stages()
-        away = {x: [size for unit, size in x.sizes.items() if unit not in plan.resident] for x in stages}
-        figures = {
+        away = {x: [size for group, size in x.sizes.items() if group not in plan.resident] for x in stages}
+        stats = {
             "resident_bytes": plan.resident_bytes,
             "streamed_bytes": sum(size.held for size in away[stage]),
             "gathered_bytes": sum(size.whole - size.held for size in stage.sizes.values()),
@@ -189,4 +194,4 @@ class Memory(Feature):
             "budget_bytes": None if budget == math.inf else budget,
             "has_run": any(pool.step for pool in self._pools.values()),
         }
-        return {"memory": figures}
+        return {"memory": stats}

@@ -1,4 +1,4 @@
-"""A unit is a module whose weights come and go together: a block, or a text encoder's layer."""
+"""An offload group is a module whose weights come and go together: a block, or a text encoder's layer."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +13,9 @@ from ...interop.copies import PLAIN_TENSORS, descendants
 from .packing import aligned
 
 if TYPE_CHECKING:
-    from .weight_shard import Share
+    from .weight_shard import WeightShard
 
-SHARDED = "each rank has only a share of the weights: call sd_npu.restore on every rank first"
+SHARDED = "each rank has only a shard of the weights: call sd_npu.restore on every rank first"
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -34,7 +34,7 @@ def planned_size(modules: list[nn.Module], planned: Mapping[nn.Module, int]) -> 
     return sum(map(aligned, sizes))
 
 
-class Unit:
+class OffloadGroup:
     """Tracks the weights of a module that come and go together.
 
     It stands in the place of the module's `_apply`, so that `.to(card)` names the device and moves nothing.
@@ -48,7 +48,7 @@ class Unit:
         self.is_resident = False
         self.is_placed = False  # whether its tensors are where `is_resident` says
         self.packed: Tensor | None = None  # the pinned buffer that holds them while they are off a card
-        self.share: Share | None = None
+        self.shard: WeightShard | None = None
         self._known: list[Any] = []
 
     def _identities(self) -> list[Any]:
@@ -78,11 +78,11 @@ class Unit:
 
     def remove(self) -> None:
         """Leaves a stock module, with all its weights on its device."""
-        if self.share is not None:
-            self.share.rejoin()
+        if self.shard is not None:
+            self.shard.rejoin()
         for name in ("_apply", "cast_weight"):
             vars(self.module).pop(name, None)
-        self.packed = self.share = None
+        self.packed = self.shard = None
         self.module.to(self.device)
 
     def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
@@ -93,8 +93,8 @@ class Unit:
             return x.to(result_for(x.dtype).dtype) if is_movable(x) else fn(x)
 
         device = result_for(torch.uint8).device
-        if self.share is not None:
-            if device != self.device or any(result_for(x.dtype).dtype != x.dtype for x in self.share.tensors):
+        if self.shard is not None:
+            if device != self.device or any(result_for(x.dtype).dtype != x.dtype for x in self.shard.tensors):
                 raise UnsupportedError(f"this model cannot be moved or cast now, as {SHARDED}")
             return self.module
         type(self.module)._apply(self.module, fn if device.type in ("cpu", "meta") else staying, recurse)
@@ -110,10 +110,10 @@ class Unit:
         return getattr, (self.module, "_apply")
 
 
-def unit_of(module: nn.Module) -> Unit | None:
-    return unit if isinstance(unit := vars(module).get("_apply"), Unit) else None
+def offload_group_of(module: nn.Module) -> OffloadGroup | None:
+    return group if isinstance(group := vars(module).get("_apply"), OffloadGroup) else None
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether this rank has only a share of some weights inside it."""
-    return any(unit.share is not None for unit in map(unit_of, module.modules()) if unit)
+    """Whether this rank has only a shard of some weights inside it."""
+    return any(group.shard is not None for group in map(offload_group_of, module.modules()) if group)

@@ -23,10 +23,10 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 class Packing:
-    def __init__(self, tensors: Sequence[Tensor], shares: int = 1) -> None:
+    def __init__(self, tensors: Sequence[Tensor], shards: int = 1) -> None:
         self._kinds = [(x.dtype, x.shape, x.nbytes) for x in tensors]
         *self.starts, end = accumulate((aligned(x.nbytes) for x in tensors), initial=0)
-        self.nbytes = aligned(end, ALIGNMENT * shares)
+        self.nbytes = aligned(end, ALIGNMENT * shards)
 
     def views(self, buffer: Tensor) -> list[Tensor]:
         places = zip(self.starts, self._kinds, strict=True)

@@ -1,4 +1,4 @@
-"""The weights on one device: follows the plan as stages take over, and fetches each unit ahead of its call."""
+"""The weights on one device: follows the plan as stages take over, and fetches each offload group ahead of its call."""
 
 import math
 import threading
@@ -16,9 +16,9 @@ from ...interop.hooks import weight_hooks
 from ...options.memory import AUTO, spelt, to_bytes
 from . import transfer
 from .inventory import Inventory
-from .offload_group import Unit, unit_of
+from .offload_group import OffloadGroup, offload_group_of
 from .plan import Plan, Stage, plan_for
-from .weight_shard import Share
+from .weight_shard import WeightShard
 
 USABLE = 0.95  # of what is free: the allocator's blocks have gaps, and the runtime wants some too
 
@@ -44,22 +44,32 @@ def _refuse_backward(_: Any) -> Any:
 
 class Pool:
     def __init__(
-        self, inventory: Inventory, device: torch.device, memory: Any, group: Any, on_sharding: Callable[[], None]
+        self,
+        inventory: Inventory,
+        device: torch.device,
+        memory: Any,
+        process_group: Any,
+        on_sharding: Callable[[], None],
     ) -> None:
-        """Sets up the pool of one device. `group` has the ranks that share the weights, if any do."""
-        self._inventory, self._device, self._group, self._on_sharding = inventory, device, group, on_sharding
-        self._mover, self._lock = transfer.mover_for(device, group is not None), threading.RLock()
+        """Sets up the pool of one device. `process_group` has the ranks that share the weights, if any do."""
+        self._inventory, self._device, self._process_group, self._on_sharding = (
+            inventory,
+            device,
+            process_group,
+            on_sharding,
+        )
+        self._transfer, self._lock = transfer.transfer_for(device, process_group is not None), threading.RLock()
         self.budget = math.inf if memory is None else self._free() if memory == AUTO else to_bytes(memory)
         self.step: tuple[Stage, Plan] | None = None  # while a denoiser last ran
         self._stage: Stage | None = None
         # A pass is one run through a model. The order of the last one tells what to fetch ahead in the next.
         self._passed: dict[nn.Module, None] = {}
         self._follows: dict[nn.Module, nn.Module | None] = {}
-        self._coming: Unit | None = None
+        self._coming: OffloadGroup | None = None
 
-    def _units(self) -> dict[nn.Module, Unit]:
-        units = {module: unit_of(module) for module in self._inventory.members}
-        return {module: unit for module, unit in units.items() if unit and unit.device == self._device}
+    def _groups(self) -> dict[nn.Module, OffloadGroup]:
+        groups = {module: offload_group_of(module) for module in self._inventory.members}
+        return {module: group for module, group in groups.items() if group and group.device == self._device}
 
     def _free(self) -> int:
         """The usable bytes on the device: those that are free, and those that the target holds there already.
@@ -71,31 +81,33 @@ class Pool:
         return int(USABLE * (_free_bytes(self._device) + held))
 
     def _measure(self) -> int:
-        return self._inventory.measure_on(self._device, 1 if self._group is None else self._group.size())
+        return self._inventory.measure_on(
+            self._device, 1 if self._process_group is None else self._process_group.size()
+        )
 
     def room_for(self, stage: Stage) -> float:
         """The most bytes that the budget can leave for the stage's activations."""
         with self._lock:
-            self._refresh(self._units())
+            self._refresh(self._groups())
             return self.budget - self._measure() - stage.least
 
-    def _refresh(self, units: dict[nn.Module, Unit]) -> bool:
-        """Refreshes the units, and says whether any has to be placed."""
-        changed = [unit.refresh() for unit in units.values()]
-        return any(changed) or not all(unit.is_placed for unit in units.values())
+    def _refresh(self, groups: dict[nn.Module, OffloadGroup]) -> bool:
+        """Refreshes the offload groups, and says whether any has to be placed."""
+        changed = [group.refresh() for group in groups.values()]
+        return any(changed) or not all(group.is_placed for group in groups.values())
 
     def _cancel(self) -> None:
-        if (unit := self._coming) is not None:
+        if (group := self._coming) is not None:
             self._coming = None
-            self._mover.cancel(unit)
+            self._transfer.cancel(group)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def _replan(self, stage: Stage) -> None:
         self._cancel()
-        self._stage, units = None, self._units()
-        self._refresh(units)
-        there = {module: unit.is_resident for module, unit in units.items()}
+        self._stage, groups = None, self._groups()
+        self._refresh(groups)
+        there = {module: group.is_resident for module, group in groups.items()}
         plan = plan_for(stage, self._inventory.distinct_stages(), there, self._measure(), self.budget)
         if plan.peak > self.budget and stage.is_denoiser:
             needed, stage.activations = spelt(plan.peak), 0
@@ -103,17 +115,19 @@ class Pool:
                 f"this request needs about {needed} on {self._device}, and memory allows {spelt(self.budget)}: "
                 f"give memory='{needed}', or ask for less"
             )
-        moving = [x for module, x in units.items() if not x.is_placed or x.is_resident != (module in plan.resident)]
+        moving = [x for module, x in groups.items() if not x.is_placed or x.is_resident != (module in plan.resident)]
         if moving:
-            self._mover.reserve(0)
-        for unit in sorted(moving, key=lambda x: x.module in plan.resident):  # those that leave go first
-            if self._group is not None and unit.share is None:
+            self._transfer.reserve(0)
+        for group in sorted(moving, key=lambda x: x.module in plan.resident):  # those that leave go first
+            if self._process_group is not None and group.shard is None:
                 self._on_sharding()
-                unit.share = Share(unit, self._group)
-            self._mover.place(unit, unit.module in plan.resident, self._inventory.members[unit.module].is_denoiser)
-            unit.placed(unit.module in plan.resident)
+                group.shard = WeightShard(group, self._process_group)
+            self._transfer.place(
+                group, group.module in plan.resident, self._inventory.members[group.module].is_denoiser
+            )
+            group.placed(group.module in plan.resident)
         self._measure()
-        self._mover.reserve(stage.slot([module for module in stage.sizes if module in plan.resident]))
+        self._transfer.reserve(stage.slot([module for module in stage.sizes if module in plan.resident]))
         self._stage, self.step = stage, (stage, plan) if stage.is_denoiser else self.step
 
     def make_room(self, stage: Stage, activations: int, is_stale: bool = False) -> None:
@@ -149,7 +163,7 @@ class Pool:
             self._follows[last] = module
         is_stale = False
         if not self._passed:
-            own = {x: unit for x, unit in self._units().items() if self._inventory.members[x] is stage}
+            own = {x: group for x, group in self._groups().items() if self._inventory.members[x] is stage}
             refuse_offloading(descendants(module))
             is_stale = self._refresh(own)
         self.make_room(stage, activations, is_stale)
@@ -158,39 +172,39 @@ class Pool:
     def _fetch_next(self, module: nn.Module, stage: Stage) -> None:
         ahead, looked_at = self._after(module, stage), set(self._passed)
         while self._coming is None and ahead is not None and ahead not in looked_at:
-            if (unit := unit_of(ahead)) is not None and ahead in stage.sizes and _is_streamed(unit):
-                self._mover.fetch(unit)
-                self._coming = unit
+            if (group := offload_group_of(ahead)) is not None and ahead in stage.sizes and _is_streamed(group):
+                self._transfer.fetch(group)
+                self._coming = group
             looked_at.add(ahead)
             ahead = self._follows.get(ahead)
 
     @contextmanager
-    def running(self, unit: Unit, activations: int) -> Iterator[None]:
-        """Keeps the unit's weights on the device while it runs, and fetches the next streamed unit's."""
-        module, mover = unit.module, self._mover
+    def running(self, group: OffloadGroup, activations: int) -> Iterator[None]:
+        """Keeps the group's weights on the device while it runs, and fetches those of the next streamed group."""
+        module, transfer = group.module, self._transfer
         stage = self._inventory.members[module]
         with self._lock:
             self._begin(module, stage, activations)
-            if not _is_streamed(unit):
+            if not _is_streamed(group):
                 yield
             else:
                 try:
                     with torch.inference_mode(False), torch.no_grad():
-                        if self._coming is not unit:
+                        if self._coming is not group:
                             self._cancel()
-                            mover.fetch(unit)
+                            transfer.fetch(group)
                         self._coming = None
-                        mover.enter(unit)
-                        if mover.fetches_early:
+                        transfer.enter(group)
+                        if transfer.fetches_early:
                             self._fetch_next(module, stage)
                     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward):
                         yield
                 finally:
                     with torch.inference_mode(False), torch.no_grad():
-                        mover.leave(unit)
+                        transfer.leave(group)
             with torch.inference_mode(False), torch.no_grad():
                 self._fetch_next(module, stage)
 
 
-def _is_streamed(unit: Unit) -> bool:
-    return not unit.is_resident or unit.share is not None
+def _is_streamed(group: OffloadGroup) -> bool:
+    return not group.is_resident or group.shard is not None

@@ -12,46 +12,46 @@ from torch import Tensor
 
 from ...devices import pages
 from ...errors import UnsupportedError
-from .offload_group import Unit
+from .offload_group import OffloadGroup
 from .packing import Packing, point, to_disk
 from .plan import SLOTS
 
 
-class Mover(ABC):
-    """Moves units' weights to the device and off it. At most one unit is on its way, while another runs."""
+class WeightTransfer(ABC):
+    """Moves offload groups' weights to the device and off it. At most one group is on its way, while another runs."""
 
-    # Whether the next is fetched before a unit's call. A card has queued that call's work at once, and gains nothing.
+    # Whether the next is fetched before a group's call. A card has queued that call's work at once, and gains nothing.
     fetches_early = True
 
     @abstractmethod
-    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
-        """Puts the unit's weights on the device for good, or takes them off it."""
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
+        """Puts the offload group's weights on the device for good, or takes them off it."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> None:
-        """Makes room for streamed units of up to that size. No unit may be on its way."""
+        """Makes room for streamed offload groups of up to that size. No offload group may be on its way."""
 
     @abstractmethod
-    def fetch(self, unit: Unit) -> None:
-        """Starts the unit's weights on their way to the device."""
+    def fetch(self, group: OffloadGroup) -> None:
+        """Starts the offload group's weights on their way to the device."""
 
     @abstractmethod
-    def enter(self, unit: Unit) -> None:
-        """Readies the unit that is on its way to run."""
+    def enter(self, group: OffloadGroup) -> None:
+        """Readies the offload group that is on its way to run."""
 
     @abstractmethod
-    def leave(self, unit: Unit) -> None:
-        """Releases a streamed unit's memory after it has run. It must also work if `enter` was cut short."""
+    def leave(self, group: OffloadGroup) -> None:
+        """Releases a streamed offload group's memory after it has run. It must also work if `enter` was cut short."""
 
     @abstractmethod
-    def cancel(self, unit: Unit) -> None:
-        """Drops a unit that is on its way, and will not run."""
+    def cancel(self, group: OffloadGroup) -> None:
+        """Drops an offload group that is on its way, and will not run."""
 
 
-class Paging(Mover):
-    """Streams units on a CPU by paging them into resident memory, which counts as the device.
+class Paging(WeightTransfer):
+    """Streams offload groups on a CPU by paging them into resident memory, which counts as the device.
 
-    A streamed unit runs where it is mapped, and its pages are let go afterwards.
+    A streamed offload group runs where it is mapped, and its pages are let go afterwards.
     """
 
     def __init__(self) -> None:
@@ -59,29 +59,29 @@ class Paging(Mover):
             raise UnsupportedError("on a CPU, memory= needs Linux's /proc/self/pagemap, which this system lacks")
         self._reading: Future[None] | None = None
 
-    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
         if not is_resident:
-            to_disk(unit.tensors)
+            to_disk(group.tensors)
 
     def reserve(self, nbytes: int) -> None:
         pages.trim_heap()
 
-    def fetch(self, unit: Unit) -> None:
+    def fetch(self, group: OffloadGroup) -> None:
         reader = ThreadPoolExecutor(1)
-        self._reading = reader.submit(pages.page_in, [x.data for x in unit.tensors])
+        self._reading = reader.submit(pages.page_in, [x.data for x in group.tensors])
         reader.shutdown(wait=False)
 
-    def enter(self, unit: Unit) -> None:
+    def enter(self, group: OffloadGroup) -> None:
         if self._reading is not None:
             self._reading.result()
             self._reading = None
 
-    def leave(self, unit: Unit) -> None:
-        to_disk(unit.tensors)
+    def leave(self, group: OffloadGroup) -> None:
+        to_disk(group.tensors)
 
-    def cancel(self, unit: Unit) -> None:
-        self.enter(unit)
-        self.leave(unit)
+    def cancel(self, group: OffloadGroup) -> None:
+        self.enter(group)
+        self.leave(group)
 
 
 def _can_pin(nbytes: int) -> bool:
@@ -105,8 +105,8 @@ class _Slot:
     gathering: Any = None
 
 
-class Slots(Mover):
-    """Copies or gathers each streamed unit into one of two buffers on the device.
+class Slots(WeightTransfer):
+    """Copies or gathers each streamed offload group into one of two buffers on the device.
 
     Only streams wait, never the host.
     `runtime` is the device's module, with its streams and events.
@@ -123,19 +123,19 @@ class Slots(Mover):
     def _main(self) -> Any:
         return self._runtime.current_stream(self._device)
 
-    def place(self, unit: Unit, is_resident: bool, runs_often: bool) -> None:
-        if unit.share is not None:
-            shared = set(unit.share.tensors)
-            self._bring([x for x in unit.tensors if x not in shared] + [unit.share.values] * is_resident)
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
+        if group.shard is not None:
+            shared = set(group.shard.tensors)
+            self._bring([x for x in group.tensors if x not in shared] + [group.shard.values] * is_resident)
             if not is_resident and self._device.type == "cpu":
-                to_disk([unit.share.values])
+                to_disk([group.shard.values])
             elif not is_resident:
-                self._stow([unit.share.values], runs_often)
+                self._stow([group.shard.values], runs_often)
         elif is_resident:
-            self._bring(unit.tensors)
-            unit.packed = None
+            self._bring(group.tensors)
+            group.packed = None
         else:
-            unit.packed = self._stow(unit.tensors, runs_often)
+            group.packed = self._stow(group.tensors, runs_often)
 
     def _bring(self, tensors: list[Tensor]) -> None:
         for x in tensors:
@@ -166,17 +166,17 @@ class Slots(Mover):
             self._slots.append(slot := _Slot(buffer, self._runtime.Event(), self._runtime.Event()))
             slot.freed.record(self._main)  # queued work may still use this memory under its earlier name
 
-    def fetch(self, unit: Unit) -> None:
+    def fetch(self, group: OffloadGroup) -> None:
         self._slots.reverse()
         slot = self._slots[0]
         slot.freed.wait(self._side)
         with self._runtime.stream(self._side):
-            if unit.share is not None:
-                slot.gathering = unit.share.gather(slot.buffer)
-            elif unit.packed is not None:
-                slot.buffer[: len(unit.packed)].copy_(unit.packed, non_blocking=True)
+            if group.shard is not None:
+                slot.gathering = group.shard.gather(slot.buffer)
+            elif group.packed is not None:
+                slot.buffer[: len(group.packed)].copy_(group.packed, non_blocking=True)
             else:
-                for view, x in zip(Packing(unit.tensors).views(slot.buffer), unit.tensors, strict=True):
+                for view, x in zip(Packing(group.tensors).views(slot.buffer), group.tensors, strict=True):
                     view.copy_(x.data, non_blocking=True)
         slot.filled.record(self._side)
 
@@ -188,22 +188,22 @@ class Slots(Mover):
             gathering.wait()
         return slot
 
-    def enter(self, unit: Unit) -> None:
-        tensors = unit.tensors if unit.share is None else unit.share.tensors
+    def enter(self, group: OffloadGroup) -> None:
+        tensors = group.tensors if group.shard is None else group.shard.tensors
         self._running = self._slots[0], tensors, [x.data for x in tensors]
         point(tensors, Packing(tensors).views(self._arrive().buffer))
 
-    def leave(self, unit: Unit) -> None:
+    def leave(self, group: OffloadGroup) -> None:
         if self._running is not None:
             (slot, tensors, homes), self._running = self._running, None
             point(tensors, homes)
             slot.freed.record(self._main)
-        if unit.share is not None and not unit.is_resident and self._device.type == "cpu":
-            pages.page_out([unit.share.values])
+        if group.shard is not None and not group.is_resident and self._device.type == "cpu":
+            pages.page_out([group.shard.values])
 
-    def cancel(self, unit: Unit) -> None:
+    def cancel(self, group: OffloadGroup) -> None:
         self._arrive().freed.record(self._main)
 
 
-def mover_for(device: torch.device, shards: bool) -> Mover:
+def transfer_for(device: torch.device, shards: bool) -> WeightTransfer:
     return Paging() if device.type == "cpu" and not shards else Slots(device)

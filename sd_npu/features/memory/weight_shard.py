@@ -1,4 +1,4 @@
-"""One rank's share of a unit's packed weights, for `Parallel(shard_weights=True)`.
+"""One rank's shard of an offload group's packed weights, for `Parallel(shard_weights=True)`.
 
 FSDP2 would turn the weights into DTensors and change the block's class, and such a block is neither fused nor compiled.
 """
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...devices import pages
 from ...errors import UnsupportedError
 from ...interop.lora import is_adapter_weight
-from .offload_group import SHARDED, Unit
+from .offload_group import SHARDED, OffloadGroup
 from .packing import Packing, point
 
 
@@ -27,22 +27,26 @@ def _absent(x: Tensor, device: torch.device) -> Tensor:
     return torch.full((), math.nan if x.is_floating_point() else 0, dtype=x.dtype, device=device).expand(x.shape)
 
 
-class Share:
-    """One rank's slice of a unit's matrices. Vectors, and LoRAs, which come and go, stay whole on every rank."""
+class WeightShard:
+    """One rank's slice of an offload group's matrices. Vectors and LoRAs stay whole on every rank."""
 
-    def __init__(self, unit: Unit, group: Any) -> None:
-        adapters = {x for name, x in unit.module.named_parameters() if is_adapter_weight(name)}
-        self.tensors = [x for x in unit.tensors if x.ndim > 1 and x not in adapters]
-        self.packing, self._group, self._device = Packing(self.tensors, group.size()), group, unit.device
-        size = self.packing.nbytes // group.size()
-        self._own = slice(group.rank() * size, (group.rank() + 1) * size)
+    def __init__(self, group: OffloadGroup, process_group: Any) -> None:
+        adapters = {x for name, x in group.module.named_parameters() if is_adapter_weight(name)}
+        self.tensors = [x for x in group.tensors if x.ndim > 1 and x not in adapters]
+        self.packing, self._process_group, self._device = (
+            Packing(self.tensors, process_group.size()),
+            process_group,
+            group.device,
+        )
+        size = self.packing.nbytes // process_group.size()
+        self._own = slice(process_group.rank() * size, (process_group.rank() + 1) * size)
         self.values = torch.zeros(size, dtype=torch.int8)
         self.packing.copy_part(self.tensors, self.values, self._own.start)
         pages.page_out([x for x in self.tensors if x.is_cpu])
-        point(self.tensors, [_absent(x, unit.device) for x in self.tensors])
+        point(self.tensors, [_absent(x, group.device) for x in self.tensors])
         self._hooks = [
-            unit.module.register_state_dict_post_hook(partial(self._without_values)),
-            unit.module.register_load_state_dict_pre_hook(self._refuse_weights),
+            group.module.register_state_dict_post_hook(partial(self._without_values)),
+            group.module.register_load_state_dict_pre_hook(self._refuse_weights),
         ]
 
     def __reduce__(self) -> Any:
@@ -61,10 +65,10 @@ class Share:
             refuse_while_sharded("load_state_dict")
 
     def gather(self, buffer: Tensor) -> Any:
-        """Starts to fill the buffer with all ranks' shares, and returns the work to wait for."""
+        """Starts to fill the buffer with all ranks' shards, and returns the work to wait for."""
         whole = buffer[: self.packing.nbytes]
         whole[self._own].copy_(self.values, non_blocking=True)
-        return dist.all_gather_into_tensor(whole, whole[self._own], self._group, async_op=True)
+        return dist.all_gather_into_tensor(whole, whole[self._own], self._process_group, async_op=True)
 
     @torch.inference_mode(False)
     def rejoin(self) -> None:

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from ...blocks import parts
 from ...blocks.host_linear import HostLinear
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...errors import UnsupportedError
-from ...interop.copies import hookless_twin
+from ...interop.copies import hookless_copy
 from ...interop.known_code import untrusted_code
 from ...models.declarations import Modulation
 from ...models.family import load_family
 from ...models.spec import DenoiserSpec
 from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.fused_block import FusedBlockPatch
 from ...runtime.session import Session
 from ..layers import Form, linear_layers, plan_conversions
@@ -60,12 +60,12 @@ class OffloadModulation(Feature):
     def is_on(self) -> bool:
         return self.options.offload_modulation
 
-    def plan(self, found: Found) -> list[Change]:
-        forms = {layer: Form() for layer in found.modules if isinstance(layer, HostModulation)}
+    def plan(self, parts: ModelParts) -> list[Change]:
+        forms = {layer: Form() for layer in parts.modules if isinstance(layer, HostModulation)}
         wanted = [
             layer
-            for block, spec in found.blocks.items()
-            if self.is_on and spec and (modulation := _modulation_of(spec, found.patches.get(block)))
+            for block, spec in parts.blocks.items()
+            if self.is_on and spec and (modulation := _modulation_of(spec, parts.patches.get(block)))
             for part in _parts(block, modulation.layers)
             for _, layer in linear_layers(part)
         ]
@@ -75,7 +75,7 @@ class OffloadModulation(Feature):
                 "1.5 or MiniMax-H3 whose layers no other tool has quantised. Wan's blocks have no such projections, "
                 "nor have those of FLUX.2, Qwen-Image 2.1, LTX-2 or Chroma"
             )
-        return plan_conversions(forms | dict.fromkeys(wanted, Form(HostModulation)), found)
+        return plan_conversions(forms | dict.fromkeys(wanted, Form(HostModulation)), parts)
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if (model_call := call.forward.call) is None or not (modulation := _modulation_of(model_call.spec, call.patch)):
@@ -97,14 +97,14 @@ class OffloadModulation(Feature):
         return given.get(modulation.embedding) if parents else None
 
     def _lookup(self, call: DenoiserCall, modulation: Modulation, embedding: Tensor) -> Lookup:
-        setup, model = Setup.of(embedding), call.module
-        if not setup.has_values:
+        config, model = DeviceConfig.of(embedding), call.module
+        if not config.has_values:
             return lambda layer: embedding.new_empty(len(embedding), layer.out_features, dtype=layer.placement.dtype)
-        twin = functools.cache(lambda: hookless_twin(model.get_submodule(modulation.embedder)))
-        embed = lambda timestep: modulation.embed(model, twin(), call.arguments, timestep)  # noqa: E731
-        return self._tables.lookup(call, embed, setup, embedding, F.silu if modulation.has_silu else Tensor.clone)
+        copied = functools.cache(lambda: hookless_copy(model.get_submodule(modulation.embedder)))
+        embed = lambda timestep: modulation.embed(model, copied(), call.arguments, timestep)  # noqa: E731
+        return self._tables.lookup(call, embed, config, embedding, F.silu if modulation.has_silu else Tensor.clone)
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         sizes = [module.original().nbytes for module in modules if isinstance(module, HostModulation)]
         return {
             "modulation": {"layers": len(sizes), "host_bytes": sum(sizes), "passes": self._tables.passes}

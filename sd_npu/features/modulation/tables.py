@@ -41,17 +41,17 @@ def _timesteps_from(timestep: Tensor, loop: Loop) -> list[Tensor]:
 
 class _Pass:
     def __init__(
-        self, setup: Hashable, request: Any, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]
+        self, config: Hashable, request: Any, embeddings: list[Tensor], activate: Callable[[Tensor], Tensor]
     ) -> None:
         """Sets up a pass for these steps' embeddings, which may differ in their number of rows."""
-        self.setup, self.request, self.is_finished = setup, request, False
+        self.config, self.request, self.is_finished = config, request, False
         self._steps = [slice(*bounds) for bounds in pairwise([0, *accumulate(map(len, embeddings))])]
         self._embeddings = torch.cat(embeddings).cpu()
         self._activated = torch.cat(list(map(activate, embeddings)))
         self._rows: weakref.WeakKeyDictionary[HostWeight, tuple[Hashable, Tensor, Any]] = weakref.WeakKeyDictionary()
 
-    def find(self, setup: Hashable, on_host: Tensor) -> int | None:
-        if setup != self.setup:
+    def find(self, config: Hashable, on_host: Tensor) -> int | None:
+        if config != self.config:
             return None
         matches = [torch.equal(self._embeddings[step], on_host) for step in self._steps]
         self.is_finished = self.is_finished or matches[-1]
@@ -79,7 +79,7 @@ class ModulationTables:
         self,
         call: DenoiserCall,
         embed: Callable[[Tensor], Tensor],
-        setup: Any,
+        config: Any,
         embedding: Tensor,
         activate: Callable[[Tensor], Tensor],
     ) -> Lookup:
@@ -90,10 +90,10 @@ class ModulationTables:
         with self._lock:
             kept = self._kept.get(model, [])
             for known in kept if request is not None else ():
-                if known.request is request and (step := known.find(setup, on_host)) is not None:
+                if known.request is request and (step := known.find(config, on_host)) is not None:
                     return partial(known.row, step)
-            fresh = _Pass(setup, request, [embedding, *self._to_come(call, embed, embedding)], activate)
-            fresh.find(setup, on_host)
+            fresh = _Pass(config, request, [embedding, *self._to_come(call, embed, embedding)], activate)
+            fresh.find(config, on_host)
             self._kept[model] = [fresh, *(x for x in kept if not x.is_finished)][:_PASSES_KEPT]
             self.passes += 1
             return partial(fresh.row, 0)

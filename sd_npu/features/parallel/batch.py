@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ...devices.setup import Setup
-from ...interop.copies import hookless_twin, is_repeatable
+from ...devices.config import DeviceConfig
+from ...interop.copies import hookless_copy, is_repeatable
 from ...ops.reference import TORCH
 from ...runtime.calls import DenoiserCall
 from ...runtime.session import Session
 from ...verify.compare import reference_on
-from ...verify.fallback import Candidate
+from ...verify.fallback import CheckedCall
 from .mesh import all_reduce_max
 from .shards import Split
 
@@ -62,25 +62,27 @@ def _all_samples(call: DenoiserCall, output: Any, split: Split) -> Any:
 
 
 def _stock(call: DenoiserCall, latent: Tensor | None = None) -> Any:
-    """The output of the model's hookless twin, with `latent` in place of the call's."""
+    """The output of the model's hookless copy, with `latent` in place of the call's."""
     swap = lambda x: (latent if x is call.latent and latent is not None else x).clone()  # noqa: E731
     args, kwargs = tree_map_only(Tensor, swap, (call.args, call.kwargs))
-    return hookless_twin(call.module)(*args, **kwargs)
+    return hookless_copy(call.module)(*args, **kwargs)
 
 
 def run_own_samples(session: Session, call: DenoiserCall, split: Split, inner: Callable[[DenoiserCall], Any]) -> Any:
     """The model's output for the whole batch, of which this rank has computed its share."""
     name, latent, own = type(call.module).__name__, call.latent, _own_call(call, split)
-    setup, sizes = Setup.of(latent), {x.shape for x in tree_leaves(call.arguments.get(call.spec.latents[0]))}
+    config, sizes = DeviceConfig.of(latent), {x.shape for x in tree_leaves(call.arguments.get(call.spec.latents[0]))}
     if len(sizes) > 1 or not is_repeatable(call.module, call.arguments):
         why = "samples of several sizes" if len(sizes) > 1 else "an attention processor or a cache that may need all"
         session.log.fall_back("parallel", f"Every rank computes the whole batch of a {name} that has {why}")
         return inner(call)
     settings: Any = {"subject": "a share of its samples", "substitute": "whole on every rank", "modules": 1}
-    ladder = session.ladder(f"{name}'s batch", setup, id(call.module), kernels=TORCH, **settings)
+    chain = session.chain(f"{name}'s batch", config, id(call.module), kernels=TORCH, **settings)
     references = [
-        lambda: reference_on(lambda x: _own_samples(_stock(call, x), split), latent, session.precision(setup))
+        lambda: reference_on(lambda x: _own_samples(_stock(call, x), split), latent, session.precision(config))
     ]
     case = split.samples, *(name for name, x in call.arguments.items() if x is not None)
-    ladder.verify(Candidate(lambda *_: _stock(own), lambda: None, references, case=case, agree=all_reduce_max))
-    return inner(call) if ladder.left_stock else _all_samples(call, inner(own), split)
+    chain.verify(
+        CheckedCall(lambda *_: _stock(own), lambda: None, references, case=case, all_reduce_max=all_reduce_max)
+    )
+    return inner(call) if chain.left_stock else _all_samples(call, inner(own), split)

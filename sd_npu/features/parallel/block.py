@@ -1,4 +1,4 @@
-"""Runs a block on this rank's piece of the streams. Whatever decides between paths is the same on all ranks."""
+"""Runs a block on this rank's shard of the streams. Whatever decides between paths is the same on all ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _key_mask(fused: type[FusedBlock], arguments: Arguments) -> Tensor | None:
 
 
 class _Shard:
-    """One call's piece for this rank."""
+    """One call's shard for this rank."""
 
     def __init__(self, fused: type[FusedBlock], arguments: Arguments, forward: ForwardContext, split: Split) -> None:
         self._fused, self.whole, self._forward, self._split = fused, arguments, forward, split
@@ -44,13 +44,13 @@ class _Shard:
         leaves = (leaf for x in compact for leaf in ((x.rows, x.index) if isinstance(x, Rows) else (x,)))
         sources = tuple(x for x in leaves if isinstance(x, Tensor))
         key = "pieces", len(sources), *self._lengths
-        pieces = forward.once(key, sources, lambda: fused.split_arguments(arguments, split, self._lengths))
+        shards = forward.once(key, sources, lambda: fused.split_arguments(arguments, split, self._lengths))
         # A call that the stock block could take too.
-        self.arguments = shared | pieces | {name: split.stream(arguments[name]) for name in fused.streams}
+        self.arguments = shared | shards | {name: split.stream(arguments[name]) for name in fused.streams}
         self.variant: Any = "split", split.batch_parts
         self.sizes: Any = len(self.arguments[fused.latent]), *self._lengths
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         return all_reduce_max(values, self._split.group)
 
     def attended_positions(self, lengths: Sequence[int]) -> Tensor:
@@ -78,8 +78,8 @@ class _Shard:
     def as_sharded(self, output: Any) -> Any:
         """The block's output, as tensors that stand for the whole streams."""
         streams = self._fused.streams
-        pieces = zip(output if len(streams) > 1 else [output], streams, strict=True)
-        whole = tuple(None if x is None else self._split.as_sharded(x, self.whole[name].shape[1]) for x, name in pieces)
+        shards = zip(output if len(streams) > 1 else [output], streams, strict=True)
+        whole = tuple(None if x is None else self._split.as_sharded(x, self.whole[name].shape[1]) for x, name in shards)
         return whole if len(whole) > 1 else whole[0]
 
 
@@ -95,8 +95,8 @@ def run_own_tokens(call: BlockCall, split: Split, inner: Callable[[BlockCall], A
         return shard.as_sharded(
             inner(replace(call, args=(), kwargs=shard.arguments, modulation=modulation, shard=shard))
         )
-    except NeedsAllTokens as obstacle:
-        why, runs_stock = str(obstacle), obstacle.runs_stock
+    except NeedsAllTokens as unsupported_reason:
+        why, runs_stock = str(unsupported_reason), unsupported_reason.runs_stock
     log.fall_back("parallel", f"Every rank computes all of a {type(call.module).__name__} that {why}")
     args, kwargs = gathered((call.args, call.kwargs))
     whole = replace(call, args=args, kwargs=kwargs)

@@ -84,5 +84,5 @@ class CfgParallel:
     def nothing_to_split(self) -> None:
         self._note(
             f"batch={self._group.size()} had nothing to split: a step was one call for one sample. "
-            "Draw several pictures at once, or give those ranks to ulysses"
+            "Generate several pictures at once, or give those ranks to ulysses"
         )

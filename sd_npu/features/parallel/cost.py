@@ -13,7 +13,7 @@ NETWORK = 17e9  # and of a card's 200 Gb/s to other servers
 LATENCY = 50e-6  # of a collective; assumed
 CARDS_IN_A_SERVER = 8
 _LAYERS = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
-LEAST_PIECE, _MOST_TURNS = LINK * LATENCY, 4  # bytes. A smaller piece takes less time to send than to start
+LEAST_SHARD, _MOST_TURNS = LINK * LATENCY, 4  # bytes. A smaller shard takes less time to send than to start
 
 
 @dataclass(frozen=True)
@@ -36,26 +36,26 @@ class Workload:
         return cls(tokens, heads, head_size, blocks, weights, branches)
 
 
-def turns_for(piece: int, ring: int) -> int:
-    """The number of turns into which Ulysses cuts a piece of that many bytes, if it has the heads.
+def turns_for(shard: int, ring: int) -> int:
+    """The number of turns into which Ulysses cuts a shard of that many bytes, if it has the heads.
 
     With a ring it is 1, since a ring has its own overlap.
     """
-    return max(1, min(_MOST_TURNS, int(piece // LEAST_PIECE))) if ring == 1 else 1
+    return max(1, min(_MOST_TURNS, int(shard // LEAST_SHARD))) if ring == 1 else 1
 
 
 def step_seconds(work: Workload, layout: Parallel) -> float:
     ulysses, ring = layout.ulysses, layout.ring
     tokens = math.ceil(work.tokens / (ulysses * ring))  # on a rank
     width = math.ceil(work.heads / ulysses) * work.head_size  # of a rank's heads
-    piece = 2 * tokens * width  # the bytes of q, k, v or the output that go to one other rank
+    shard = 2 * tokens * width  # the bytes of q, k, v or the output that go to one other rank
     strangers = max(0, ulysses - CARDS_IN_A_SERVER)
-    all_to_all = (ulysses > 1) * (4 * max(piece / LINK, strangers * piece / NETWORK) + 2 * LATENCY)
+    all_to_all = (ulysses > 1) * (4 * max(shard / LINK, strangers * shard / NETWORK) + 2 * LATENCY)
     attention = 4 * (tokens * ulysses) ** 2 * width / FLOPS  # for one place in the ring
-    turns = min(turns_for(piece, ring), math.ceil(work.heads / ulysses))
+    turns = min(turns_for(shard, ring), math.ceil(work.heads / ulysses))
     all_to_all -= min(all_to_all, attention) * (1 - 1 / turns)  # all but one turn's is hidden
-    hop = 2 * ulysses * piece / (LINK if ulysses * ring <= CARDS_IN_A_SERVER else NETWORK) + LATENCY
-    merge = 10 * ulysses * piece / 1.6e12  # passes over the float32 result, at the memory's rate
+    hop = 2 * ulysses * shard / (LINK if ulysses * ring <= CARDS_IN_A_SERVER else NETWORK) + LATENCY
+    merge = 10 * ulysses * shard / 1.6e12  # passes over the float32 result, at the memory's rate
     block = 2 * tokens * work.weights / FLOPS + all_to_all + attention + (ring - 1) * (max(attention, hop) + merge)
     return math.ceil(work.branches / layout.batch) * work.blocks * block
 

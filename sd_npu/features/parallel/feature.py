@@ -9,17 +9,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...devices.stack import require_concurrent_collectives
 from ...errors import UnsupportedError
 from ...interop.copies import holds_objects
 from ...options.memory import AUTO
 from ...options.parallel import Parallel
 from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature, first_float
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.patch import patch_of
 from ...runtime.traced import BY_PATTERNS, TracedPatch
-from ...verify.fallback import Ladder
+from ...verify.fallback import FallbackChain
 from .batch import run_own_samples, samples_of
 from .block import run_own_tokens
 from .cfg import CfgParallel
@@ -48,7 +48,7 @@ def _output_kind(call: DenoiserCall) -> tuple[Any, ...]:
     """A key of what the output's structure and shapes depend on."""
     shapes = [x.shape for name in call.spec.latents for x in tree_leaves(call.arguments.get(name)) if x is not None]
     switches = [(name, x) for name, x in call.arguments.items() if isinstance(x, (bool, str))]
-    return id(call.module), Setup.of(call.latent), *shapes, *switches
+    return id(call.module), DeviceConfig.of(call.latent), *shapes, *switches
 
 
 class SeveralRanks(Feature):
@@ -66,16 +66,16 @@ class SeveralRanks(Feature):
     def _cfg(self) -> CfgParallel:
         return CfgParallel(self._mesh, self.log.note)
 
-    def plan(self, found: Found) -> list[Change]:
+    def plan(self, parts: ModelParts) -> list[Change]:
         changes, settings = [], self.options.parallel
         if settings is not None:
-            self._refuse_what_cannot_be_split(found, splits_tokens=settings.ulysses * settings.ring > 1)
+            self._refuse_what_cannot_be_split(parts, splits_tokens=settings.ulysses * settings.ring > 1)
         if self.is_on and self.options.shards_weights:
             require_concurrent_collectives()
         if settings is not None and (self.is_on or world_size() > 1):
-            devices = {weight.device for module in found.patches for weight in module.parameters()}
+            devices = {weight.device for module in parts.patches for weight in module.parameters()}
             changes.append(Change(partial(self._connect, settings, devices), lambda: None))
-        for vae in found.vaes:
+        for vae in parts.vaes:
             if self.is_on and not can_share_tiles(vae):
                 self.log.note(
                     f"Every rank decodes the whole picture: the tiles of a {type(vae).__name__} are not shared"
@@ -90,11 +90,11 @@ class SeveralRanks(Feature):
             mesh.start_communicators()
 
     @staticmethod
-    def _refuse_what_cannot_be_split(found: Found, splits_tokens: bool) -> None:
-        if not (found.models or found.vaes):
-            raise UnsupportedError(f"parallel needs a pipeline or a transformer, UNet or VAE, not a {found.name}")
-        for model in found.models if splits_tokens else ():
-            if not found.models[model].splits_tokens:
+    def _refuse_what_cannot_be_split(parts: ModelParts, splits_tokens: bool) -> None:
+        if not (parts.models or parts.vaes):
+            raise UnsupportedError(f"parallel needs a pipeline or a transformer, UNet or VAE, not a {parts.name}")
+        for model in parts.models if splits_tokens else ():
+            if not parts.models[model].splits_tokens:
                 raise UnsupportedError(
                     f"ulysses and ring cannot split the tokens of a {type(model).__name__}, for which diffusers has no "
                     "`_cp_plan`: use Parallel(batch=...)"
@@ -103,7 +103,7 @@ class SeveralRanks(Feature):
     def weight_group(self) -> Any:
         return self._mesh.weights
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         with naming_lost_ranks():
             return all_reduce_max(values)
 
@@ -146,7 +146,7 @@ class SeveralRanks(Feature):
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         return inner(call) if (split := _split.get()) is None else run_own_tokens(call, split, inner, self.log)
 
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         is_untiled = any(tile_sharing(module) and not module.use_tiling for module in modules)
         advice = "Every rank decodes the whole picture: vae.enable_tiling() gives them tiles to share"
         return self.log.notes + [advice] * is_untiled

@@ -1,7 +1,7 @@
-"""Cuts one forward's tensors into a piece for each rank, and lets the pieces pass through the model's own loop.
+"""Cuts one forward's tensors into a shard for each rank, and lets the shards pass through the model's own loop.
 
-All pieces have one size: the last is filled up with copies of the last token or sample. Such copies are no keys in
-attention, and are dropped when the pieces are gathered.
+All shards have one size: the last is filled up with copies of the last token or sample. Such copies are no keys in
+attention, and are dropped when the shards are gathered.
 """
 
 from collections.abc import Sequence
@@ -23,17 +23,17 @@ _ELEMENTWISE = {"add", "__add__", "__radd__", "sub", "__sub__", "mul", "__mul__"
 _ON_EACH_TOKEN = {"linear", "layer_norm", "to", "float", "type_as", "contiguous"}
 
 
-def _piece(length: int, parts: int, part: int) -> Tensor:
-    """The positions of one piece, of which those from `length` on are padding."""
+def _shard(length: int, parts: int, part: int) -> Tensor:
+    """The positions of one shard, of which those from `length` on are padding."""
     size = -(-length // parts)
     return torch.arange(part * size, (part + 1) * size, device="cpu")
 
 
 def _positions(lengths: Sequence[int], parts: int, part: int) -> tuple[Tensor, Tensor]:
-    """Where each token of a piece is in the joined streams, and whether it is real or padding."""
-    pieces = [(_piece(length, parts, part), length, sum(lengths[:index])) for index, length in enumerate(lengths)]
-    positions = torch.cat([piece.clamp_max(length - 1) + start for piece, length, start in pieces])
-    return positions, torch.cat([piece < length for piece, length, _ in pieces])
+    """Where each token of a shard is in the joined streams, and whether it is real or padding."""
+    shards = [(_shard(length, parts, part), length, sum(lengths[:index])) for index, length in enumerate(lengths)]
+    positions = torch.cat([shard.clamp_max(length - 1) + start for shard, length, start in shards])
+    return positions, torch.cat([shard < length for shard, length, _ in shards])
 
 
 class Split:
@@ -62,12 +62,12 @@ class Split:
     def own_positions(self, lengths: Sequence[int]) -> Tensor:
         return _positions(lengths, self.token_parts, self.mesh.sequence.rank())[0]
 
-    def gather_tokens(self, piece: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
+    def gather_tokens(self, shard: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
         """The inverse of `tokens`."""
-        pieces = piece.new_empty(self.token_parts, *piece.shape)
-        dist.all_gather(list(pieces), piece.contiguous(), self.mesh.sequence)
+        shards = shard.new_empty(self.token_parts, *shard.shape)
+        dist.all_gather(list(shards), shard.contiguous(), self.mesh.sequence)
         sizes = [-(-length // self.token_parts) for length in lengths]
-        streams = zip(zip(*(x.split(sizes, dim) for x in pieces), strict=True), lengths, strict=True)
+        streams = zip(zip(*(x.split(sizes, dim) for x in shards), strict=True), lengths, strict=True)
         return concat([torch.cat(parts, dim).narrow(dim, 0, length) for parts, length in streams], dim)
 
     def stream(self, x: Tensor) -> Tensor:
@@ -75,32 +75,32 @@ class Split:
             return x.compact
         return self.tokens(self.batch(gathered(x)), 1)
 
-    def gather_samples(self, piece: Tensor) -> Tensor:
-        pieces = piece.new_empty(self.batch_parts * len(piece), *piece.shape[1:])
-        dist.all_gather(list(pieces.split(len(piece))), piece.contiguous(), self.mesh.batch)
-        return pieces[: self.samples]
+    def gather_samples(self, shard: Tensor) -> Tensor:
+        shards = shard.new_empty(self.batch_parts * len(shard), *shard.shape[1:])
+        dist.all_gather(list(shards.split(len(shard))), shard.contiguous(), self.mesh.batch)
+        return shards[: self.samples]
 
-    def _gather(self, piece: Tensor, tokens: int) -> Tensor:
-        pieces = piece.new_empty(self.batch_parts * self.token_parts * len(piece), *piece.shape[1:])
-        dist.all_gather(list(pieces.split(len(piece))), piece.contiguous(), self.group)
+    def _gather(self, shard: Tensor, tokens: int) -> Tensor:
+        shards = shard.new_empty(self.batch_parts * self.token_parts * len(shard), *shard.shape[1:])
+        dist.all_gather(list(shards.split(len(shard))), shard.contiguous(), self.group)
         whole = (
-            pieces.unflatten(0, (self.batch_parts, self.token_parts, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+            shards.unflatten(0, (self.batch_parts, self.token_parts, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         )
-        return whole[: self._samples_of(piece), :tokens]
+        return whole[: self._samples_of(shard), :tokens]
 
-    def _samples_of(self, piece: Tensor) -> int:
-        return self.samples if self.batch_parts > 1 else len(piece)
+    def _samples_of(self, shard: Tensor) -> int:
+        return self.samples if self.batch_parts > 1 else len(shard)
 
-    def as_sharded(self, piece: Tensor, tokens: int) -> "Sharded":
-        like = piece.new_empty(self._samples_of(piece), tokens, piece.shape[2], device="meta")
-        sharded: Any = Sharded.of(piece, like, piece.device, lambda: self._gather(piece, tokens))
+    def as_sharded(self, shard: Tensor, tokens: int) -> "Sharded":
+        like = shard.new_empty(self._samples_of(shard), tokens, shard.shape[2], device="meta")
+        sharded: Any = Sharded.of(shard, like, shard.device, lambda: self._gather(shard, tokens))
         sharded.owner = self
         return sharded
 
     def exchanged_positions(self, lengths: Sequence[int]) -> Tensor:
         """The place in the joined streams of each token of all ranks, one rank after another. -1 is padding."""
-        pieces = (_positions(lengths, self.token_parts, part) for part in range(self.token_parts))
-        return torch.cat([torch.where(is_real, positions, -1) for positions, is_real in pieces])
+        shards = (_positions(lengths, self.token_parts, part) for part in range(self.token_parts))
+        return torch.cat([torch.where(is_real, positions, -1) for positions, is_real in shards])
 
     def exchange(
         self, lengths: Sequence[int], mask: Tensor | None, kernels: Kernels, like: Tensor, queries: Sequence[int] = ()
@@ -135,7 +135,7 @@ class Split:
 
 
 class Sharded(LazyTensor):
-    """A (batch, tokens, width) stream of which this rank holds a piece. Gathering it takes every rank."""
+    """A (batch, tokens, width) stream of which this rank holds a shard. Gathering it takes every rank."""
 
     owner: Split
 
@@ -155,8 +155,8 @@ class Sharded(LazyTensor):
             return x.ndim == 3 and x.shape[0] in (1, stream.shape[0]) and x.shape[1] in (1, tokens)
 
         if name in _ELEMENTWISE and all(map(fits, args)):
-            pieces = (split.stream(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in args)
-            return split.as_sharded(func(*pieces, **kwargs), tokens)
+            shards = (split.stream(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in args)
+            return split.as_sharded(func(*shards, **kwargs), tokens)
         if name in _ON_EACH_TOKEN and stream is args[0] and (name != "layer_norm" or len(args[1]) == 1):
             return split.as_sharded(func(*(x.compact if isinstance(x, cls) else x for x in args), **kwargs), tokens)
         return super().__torch_function__(func, types, args, kwargs)

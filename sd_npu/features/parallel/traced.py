@@ -1,4 +1,4 @@
-"""Runs a block that is fused by graph patterns on this rank's piece of its tokens: see `compiler/split.py`.
+"""Runs a block that is fused by graph patterns on this rank's shard of its tokens: see `compiler/split.py`.
 
 Dynamo traces the block at its whole size. A stream that is spread over the ranks is given to it as a stand-in.
 """
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...blocks.attention import AttentionSite
 from ...compiler.shards import running_ranks
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...interop.lazy import compact_form
 from ...runtime.calls import BlockCall, NeedsAllTokens
 from ...verify.log import Log
@@ -44,10 +44,10 @@ class _Ranks:
     def whole(self, x: Any) -> Any:
         return x if (stream := self.stream_for(x)) is x else stream.materialized.contiguous()
 
-    def as_whole(self, piece: Tensor, tokens: int) -> Tensor:
-        return self._split.as_sharded(piece, tokens)
+    def as_whole(self, shard: Tensor, tokens: int) -> Tensor:
+        return self._split.as_sharded(shard, tokens)
 
-    def agree(self, values: list[float]) -> list[float]:
+    def all_reduce_max(self, values: list[float]) -> list[float]:
         return all_reduce_max(values, self._split.group)
 
     def cannot_split(self, why: str) -> None:
@@ -61,8 +61,8 @@ class _Ranks:
         )
         return x.index_select(axis, own)
 
-    def all_tokens(self, piece: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
-        return self._split.gather_tokens(piece, axis, lengths)
+    def all_tokens(self, shard: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
+        return self._split.gather_tokens(shard, axis, lengths)
 
     def attended_positions(self, lengths: Sequence[int]) -> Tensor:
         return self._split.exchanged_positions(lengths)
@@ -72,7 +72,7 @@ class _Ranks:
         dropped: Sequence[str],
     ) -> Tensor:  # fmt: skip
         call, query = self._call, qkv[0]
-        kernels = call.patch.session.kernels(Setup.of(query)._replace(dtype=query.dtype))
+        kernels = call.patch.session.kernels(DeviceConfig.of(query)._replace(dtype=query.dtype))
         kernels = kernels.without(dropped)
 
         def plan() -> Any:

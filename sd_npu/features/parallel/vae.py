@@ -19,12 +19,12 @@ _VAES = {"AutoencoderKL", "AutoencoderKLWan", "AutoencoderKLQwenImage"}
 
 
 def _tiled_decode_with(vae: Any, stand_ins: dict[str, Callable[..., Tensor]], *args: Any, **kwargs: Any) -> Any:
-    twin = shallow_copy(vae)
+    copied = shallow_copy(vae)
     for name, forward in stand_ins.items():
-        if (child := twin._modules.get(name)) is not None:  # it keeps its children, which a causal VAE counts
-            stand_in = twin._modules[name] = nn.ModuleList(child.children())
+        if (child := copied._modules.get(name)) is not None:  # it keeps its children, which a causal VAE counts
+            stand_in = copied._modules[name] = nn.ModuleList(child.children())
             vars(stand_in)["forward"] = forward
-    return type(vae).tiled_decode(twin, *args, **kwargs)
+    return type(vae).tiled_decode(copied, *args, **kwargs)
 
 
 class _TileDistributor:

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.host_linear import HostLinear, HostWeight
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...ops.formats import EncodedWeight
 from ...ops.reference import Kernels
 from ...runtime.session import Session
 from ...verify.compare import reference_on
-from ...verify.fallback import Agree, Candidate
+from ...verify.fallback import AllReduceMax, CheckedCall
 from .layer import QuantizedLinear, observer
 
 _SAMPLED_TOKENS = 48
@@ -24,7 +24,7 @@ class _Sample:
     """A few tokens of a layer's input, with the original's result. It keeps tensors that offloading may take."""
 
     def __init__(self, layer: QuantizedLinear, x: Tensor) -> None:
-        self.setup, x = Setup.of(x), x.flatten(0, -2)
+        self.config, x = DeviceConfig.of(x), x.flatten(0, -2)
         self.x = x[:: math.ceil(len(x) / _SAMPLED_TOKENS)].clone()
         tensors = {name: tensor.detach() for name, tensor in layer.encoded().items()}
         self.bias = None if layer.bias is None else layer.bias.clone()
@@ -54,9 +54,9 @@ class _Sample:
 class LayerCheck:
     """The check of one block's layers."""
 
-    def __init__(self, session: Session, agree: Agree | None) -> None:
-        self._session, self._agree = session, agree
-        self._samples: dict[HostWeight, tuple[_Sample, float]] = {}  # by what a layer shares with its twins
+    def __init__(self, session: Session, all_reduce_max: AllReduceMax | None) -> None:
+        self._session, self._all_reduce_max = session, all_reduce_max
+        self._samples: dict[HostWeight, tuple[_Sample, float]] = {}  # by what a layer shares with its shallow copies
 
     def observing(self, run: Callable[[], Any]) -> Any:
         """Returns `run()`, and measures each quantised layer that it calls."""
@@ -68,7 +68,7 @@ class LayerCheck:
 
     def _measure(self, layer: QuantizedLinear, x: Tensor) -> None:
         sample = _Sample(layer, x)
-        self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.setup))
+        self._samples[layer.host] = sample, sample.error(self._session.kernels(sample.config))
 
     def measure_again(self, layer: QuantizedLinear) -> None:
         """Measures the layer on the same sample, now that it has another format."""
@@ -81,10 +81,10 @@ class LayerCheck:
         return HostLinear.forward(layer, x).to(output.dtype) if is_off else output
 
     def _exceeds(self, layer: QuantizedLinear, error: float) -> bool:
-        return (error if self._agree is None else self._agree([error])[0]) > layer.format.error_limit
+        return (error if self._all_reduce_max is None else self._all_reduce_max([error])[0]) > layer.format.error_limit
 
     def is_sensitive(self, layer: QuantizedLinear) -> bool:
-        """Whether the format itself loses too much of this layer. A kernel that is at fault steps down instead."""
+        """Whether the format itself loses too much of this layer. A kernel that is at fault falls back instead."""
         if layer.host not in self._samples:
             return False
         sample, error = self._samples[layer.host]
@@ -102,14 +102,18 @@ class LayerCheck:
 
     def _verified_on(self, layer: QuantizedLinear, sample: _Sample) -> Kernels:
         """The kernels, without any that are wrong on this sample."""
-        session, setup = self._session, sample.setup
+        session, config = self._session, sample.config
         subject = f"the {{kernels}} int{layer.format.bits} kernels"
-        ladder = session.ladder("Quantised layers", setup, layer.format.bits, modules=math.inf, subject=subject)
-        plain = ladder.kernels.without(ladder.kernels.suspects)
+        chain = session.chain("Quantised layers", config, layer.format.bits, modules=math.inf, subject=subject)
+        plain = chain.kernels.without(chain.kernels.suspects)
         references = [lambda: reference_on(lambda x: sample.weight.linear(plain, x), sample.x, torch.bfloat16)]
-        ladder.verify(
-            Candidate(
-                lambda k, _: sample.weight.linear(k, sample.x), lambda: None, references, layer.host, agree=self._agree
+        chain.verify(
+            CheckedCall(
+                lambda k, _: sample.weight.linear(k, sample.x),
+                lambda: None,
+                references,
+                layer.host,
+                all_reduce_max=self._all_reduce_max,
             )
         )
-        return ladder.kernels
+        return chain.kernels

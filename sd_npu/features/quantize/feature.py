@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...blocks.host_linear import HostLinear
 from ...devices import ascend
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...errors import OptionError, UnsupportedError
 from ...interop import hooks
 from ...models.spec import DenoiserSpec
@@ -20,12 +20,12 @@ from ...ops.reference import Kernels
 from ...options import Options
 from ...runtime.calls import BlockCall, Change, Feature, first_float
 from ...runtime.denoiser import DenoiserPatch
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.patch import patch_of
 from ...runtime.session import Session
 from ...runtime.traced import TracedPatch
 from ...verify.compare import is_finite
-from ...verify.fallback import Ladder
+from ...verify.fallback import FallbackChain
 from ..layers import Form, convert, linear_layers, plan_conversions
 from .check import LayerCheck
 from .layer import QuantizedLinear
@@ -37,11 +37,11 @@ def _loaded_in(modules: Iterable[nn.Module]) -> list[QuantizedLinear]:
     return [x for module in modules for x in module.modules() if isinstance(x, QuantizedLinear) and x.is_loaded]
 
 
-def as_loaded(options: Options, found: Found) -> Options:
+def as_loaded(options: Options, parts: ModelParts) -> Options:
     """The options, with the formats of any model from `load_quantized`, which has no other weights."""
-    if _loaded_in(found.text_encoders):
+    if _loaded_in(parts.text_encoders):
         options = replace(options, quantize_text_encoder=True)
-    if not (formats := {layer.format for layer in _loaded_in(found.blocks)}):
+    if not (formats := {layer.format for layer in _loaded_in(parts.blocks)}):
         return options
     own: Any = min(formats, key=lambda x: x.bits)
     if FORMATS[options.quantize or own.name].tensors != own.tensors:
@@ -54,21 +54,21 @@ def _eligible_in(module: nn.Module, format: WeightFormat, keep_dense: str) -> li
     return [x for path, x in layers if not re.search(keep_dense, path) and format.fits(*x.weight.shape)]
 
 
-def block_layers(found: Found, format: WeightFormat) -> list[Any]:
+def block_layers(parts: ModelParts, format: WeightFormat) -> list[Any]:
     """The linear layers of the denoisers' blocks to quantise. A model that was loaded quantised keeps its choice."""
-    loaded = {x for model in found.models if _loaded_in([model]) for x in model.modules()}
-    eligible = (_eligible_in(x, format, (spec or DenoiserSpec).keep_dense) for x, spec in found.blocks.items())
+    loaded = {x for model in parts.models if _loaded_in([model]) for x in model.modules()}
+    eligible = (_eligible_in(x, format, (spec or DenoiserSpec).keep_dense) for x, spec in parts.blocks.items())
     return [x for layers in eligible for x in layers if x not in loaded or isinstance(x, QuantizedLinear)]
 
 
-def text_layers(found: Found) -> list[Any]:
+def text_layers(parts: ModelParts) -> list[Any]:
     """The linear layers of the text encoders to quantise.
 
     Any that T5 keeps in float32 beside float16 are left out, since they would overflow.
     """
     layers = []
-    for encoder in found.text_encoders:
-        stack = (x for x, owner in found.parts.items() if owner is encoder and x._modules)
+    for encoder in parts.text_encoders:
+        stack = (x for x, owner in parts.layers.items() if owner is encoder and x._modules)
         eligible = [x for part in stack for x in _eligible_in(part, TEXT_FORMAT, DenoiserSpec.keep_dense)]
         layers += _loaded_in([encoder]) or [x for x in eligible if x.weight.dtype == encoder.dtype]
     return layers
@@ -87,22 +87,22 @@ class Quantize(Feature):
     def is_on(self) -> bool:
         return self._format is not None or self.options.quantize_text_encoder
 
-    def plan(self, found: Found) -> list[Change]:
-        forms = {x: Form() for x in found.modules if type(x) in (QuantizedLinear, HostLinear)}
+    def plan(self, parts: ModelParts) -> list[Change]:
+        forms = {x: Form() for x in parts.modules if type(x) in (QuantizedLinear, HostLinear)}
         if self._format is not None:
             needs = "quantize needs blocks of a transformer or a UNet"
-            forms |= self._forms(block_layers(found, self._format), self._format, needs, found)
+            forms |= self._forms(block_layers(parts, self._format), self._format, needs, parts)
         if self.options.quantize_text_encoder:
-            forms |= self._forms(text_layers(found), TEXT_FORMAT, "quantize_text_encoder needs a text encoder", found)
-        return plan_conversions(forms, found)
+            forms |= self._forms(text_layers(parts), TEXT_FORMAT, "quantize_text_encoder needs a text encoder", parts)
+        return plan_conversions(forms, parts)
 
     def _form(self, format: WeightFormat) -> Form:
         return Form(QuantizedLinear, {"format": format, "session": self.session})
 
-    def _forms(self, layers: list[Any], format: WeightFormat, needs: str, found: Found) -> dict[Any, Form]:
+    def _forms(self, layers: list[Any], format: WeightFormat, needs: str, parts: ModelParts) -> dict[Any, Form]:
         if not layers:
             raise UnsupportedError(
-                f"{needs}, with linear layers that no other tool has quantised. This {found.name} has none"
+                f"{needs}, with linear layers that no other tool has quantised. This {parts.name} has none"
             )
         for device, dtype in {(x.weight.device, x.weight.dtype) for x in layers}:
             if self.options.kernels != "torch" and (self.options.asks_for_ascend or device.type == "npu"):
@@ -117,35 +117,35 @@ class Quantize(Feature):
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if self._format is None or torch.is_grad_enabled() or (x := first_float((call.args, call.kwargs))) is None:
             return inner(call)
-        setup = Setup.of(x)
-        self._format.require(self.session.kernels(setup), setup.dtype)  # the model may have been moved or cast
-        return inner(call) if self.has_seen([call.module]) or not setup.has_values else self._checking(call, inner, x)
+        config = DeviceConfig.of(x)
+        self._format.require(self.session.kernels(config), config.dtype)  # the model may have been moved or cast
+        return inner(call) if self.has_seen([call.module]) or not config.has_values else self._checking(call, inner, x)
 
     def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         layer = next((x for x in call.module.modules() if isinstance(x, QuantizedLinear)), None)
         if layer is None or torch.is_grad_enabled():
             return inner(call)
-        setup = Setup.of(x := layer.placement)
-        layer.format.require(self.session.kernels(setup), setup.dtype)
-        return inner(call) if self.has_seen([call.module]) or not setup.has_values else self._checking(call, inner, x)
+        config = DeviceConfig.of(x := layer.placement)
+        layer.format.require(self.session.kernels(config), config.dtype)
+        return inner(call) if self.has_seen([call.module]) or not config.has_values else self._checking(call, inner, x)
 
     def _checking(self, call: BlockCall, inner: Callable[[BlockCall], Any], x: Tensor) -> Any:
-        agree = shared.agree if (shared := call.shard or call.ranks) else None
-        check = LayerCheck(self.session, agree)
+        all_reduce_max = shared.all_reduce_max if (shared := call.shard or call.ranks) else None
+        check = LayerCheck(self.session, all_reduce_max)
         layers = [layer for layer in call.module.modules() if isinstance(layer, QuantizedLinear)]
-        if self.session.kernels(Setup.of(x)).chip:
+        if self.session.kernels(DeviceConfig.of(x)).chip:
             untried = {(each.format, each.in_features): each for each in layers if each.placement.device == x.device}
             for kind in [kind for kind in untried if kind not in self._tried]:
                 check.try_kernels(untried[kind], x)
                 self._tried.add(kind)
-        rehearsed = check.observing(lambda: call.patch.rehearse(call))
+        dry_output = check.observing(lambda: call.patch.dry_run(call))
         # A block that cannot be run unnoticed is measured on its real call, which is then stock's.
-        output = check.observing(call.stock) if rehearsed is None and call.shard is None else None
+        output = check.observing(call.stock) if dry_output is None and call.shard is None else None
         sensitive = [layer for layer in layers if check.is_sensitive(layer) and layer.host.original is not None]
         for layer in sensitive:
             self._step_up(layer, check, call.module)
-        overflows = float(not is_finite((rehearsed, output)))
-        if sensitive or not (agree([overflows])[0] if agree else overflows):
+        overflows = float(not is_finite((dry_output, output)))
+        if sensitive or not (all_reduce_max([overflows])[0] if all_reduce_max else overflows):
             self._checked.add(call.module)
         return inner(call) if output is None else output
 
@@ -162,14 +162,14 @@ class Quantize(Feature):
 
     def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
         ours = [x for x in modules if isinstance(patch := patch_of(x), DenoiserPatch) and patch.session is self.session]
-        layers = (x for model in ours if self._format for x in block_layers(Found.within(model), self._format))
+        layers = (x for model in ours if self._format for x in block_layers(ModelParts.within(model), self._format))
         added = [layer for layer in layers if not isinstance(layer, QuantizedLinear)]
         why = f"is not in int{self._format and self._format.bits}, as it came after accelerate: call that again"
         return dict.fromkeys(added, why) | dict(self._sensitive)
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
         layers = [module for module in modules if isinstance(module, QuantizedLinear)]
-        figures = {
+        stats = {
             "layers": len(layers),
             "bytes": sum(layer.nbytes for layer in layers),
             "original_bytes": sum(
@@ -177,9 +177,9 @@ class Quantize(Feature):
             ),
             "kept_bytes": sum(x.nbytes for layer in layers if (x := layer.host.original) is not None),
         }
-        return {"quantize": figures if layers else None}
+        return {"quantize": stats if layers else None}
 
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         format = self._format or TEXT_FORMAT
         notes = [f"Int{format.bits} is an approximation. `sd-npu tune` measures what it costs"]
         if format.rounds_activations and any(x.kernels.activation_levels < 127 for x in ran):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...blocks import parts
 from ...blocks.host_linear import LOADED, HostLinear
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...interop.known_code import code_of
 from ...ops.formats import Encoded, EncodedWeight, WeightFormat
 from ...options import Options
@@ -50,7 +50,7 @@ class QuantizedLinear(HostLinear):
         like = layer.placement
         encoded = {name: x.to(like.device) for name, x in (encoded or format.encode(layer.original(), like)).items()}
         layer.host.encoded_revision = layer.revision
-        buffers = {"placement": like} | _as_buffers(encoded, format, session)
+        buffers = {"placement": like, **_as_buffers(encoded, format, session)}
         # `state_dict` holds the original, so that a saved model is a stock one.
         state = {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers), "format": format, "session": session}
         return HostLinear.state_of(layer) | state
@@ -116,5 +116,5 @@ class QuantizedLinear(HostLinear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled() or code_of(nn.Linear).is_replaced:  # rounding has no gradient
             return super().forward(input)
-        output = self.part().weight.linear(self.session.kernels(Setup.of(input)), input)
+        output = self.part().weight.linear(self.session.kernels(DeviceConfig.of(input)), input)
         return output if (observe := observer.get()) is None else observe(self, input, output)

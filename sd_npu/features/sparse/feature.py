@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from ...blocks.attention import LocalAttention
 from ...devices import ascend
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...errors import UnsupportedError
 from ...ops.reference import Kernels, Mask
 from ...ops.sparse.attention import Tokens, sparse_attention
 from ...ops.sparse.devices import largest_head, select_sparse_kernels
 from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
 from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import Found
+from ...runtime.discovery import ModelParts
 from ...runtime.patch import patch_of
 from ...runtime.session import Session
 from ...runtime.traced import BY_PATTERNS
 from ...verify.compare import Reference
 from ...verify.dry_run import must_be_exact
-from ...verify.fallback import Candidate, Ladder
+from ...verify.fallback import CheckedCall, FallbackChain
 from .node import SPARSE, running
-from .stats import Tally
+from .stats import SparsityStats
 from .tokens import masks_the_picture, text_and_picture, tokens_of
 
 _BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all
@@ -49,8 +49,8 @@ class SparseSelfAttention(Feature):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._settings: Any = self.options.sparse_settings
-        self._ladders: dict[Setup, Ladder] = {}
-        self._tally, self._step = Tally(), (None, 0)  # and the request's timesteps and step
+        self._chains: dict[DeviceConfig, FallbackChain] = {}
+        self._stats, self._step = SparsityStats(), (None, 0)  # and the request's timesteps and step
 
     @property
     def is_on(self) -> bool:
@@ -60,14 +60,14 @@ class SparseSelfAttention(Feature):
     def attention(self) -> LocalAttention:
         return SPARSE
 
-    def plan(self, found: Found) -> list[Change]:
+    def plan(self, parts: ModelParts) -> list[Change]:
         if not self.is_on:
             return []
-        if not found.blocks:
-            raise UnsupportedError(f"sparse attention needs blocks with attention inside, and a {found.name} has none")
+        if not parts.blocks:
+            raise UnsupportedError(f"sparse attention needs blocks with attention inside, and a {parts.name} has none")
         if self.options.parallel is not None and self.options.parallel.ring > 1:
             raise UnsupportedError("sparse attention needs all keys on one rank: use Parallel(ulysses=...), not ring")
-        weights = [x for block in found.blocks for x in block.parameters() if x.ndim > 1 and x.itemsize > 1]
+        weights = [x for block in parts.blocks for x in block.parameters() if x.ndim > 1 and x.itemsize > 1]
         if self.options.asks_for_ascend or any(x.device.type == "npu" for x in weights):
             narrowest = min((x.dtype for x in weights), key=lambda x: x.itemsize, default=None)
             ascend.require_sparse(ascend.current_chip(), narrowest)
@@ -77,7 +77,7 @@ class SparseSelfAttention(Feature):
         timesteps = getattr(call.loop.scheduler, "timesteps", None)
         step = call.loop.step_index(call.timestep) if timesteps is not None and call.has_values else None
         if step is None or timesteps is not self._step[0] or step < self._step[1]:
-            self._tally = Tally()
+            self._stats = SparsityStats()
         self._step = timesteps, step or 0
         is_early = step is not None and step < math.ceil(round(self._settings.dense * len(timesteps), 6))  # type: ignore[arg-type]
         has_family = patch_of(call.module).family != BY_PATTERNS  # type: ignore[union-attr]
@@ -89,25 +89,25 @@ class SparseSelfAttention(Feature):
 
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if (forward := _forward.get()) is None:  # a block that is called on its own
-            forward, self._tally = _Forward(), Tally()
+            forward, self._stats = _Forward(), SparsityStats()
         token = running.set(partial(self._attend, call, forward))
         try:
             return inner(call)
         finally:
             running.reset(token)
 
-    def _ladder(self, setup: Setup) -> Ladder:
-        if setup not in self._ladders:
-            kernels = select_sparse_kernels(self.session.kernel_choice, setup.device, setup.dtype)
+    def _chain(self, config: DeviceConfig) -> FallbackChain:
+        if config not in self._chains:
+            kernels = select_sparse_kernels(self.session.kernel_choice, config.device, config.dtype)
             if kernels.fallback is not None:
                 self.log.fall_back("sparse", kernels.fallback)
-            self._ladders[setup] = self.session.new_ladder(
-                "Sparse attention", setup, kernels, only_rung=True, modules=1
+            self._chains[config] = self.session.new_chain(
+                "Sparse attention", config, kernels, only_level=True, modules=1
             )
-        return self._ladders[setup]
+        return self._chains[config]
 
-    def _obstacle(
-        self, call: BlockCall, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, ladder: Ladder
+    def _unsupported_reason(
+        self, call: BlockCall, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, chain: FallbackChain
     ) -> str | None:
         if tokens.picture <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
             return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the picture"
@@ -115,44 +115,44 @@ class SparseSelfAttention(Feature):
             return "it has a mask for each query or head"
         if mask is not None and masks_the_picture(call, mask.sdpa, tokens):
             return "its mask covers tokens of the picture, and the sparse kernels take none"
-        if query.shape[-1] > largest_head(ladder.kernels) or scale <= 0:
-            return f"the {ladder.kernels.name} kernel does not take its head size or scale"
+        if query.shape[-1] > largest_head(chain.kernels) or scale <= 0:
+            return f"the {chain.kernels.name} kernel does not take its head size or scale"
         return None
 
     def _attend(
         self, call: BlockCall, forward: _Forward, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None,
         scale: float, role: str, dense: Kernels | list[str],
     ) -> Tensor:  # fmt: skip
-        setup = Setup.of(query)
+        config = DeviceConfig.of(query)
         if isinstance(dense, list):
-            dense = self.session.kernels(setup).without(dense)
+            dense = self.session.kernels(config).without(dense)
         tokens = tokens_of(call, role, query, key, forward.text, forward.latent)
         if tokens is None or must_be_exact():
             return dense.attention(query, key, value, mask, scale)
-        ladder, settings = self._ladder(setup._replace(dtype=query.dtype)), self._settings
-        why = self._obstacle(call, tokens, query, mask, scale, ladder)
+        chain, settings = self._chain(config._replace(dtype=query.dtype)), self._settings
+        why = self._unsupported_reason(call, tokens, query, mask, scale, chain)
         if why or forward.is_early or settings.density == 1:
-            self._tally.add_dense(why)
+            self._stats.add_dense(why)
             return dense.attention(query, key, value, mask, scale)
-        given = ladder.kernels, dense, (query, key, value), None if mask is None else mask.sdpa, scale, tokens
-        attended = sparse_attention(*given, settings.density, settings.tolerance, partial(_checked, ladder))
-        if setup.has_values:
-            self._tally.add(attended)
+        given = chain.kernels, dense, (query, key, value), None if mask is None else mask.sdpa, scale, tokens
+        attended = sparse_attention(*given, settings.density, settings.tolerance, partial(_checked, chain))
+        if config.has_values:
+            self._stats.add(attended)
         return attended.output
 
-    def figures(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
-        return {"attention": self._tally.figures()}
+    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
+        return {"attention": self._stats.stats()}
 
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[Ladder]) -> list[str]:
-        notes = [f"Some attention stayed dense, because {why}" for why in self._tally.why_dense]
-        if ran and not self._tally.sparse + self._tally.dense:
+    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
+        notes = [f"Some attention stayed dense, because {why}" for why in self._stats.why_dense]
+        if ran and not self._stats.sparse + self._stats.dense:
             notes.append("No attention was sparse: none of the self-attention that ran was fused")
-        if self._tally.sparse:
+        if self._stats.sparse:
             notes.append("Sparse attention is an approximation. `sd-npu tune` measures what it costs")
         return [*self.log.notes, *notes]
 
 
-def _checked(ladder: Ladder, blocks: Blocks, scale: float) -> Tensor:
+def _checked(chain: FallbackChain, blocks: Blocks, scale: float) -> Tensor:
     """Runs the block attention kernel.
 
     At a new size, some rows are first checked against plain torch on the same blocks.
@@ -166,13 +166,13 @@ def _checked(ladder: Ladder, blocks: Blocks, scale: float) -> Tensor:
         def plain(given: dict[str, Tensor]) -> Tensor:
             return SparseKernels().block_attention(some._replace(**given), scale)
 
-        return Reference(plain, {"query": some.query}, ladder.setup.dtype)
+        return Reference(plain, {"query": some.query}, chain.config.dtype)
 
     def run(kernels: SparseKernels, _: None) -> Tensor:
         return kernels.block_attention(blocks, scale)
 
-    def rehearse(kernels: SparseKernels, _: None) -> Tensor:
+    def dry_run(kernels: SparseKernels, _: None) -> Tensor:
         return run(kernels, None).unflatten(1, (-1, BLOCK))[:, chosen].flatten(1, 2)
 
-    stock = partial(run, ladder.kernels, None)
-    return ladder.run(Candidate(run, stock, [reference], rehearse=rehearse, shapes=(blocks.query.shape,)))
+    stock = partial(run, chain.kernels, None)
+    return chain.run(CheckedCall(run, stock, [reference], dry_run=dry_run, shapes=(blocks.query.shape,)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops.sparse.attention import Attended
 
 
-class Tally:
+class SparsityStats:
     def __init__(self) -> None:
         self.sparse = self.dense = 0
         self.why_dense: dict[str, None] = {}
@@ -25,7 +25,7 @@ class Tally:
         self._sums[density.device] = before + density, torch.maximum(worst, error)
         self.sparse += 1
 
-    def figures(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         sums = [(density.item(), error.item()) for density, error in self._sums.values()]
         error = max((error for _, error in sums), default=-1)
         return {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...devices.setup import Setup
+from ...devices.config import DeviceConfig
 from ...ops.sparse.attention import Tokens
 from ...runtime.calls import BlockCall, DenoiserCall
 from ...runtime.fused_block import FusedBlockPatch
@@ -34,7 +34,7 @@ def _picture_first(positions: Tensor, picture: range) -> Tensor:
 def _on_ranks(ranks: Any, lengths: Sequence[int], picture: range, device: torch.device) -> Tokens:
     """The order of the tokens after Ulysses' exchange.
 
-    The ranks' pieces then follow each other, and the queries still have their padding.
+    The ranks' shards then follow each other, and the queries still have their padding.
     """
     positions = ranks.attended_positions(lengths)
     queries, keys = (_picture_first(x, picture).to(device) for x in (positions, positions[positions >= 0]))
@@ -64,7 +64,9 @@ def masks_the_picture(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
         own = mask.flatten(1).index_select(1, tokens.keys[: tokens.picture])
         return bool((~own if own.dtype == torch.bool else own).any())
 
-    return Setup.of(mask).has_values and call.forward.once(("masks the picture", mask.shape, tokens.picture), (), read)
+    return DeviceConfig.of(mask).has_values and call.forward.once(
+        ("masks the picture", mask.shape, tokens.picture), (), read
+    )
 
 
 def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:

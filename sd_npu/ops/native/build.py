@@ -46,7 +46,7 @@ def _store(content: bytes, path: Path) -> None:
 
 def load_library(name: str, extra_flags: Sequence[str]) -> ctypes.CDLL:
     source, flags = Path(__file__).with_name(name), (*_FLAGS, *extra_flags)
-    # A file's name holds the digests of its recipe and of its own bytes, so a stale or damaged one is never loaded.
+    # A file's name holds the digests of its config and of its own bytes, so a stale or damaged one is never loaded.
     texts = (file.read_bytes() for file in (source, *sorted(source.parent.glob("*.h"))))
     stem = "kernels-v1-" + _digest(b"".join(texts) + repr(flags).encode())
     for known in (cache_folder(), *prebuilt):

@@ -21,15 +21,15 @@ from ...generation.queue import UnavailableError
 from ..service import Service
 from .errors import ApiError
 from .guards import Guards
-from .handler import Desk
+from .handler import RequestHandler
 from .images import image_routes
 from .metrics import Metrics
 from .origins import OriginPolicy
-from .parser import Orders
+from .parser import RequestParser
 from .video_store import VideoStore
 from .videos import Videos
 
-_LAST_REPLIES_S = 30  # for clients to take what was drawn before the end
+_LAST_REPLIES_S = 30  # for clients to take what was generated before the end
 
 
 async def _as_openai_error(request: Request, error: Exception) -> Response:
@@ -42,17 +42,17 @@ async def _as_openai_error(request: Request, error: Exception) -> Response:
 
 
 def build_app(
-    service: Service, orders: Orders, store: VideoStore | None, api_key: str | None, policy: OriginPolicy
+    service: Service, parser: RequestParser, store: VideoStore | None, api_key: str | None, policy: OriginPolicy
 ) -> FastAPI:
-    desk = Desk(service, orders, Metrics(service))
-    videos, started = Videos(desk, store), int(time.time())
+    handler = RequestHandler(service, parser, Metrics(service))
+    videos, started = Videos(handler, store), int(time.time())
     app = FastAPI(openapi_url=None, lifespan=videos.running)  # its pages of documentation load from other hosts
-    app.include_router(image_routes(desk))
+    app.include_router(image_routes(handler))
     app.include_router(videos.routes())
     for kind in (ApiError, Error, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_openai_error)
-    most_bytes = orders.limits.upload_bytes
-    app.add_middleware(Guards, api_key=api_key, policy=policy, most_bytes=most_bytes, metrics=desk.metrics)
+    most_bytes = parser.limits.upload_bytes
+    app.add_middleware(Guards, api_key=api_key, policy=policy, most_bytes=most_bytes, metrics=handler.metrics)
     if policy.origins:  # outermost, since a browser asks first, and without the key
         app.add_middleware(CORSMiddleware, policy.origins, allow_methods=["*"], allow_headers=["*"])
 
@@ -62,11 +62,11 @@ def build_app(
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(orders.source.label)]}
+        return {"object": "list", "data": [await model(parser.source.label)]}
 
     @app.get("/v1/loras")
     def loras() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": name, "object": "lora"} for name in loras_in(orders.lora_folder)]}
+        return {"object": "list", "data": [{"id": name, "object": "lora"} for name in loras_in(parser.lora_folder)]}
 
     @app.get("/health")
     def health() -> Response:
@@ -74,7 +74,7 @@ def build_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(handler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/report")
     async def report() -> dict[str, Any]:

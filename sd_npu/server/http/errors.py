@@ -49,5 +49,5 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "10"}}
-        headers[500] = {"x-should-retry": "false"}  # or OpenAI's client would have it drawn three times
+        headers[500] = {"x-should-retry": "false"}  # or OpenAI's client would have it generated three times
         return JSONResponse({"error": self.to_dict()}, self.status, headers.get(self.status))

@@ -12,15 +12,15 @@ from starlette.requests import Request
 from torch.utils._pytree import tree_leaves
 
 from ...devices.pages import trim_heap
-from ...generation.engine import Order
+from ...generation.engine import GenerationRequest
 from ...generation.media import MAX_UPLOAD_PIXELS
-from ...generation.queue import QueueFullError, StoppedError, Ticket, UnavailableError
+from ...generation.queue import Job, QueueFullError, StoppedError, UnavailableError
 from ..service import Service
 from ..worker import Result
 from .errors import ApiError
 from .fields import Kind, Uploads, read_fields
 from .metrics import Metrics
-from .parser import Orders
+from .parser import RequestParser
 
 _MOST_WAITING_PIXELS = 4 * MAX_UPLOAD_PIXELS  # of the pictures that queued requests hold: 800 MB
 
@@ -28,22 +28,22 @@ _MOST_WAITING_PIXELS = 4 * MAX_UPLOAD_PIXELS  # of the pictures that queued requ
 @dataclass(frozen=True)
 class Accepted(Generic[Kind]):
     fields: Kind
-    orders: list[Order]
-    ticket: Ticket
+    gen_requests: list[GenerationRequest]
+    job: Job
 
 
-def _pixels_in(order: Order) -> int:
-    return sum(x.width * x.height for x in tree_leaves(order.request) if isinstance(x, Image.Image))
+def _pixels_in(gen_request: GenerationRequest) -> int:
+    return sum(x.width * x.height for x in tree_leaves(gen_request.arguments) if isinstance(x, Image.Image))
 
 
 @dataclass(frozen=True)
-class Desk:
+class RequestHandler:
     service: Service
-    orders: Orders
+    parser: RequestParser
     metrics: Metrics
     # One thread, since a small upload can take most of a gigabyte while it is decoded.
     _decoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    _pixels: dict[Ticket, int] = field(default_factory=dict)
+    _pixels: dict[Job, int] = field(default_factory=dict)
 
     async def accept(self, request: Request, kind: type[Kind], needs_picture: bool = False) -> Accepted[Kind]:
         """Reads, admits, decodes and queues a request, in that order: what is refused has cost next to nothing."""
@@ -52,21 +52,23 @@ class Desk:
             fields, uploads = await read_fields(request, kind)
             if needs_picture and "image" not in uploads:
                 raise ApiError("upload the picture to edit as `image`, in a multipart form", "image")
-            ticket = self.service.queue.admit()
+            job = self.service.queue.admit()
             try:
-                orders = await self._prepared(lambda: self.orders.of(fields, uploads, needs_picture), uploads)
-                self._hold_pictures(ticket, orders[0])
+                gen_requests = await self._prepared(lambda: self.parser.of(fields, uploads, needs_picture), uploads)
+                self._hold_pictures(job, gen_requests[0])
             except BaseException:
-                ticket.stop()
+                job.stop()
                 raise
         finally:
             await request.close()
         loras = "".join(f" lora={x.name!r}" for x in fields.lora)
-        request.state.remark = f"seed={orders[0].seed} n={len(orders)} cache={orders[0].cache}{loras}"
-        return Accepted(fields, orders, self.metrics.watch(self.service.start(ticket, orders)))
+        request.state.remark = f"seed={gen_requests[0].seed} n={len(gen_requests)} cache={gen_requests[0].cache}{loras}"
+        return Accepted(fields, gen_requests, self.metrics.watch(self.service.start(job, gen_requests)))
 
-    async def _prepared(self, prepare: Callable[[], list[Order]], uploads: Uploads) -> list[Order]:
-        def decode() -> list[Order]:
+    async def _prepared(
+        self, prepare: Callable[[], list[GenerationRequest]], uploads: Uploads
+    ) -> list[GenerationRequest]:
+        def decode() -> list[GenerationRequest]:
             try:
                 return prepare()
             except Exception as error:
@@ -77,26 +79,26 @@ class Desk:
 
         return await (asyncio.wrap_future(self._decoder.submit(decode)) if uploads else asyncio.to_thread(prepare))
 
-    def _hold_pictures(self, ticket: Ticket, order: Order) -> None:
-        if not (pixels := _pixels_in(order)):
+    def _hold_pictures(self, job: Job, gen_request: GenerationRequest) -> None:
+        if not (pixels := _pixels_in(gen_request)):
             return
         if pixels + sum(list(self._pixels.values())) > _MOST_WAITING_PIXELS:
             raise QueueFullError("the queue is full of large pictures: try again in a moment, or send a smaller one")
-        self._pixels[ticket] = pixels
-        ticket.result.add_done_callback(lambda _: self._pixels.pop(ticket))
+        self._pixels[job] = pixels
+        job.result.add_done_callback(lambda _: self._pixels.pop(job))
 
 
-async def result_of(ticket: Ticket) -> Result:
-    """Waits for the ticket's result. Cancelling the wait stops the request."""
+async def result_of(job: Job) -> Result:
+    """Waits for the job's result. Cancelling the wait stops the request."""
     ended, loop = asyncio.Event(), asyncio.get_running_loop()
-    ticket.result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(ended.set))
+    job.result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(ended.set))
     try:
         await ended.wait()
     except asyncio.CancelledError:
-        ticket.stop()
+        job.stop()
         raise
-    if not ticket.result.cancelled():
-        return ticket.result.result()
-    if ticket.is_stopped:
+    if not job.result.cancelled():
+        return job.result.result()
+    if job.is_stopped:
         raise StoppedError("the request was stopped")
     raise UnavailableError("the server stopped before this request's turn")

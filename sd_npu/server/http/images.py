@@ -9,16 +9,16 @@ from fastapi import APIRouter, Request
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from ...generation.engine import Order
+from ...generation.engine import GenerationRequest
 from ...generation.media import encode
-from ...generation.queue import Ticket
+from ...generation.queue import Job
 from ..worker import Result
 from .fields import ImageFields
-from .handler import Desk, result_of
+from .handler import RequestHandler, result_of
 
 
-async def _unless_the_client_leaves(request: Request, ticket: Ticket) -> Result:
-    drawn, left = asyncio.ensure_future(result_of(ticket)), asyncio.ensure_future(request.receive())
+async def _unless_the_client_leaves(request: Request, job: Job) -> Result:
+    drawn, left = asyncio.ensure_future(result_of(job)), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([drawn, left], return_when=asyncio.FIRST_COMPLETED)
         if not drawn.done():
@@ -29,35 +29,37 @@ async def _unless_the_client_leaves(request: Request, ticket: Ticket) -> Result:
         left.cancel()
 
 
-def _reply(fields: ImageFields, orders: list[Order], result: Result) -> Response:
+def _reply(fields: ImageFields, gen_requests: list[GenerationRequest], result: Result) -> Response:
     """Encodes the pictures in OpenAI's reply. A URL holds the picture itself, so the server keeps nothing."""
     format, data = fields.output_format.replace("jpg", "jpeg"), []
-    for order, drawing in zip(orders, result.drawings, strict=True):
-        text = base64.b64encode(encode(drawing.frames(), f".{format}", 1, quality=fields.output_compression)).decode()
+    for gen_request, generated in zip(gen_requests, result.outputs, strict=True):
+        text = base64.b64encode(encode(generated.frames(), f".{format}", 1, quality=fields.output_compression)).decode()
         as_url = fields.response_format == "url"
         data.append(
-            {fields.response_format: f"data:image/{format};base64,{text}" if as_url else text, "seed": order.seed}
+            {fields.response_format: f"data:image/{format};base64,{text}" if as_url else text, "seed": gen_request.seed}
         )
     reply: dict[str, Any] = {"created": int(time.time()), "data": data, "output_format": format}
-    reply |= {"size": "{}x{}".format(*result.drawings[0].size), "inference_time_s": round(result.busy_s, 3)}
+    reply |= {"size": "{}x{}".format(*result.outputs[0].size), "inference_time_s": round(result.busy_s, 3)}
     return JSONResponse(reply | {"ignored": fields.ignored, "warnings": result.warnings})
 
 
-def image_routes(desk: Desk) -> APIRouter:
+def image_routes(handler: RequestHandler) -> APIRouter:
     routes = APIRouter(prefix="/v1/images")
 
-    async def draw(request: Request, needs_picture: bool) -> Response:
-        accepted = await desk.accept(request, ImageFields, needs_picture)
-        result = await _unless_the_client_leaves(request, accepted.ticket)
+    async def generate(request: Request, needs_picture: bool) -> Response:
+        accepted = await handler.accept(request, ImageFields, needs_picture)
+        result = await _unless_the_client_leaves(request, accepted.job)
         request.state.remark += "".join(f" warning={x!r}" for x in result.warnings)
-        return await asyncio.to_thread(_reply, accepted.fields, accepted.orders, result)  # while the next request runs
+        return await asyncio.to_thread(
+            _reply, accepted.fields, accepted.gen_requests, result
+        )  # while the next request runs
 
     @routes.post("/generations")
     async def generations(request: Request) -> Response:
-        return await draw(request, needs_picture=False)
+        return await generate(request, needs_picture=False)
 
     @routes.post("/edits")
     async def edits(request: Request) -> Response:
-        return await draw(request, needs_picture=True)
+        return await generate(request, needs_picture=True)
 
     return routes

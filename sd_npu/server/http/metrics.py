@@ -4,7 +4,7 @@ import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ...generation.queue import Ticket
+from ...generation.queue import Job
 from ..service import Service
 from .errors import ApiError
 
@@ -23,37 +23,37 @@ class Metrics:
             return Histogram(f"sd_npu_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
         def running() -> int:
-            return sum(ticket.started_at is not None for ticket in service.queue.tickets)
+            return sum(job.started_at is not None for job in service.queue.jobs)
 
         self.responses = counter("http_responses", "HTTP responses", "route", "status")
         self._outcomes = counter("requests", "Requests that were queued, by how they ended", "outcome")
         self._busy = counter("busy_seconds", "Time for which a model has run a request")
         self._cached = counter("cached_prompts", "Prompts whose embeddings were in the cache")
         self._waits = seconds("queue", "From being queued to running")
-        self._latencies = seconds("request", "From being queued to being drawn")
+        self._latencies = seconds("request", "From being queued to being generated")
         self._steps = seconds("step", "A request's usual denoising step")
         gauges = {
             "requests_running": ("Requests that run now", running),
-            "requests_waiting": ("Requests that wait", lambda: max(0, len(service.queue.tickets) - running())),
+            "requests_waiting": ("Requests that wait", lambda: max(0, len(service.queue.jobs) - running())),
             "compiles": ("Graphs compiled so far", lambda: (service.report or {}).get("compiles", 0)),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(f"sd_npu_{name}", meaning, registry=registry).set_function(read)
 
-    def watch(self, ticket: Ticket) -> Ticket:
-        ticket.result.add_done_callback(lambda _: self._count(ticket))
-        return ticket
+    def watch(self, job: Job) -> Job:
+        job.result.add_done_callback(lambda _: self._count(job))
+        return job
 
-    def _count(self, ticket: Ticket) -> None:
-        if ticket.started_at is None:
+    def _count(self, job: Job) -> None:
+        if job.started_at is None:
             self._outcomes.labels("cancelled").inc()
             return
-        now, error = time.perf_counter(), ticket.result.exception()
+        now, error = time.perf_counter(), job.result.exception()
         self._outcomes.labels("completed" if error is None else ApiError.of(error).code).inc()
-        self._waits.observe(ticket.started_at - ticket.queued_at)
-        self._busy.inc(now - ticket.started_at if error else ticket.result.result().busy_s)
+        self._waits.observe(job.started_at - job.queued_at)
+        self._busy.inc(now - job.started_at if error else job.result.result().busy_s)
         if error is None:
-            result = ticket.result.result()
-            self._latencies.observe(now - ticket.queued_at)
+            result = job.result.result()
+            self._latencies.observe(now - job.queued_at)
             self._cached.inc(result.cached_prompts)
-            self._steps.observe(result.drawings[0].later_step_s or result.drawings[0].total_s)
+            self._steps.observe(result.outputs[0].later_step_s or result.outputs[0].total_s)

@@ -1,4 +1,4 @@
-"""Checks a request's fields against the model and the server's limits, and makes the engine's orders of them."""
+"""Checks a request's fields against the model and the server's limits, and makes the engine's requests of them."""
 
 import math
 import secrets
@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from ...errors import Error, about
-from ...generation.engine import Order
+from ...generation.engine import GenerationRequest
 from ...generation.lora_cache import loras_in
 from ...generation.masks import has_hole, transparent_part, white_part
 from ...generation.media import MAX_UPLOAD_PIXELS, Decoded, decode_picture
@@ -58,7 +58,7 @@ def _decoded(uploads: Uploads) -> dict[str, list[Decoded]]:
     return decoded
 
 
-class Orders:
+class RequestParser:
     def __init__(
         self, source: ModelSource, limits: Limits, lora_folder: Path | None, default_cache: CacheChoice | Cache | None
     ) -> None:
@@ -143,8 +143,8 @@ class Orders:
             further["mask_image" if name in _MASKS else name] = read
         return [picture.on_white() for picture in pictures], further
 
-    def of(self, fields: Fields, uploads: Uploads, is_edit: bool = False) -> list[Order]:
-        """One order for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
+    def of(self, fields: Fields, uploads: Uploads, is_edit: bool = False) -> list[GenerationRequest]:
+        """One request for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
         pictures, further = self._pictures(uploads, is_edit)
         inputs = ("image",) * bool(pictures) + tuple(further)
         source, seed = self._taking(inputs), secrets.randbits(32) if fields.seed is None else fields.seed
@@ -160,4 +160,7 @@ class Orders:
         known = loras_in(self.lora_folder) if fields.lora else {}
         loras = tuple(self._lora(field, known) for field in fields.lora)
         cache = None if fields.cache == "off" else fields.cache or self._cache
-        return [Order(request, seed + index, cache, loras, inputs, fields.flow_shift) for index in range(fields.n)]
+        return [
+            GenerationRequest(request, seed + index, cache, loras, inputs, fields.flow_shift)
+            for index in range(fields.n)
+        ]

@@ -14,7 +14,7 @@ from ...generation.files import check_room, save_file
 
 FORMAT_VERSION = 1
 CUT_OFF = {"code": "interrupted", "message": "the server stopped before this video was finished"}
-Job = dict[str, Any]  # as the API shows it
+VideoJob = dict[str, Any]  # as the API shows it
 
 
 def _move_jobs(old: Path, new: Path) -> None:
@@ -47,7 +47,7 @@ class VideoStore:
     """
 
     def __init__(self, folder: Path, kept_s: float) -> None:
-        self.folder, self._kept_s, self._jobs = folder, kept_s, dict[str, Job]()
+        self.folder, self._kept_s, self._jobs = folder, kept_s, dict[str, VideoJob]()
         self._lock = FileLock(folder / ".lock", thread_local=False)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -65,7 +65,7 @@ class VideoStore:
                 self.end(job, error=CUT_OFF)
 
     @staticmethod
-    def _read(path: Path) -> Job | None:
+    def _read(path: Path) -> VideoJob | None:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format_version"] != FORMAT_VERSION:
@@ -80,14 +80,14 @@ class VideoStore:
     def close(self) -> None:
         self._lock.release()
 
-    def content(self, job: Job) -> Path:
+    def content(self, job: VideoJob) -> Path:
         return self.folder / f"{job['id']}.mp4"
 
-    def _save(self, job: Job) -> None:
+    def _save(self, job: VideoJob) -> None:
         stored = json.dumps({"format_version": FORMAT_VERSION, "job": job}).encode()
         save_file(stored, self.content(job).with_suffix(".json"))
 
-    def add(self, facts: Job) -> Job:
+    def add(self, facts: VideoJob) -> VideoJob:
         """Stores and returns a new, queued job. Its id starts with the time, so ids sort by age."""
         job = {"id": f"video_{time.time_ns():016x}{secrets.token_hex(12)}", "object": "video", **facts}
         job |= {"status": "queued", "progress": 0, "created_at": int(time.time())}
@@ -96,19 +96,19 @@ class VideoStore:
         self._jobs[job["id"]] = job
         return job
 
-    def end(self, job: Job, **facts: Any) -> None:
+    def end(self, job: VideoJob, **facts: Any) -> None:
         """Ends a job: as failed if `facts` has an error, and otherwise as completed, for which its video must exist."""
         now = time.time()
         job |= {"status": "failed"} if "error" in facts else {"status": "completed", "progress": 100}
         job |= {"completed_at": int(now), "expires_at": int(now + self._kept_s), **facts}
         self._save(job) if job["id"] in self._jobs else self.delete(job)
 
-    def delete(self, job: Job) -> None:
+    def delete(self, job: VideoJob) -> None:
         self._jobs.pop(job["id"], None)
         self.content(job).unlink(missing_ok=True)
         self.content(job).with_suffix(".json").unlink(missing_ok=True)
 
-    def jobs(self) -> dict[str, Job]:
+    def jobs(self) -> dict[str, VideoJob]:
         """The jobs by id, after deleting those that have expired."""
         for job in [x for x in self._jobs.values() if x["expires_at"] is not None and x["expires_at"] <= time.time()]:
             self.delete(job)

@@ -11,13 +11,13 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from ...errors import Error
 from ...generation.files import save_file
 from ...generation.media import encode
-from ...generation.queue import Ticket, UnavailableError
-from ...generation.run import Drawing
+from ...generation.queue import Job, UnavailableError
+from ...generation.run import GenerationResult
 from .errors import ApiError
 from .fields import VideoFields
 from .guards import log
-from .handler import Desk, result_of
-from .video_store import CUT_OFF, Job, VideoStore
+from .handler import RequestHandler, result_of
+from .video_store import CUT_OFF, VideoJob, VideoStore
 
 _POLL = {"openai-poll-after-ms": "1000"}
 _EXPIRE_EVERY_S = 60
@@ -26,9 +26,9 @@ _EXPIRE_EVERY_S = 60
 class Videos:
     """The /v1/videos routes and their unfinished jobs. A model of still pictures has no store, and so no jobs."""
 
-    def __init__(self, desk: Desk, store: VideoStore | None) -> None:
-        self._desk, self._store = desk, store
-        self._open: dict[str, tuple[Ticket, asyncio.Task[None]]] = {}
+    def __init__(self, handler: RequestHandler, store: VideoStore | None) -> None:
+        self._handler, self._store = handler, store
+        self._open: dict[str, tuple[Job, asyncio.Task[None]]] = {}
 
     @asynccontextmanager
     async def running(self, _: Any) -> AsyncIterator[None]:
@@ -44,28 +44,28 @@ class Videos:
         expiring.cancel()
         await asyncio.gather(*(task for _, task in self._open.values()))
 
-    def _jobs(self) -> dict[str, Job]:
+    def _jobs(self) -> dict[str, VideoJob]:
         return self._store.jobs() if self._store else {}
 
-    def _find(self, id: str) -> tuple[VideoStore, Job]:
+    def _find(self, id: str) -> tuple[VideoStore, VideoJob]:
         if self._store is None or (job := self._jobs().get(id)) is None:
             raise ApiError("there is no such video: it may have expired", "id", 404, "not_found")
         return self._store, job
 
-    def _shown(self, job: Job) -> Job:
-        ticket = self._open[job["id"]][0] if job["id"] in self._open else None
-        if ticket is None or ticket.started_at is None:
+    def _shown(self, job: VideoJob) -> VideoJob:
+        queued = self._open[job["id"]][0] if job["id"] in self._open else None
+        if queued is None or queued.started_at is None:
             return job
-        return job | {"status": "in_progress", "progress": int(99 * ticket.done)}
+        return job | {"status": "in_progress", "progress": int(99 * queued.done)}
 
-    async def _finish(self, store: VideoStore, job: Job, ticket: Ticket) -> None:
-        def write(drawing: Drawing) -> Job:
-            save_file(encode(drawing.frames(), ".mp4", job["fps"], drawing.audio), store.content(job))
-            size, seconds = "{}x{}".format(*drawing.size), f"{len(drawing.pixels) / job['fps']:.3g}"
-            return {"size": size, "seconds": seconds, "warnings": list(drawing.warnings)}
+    async def _finish(self, store: VideoStore, job: VideoJob, queued: Job) -> None:
+        def write(generated: GenerationResult) -> VideoJob:
+            save_file(encode(generated.frames(), ".mp4", job["fps"], generated.audio), store.content(job))
+            size, seconds = "{}x{}".format(*generated.size), f"{len(generated.pixels) / job['fps']:.3g}"
+            return {"size": size, "seconds": seconds, "warnings": list(generated.warnings)}
 
         try:
-            facts = await asyncio.to_thread(write, (await result_of(ticket)).drawings[0])
+            facts = await asyncio.to_thread(write, (await result_of(queued)).outputs[0])
         except UnavailableError:
             facts = {"error": CUT_OFF}
         except Exception as error:
@@ -81,19 +81,19 @@ class Videos:
         log.info("%s %s %s", job["id"], job["status"], remark)
 
     async def create(self, request: Request) -> Response:
-        accepted = await self._desk.accept(request, VideoFields)
-        fields, (order,), ticket = accepted.fields, accepted.orders, accepted.ticket
-        source, asked, store = self._desk.orders.source, order.request, self._store
-        assert store is not None  # the order has been refused otherwise
+        accepted = await self._handler.accept(request, VideoFields)
+        fields, (gen_request,), queued = accepted.fields, accepted.gen_requests, accepted.job
+        source, asked, store = self._handler.parser.source, gen_request.arguments, self._store
+        assert store is not None  # the request has been refused otherwise
         fps, frames = fields.fps or source.fps, asked.get(source.frames_argument or "") or source.default_frames or 1
         size = (asked["width"], asked["height"]) if "width" in asked else source.default_size
         facts = {"model": fields.model or source.label, "prompt": fields.prompt, "size": "{}x{}".format(*size)}
         try:
-            job = store.add(facts | {"seconds": f"{frames / fps:.3g}", "fps": fps, "seed": order.seed})
+            job = store.add(facts | {"seconds": f"{frames / fps:.3g}", "fps": fps, "seed": gen_request.seed})
         except Error:
-            ticket.stop()
+            queued.stop()
             raise
-        self._open[job["id"]] = ticket, asyncio.create_task(self._finish(store, job, ticket))
+        self._open[job["id"]] = queued, asyncio.create_task(self._finish(store, job, queued))
         request.state.remark += f" {job['id']}"
         return JSONResponse(job | {"ignored": fields.ignored}, headers=_POLL)
 

@@ -33,7 +33,7 @@ def _other_card(device: torch.device) -> int | None:
     return card if device.type == "npu" and card != device.index else None
 
 
-def obstacle(config: Any, device: torch.device) -> str | None:
+def unsupported_reason(config: Any, device: torch.device) -> str | None:
     config = own_config("torchair", config)
     if config.mode.value != "max-autotune":
         raise OptionError(f"graph_config.mode must be 'max-autotune', not {config.mode.value!r}; see graph='aclgraph'")
@@ -46,10 +46,10 @@ def obstacle(config: Any, device: torch.device) -> str | None:
 
 def _cache_options(graph: GraphModule, options: tuple[dict[str, str], ...], layouts: list[int]) -> dict[str, str]:
     values = [repr(node.meta.get("val")) for node in graph.graph.find_nodes(op="placeholder")]
-    recipe = graph.code, values, layouts, converters.sources(graph), [sorted(x.items()) for x in options]
+    key_parts = graph.code, values, layouts, converters.sources(graph), [sorted(x.items()) for x in options]
     with suppress(OSError):  # a read-only home costs a compile in each process, nothing more
         ge_cache.folder().mkdir(parents=True, exist_ok=True)
-        return {_FOLDER: str(ge_cache.folder()), _KEY: ge_cache.key_for(recipe)}
+        return {_FOLDER: str(ge_cache.folder()), _KEY: ge_cache.key_for(key_parts)}
     return {}
 
 

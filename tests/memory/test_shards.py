@@ -7,7 +7,7 @@ import torch
 
 import sd_npu
 from sd_npu import Parallel
-from sd_npu.features.memory.offload_group import unit_of
+from sd_npu.features.memory.offload_group import offload_group_of
 from tests import saved_pipelines
 from tests.budgets import least_for, weight_bytes
 from tests.loras import make_lora
@@ -33,8 +33,8 @@ ULYSSES = Parallel(ulysses=2, shard_weights=True)
 
 def held_by_blocks(model):
     """The memory behind their tensors and shares."""
-    units = [unit for unit in map(unit_of, model.modules()) if unit]
-    tensors = [x for unit in units for x in (*unit.module.parameters(), *unit.module.buffers(), unit.share.values)]
+    groups = [group for group in map(offload_group_of, model.modules()) if group]
+    tensors = [x for group in groups for x in (*group.module.parameters(), *group.module.buffers(), group.shard.values)]
     return sum(x.untyped_storage().nbytes() for x in tensors)
 
 
@@ -98,7 +98,7 @@ def test_guidance_two_experts_and_a_text_encoder(layout):
     def work(rank):
         accelerate(pipe, parallel=layout)
         assert error(video(), want) < 1e-4
-        assert unit_of(pipe.text_encoder.encoder.block[0]).share is not None
+        assert offload_group_of(pipe.text_encoder.encoder.block[0]).shard is not None
 
     on_ranks(layout.ranks, work)
 

@@ -1,4 +1,4 @@
-"""The kernels that run only where they have won a race or are pinned: other layouts, and MindIE-SD's."""
+"""The kernels that run only where they are autotuned or pinned: other layouts, and MindIE-SD's."""
 
 import importlib
 import os
@@ -71,7 +71,7 @@ def test_a_pin_that_cannot_run_is_refused():
         models.run(accelerate(make_model("flux").bfloat16(), kernels="ascend", pin=OURS))
 
 
-def test_a_winner_with_no_converter_runs_on_fused_operators_and_is_left_out_of_a_named_graph(
+def test_a_fastest_kernel_with_no_converter_runs_on_fused_operators_and_is_left_out_of_a_named_graph(
     mindiesd, monkeypatch, tmp_path
 ):
     def clock(run, _):
