@@ -24,7 +24,7 @@ from sd_npu.diagnostics.metrics import psnr
 from sd_npu.features.quantize.feature import block_layers
 from sd_npu.ops.formats import FORMATS
 from sd_npu.options.cache import PRESETS
-from sd_npu.runtime.discovery import ModelParts
+from sd_npu.runtime.model_parts import ModelParts
 
 Change = Callable[[Any], Any]
 

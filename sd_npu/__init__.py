@@ -11,12 +11,13 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import adapter, ops
-    from .api import accelerate, free_originals, report, restore
+    from .api import accelerate, report, restore
     from .assets import tiny_flux_path
     from .checkpoint.saving import save_quantized
     from .compiler.backends.ge.converters import register_converter
     from .exporting.loading import load_export
     from .exporting.saving import export
+    from .features.quantize.originals import free_originals
     from .generation.media import read_picture
     from .interop.schedulers import cached_steps
     from .loading.quantized import load_quantized
@@ -61,7 +62,7 @@ __all__ = [
 # Imported on first use, so that `sd-npu --help` does not wait for torch.
 _HOMES = {
     "accelerate": ".api",
-    "free_originals": ".api",
+    "free_originals": ".features.quantize.originals",
     "report": ".api",
     "restore": ".api",
     "Cache": ".options.cache",

@@ -1,4 +1,4 @@
-"""`accelerate`, `restore`, `free_originals` and `report`."""
+"""`accelerate`, `restore` and `report`."""
 
 import os
 from collections.abc import Iterable
@@ -12,13 +12,12 @@ from torch import nn
 from .compiler.backends.base import GraphBackend
 from .devices import ascend
 from .errors import UnsupportedError
+from .features.base import Change, features_of
 from .features.cache.feature import StepCache
 from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks
-from .features.quantize import originals
 from .features.quantize.feature import Quantize, as_loaded
-from .features.quantize.layer import QuantizedLinear
 from .features.sparse.feature import SparseSelfAttention
 from .interop.hooks import compute_dtype
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
@@ -26,13 +25,12 @@ from .options.cache import Cache, CacheChoice
 from .options.parallel import Parallel
 from .options.sparse import AttentionChoice, Sparse
 from .reporting import Report, build_report
-from .runtime.calls import Change
 from .runtime.denoiser import DenoiserPatch
-from .runtime.discovery import ModelParts, plan_patches
+from .runtime.discovery import plan_patches
 from .runtime.fused_graph import last_graph_of
-from .runtime.patch import patch_of, set_patch
+from .runtime.model_parts import ModelParts
+from .runtime.patch import BY_DECORATOR, patch_of, set_patch
 from .runtime.session import Session, refuse_unavailable
-from .runtime.traced import BY_DECORATOR
 
 Target = TypeVar("Target")
 # A call passes through them in this order, and their changes are made in it.
@@ -78,7 +76,7 @@ def planned(target: Any, options: Options) -> tuple[Session, ModelParts, list[Ch
     parts = ModelParts.within(target)
     session = Session(as_loaded(options, parts), FEATURES)
     plan_patches(parts, session)
-    return session, parts, [change for feature in session.features for change in feature.plan(parts)]
+    return session, parts, [change for feature in features_of(session) for change in feature.plan(parts)]
 
 
 def accelerate(
@@ -137,8 +135,9 @@ def accelerate(
     options = Options.of(compile="blocks" if compile is True else compile, **given, **unknown)
     session, parts, changes = planned(target, options)
     _refuse_what_cannot_run(parts, session.options)
-    for feature in session.features_on:
-        feature.refuse(parts)
+    for feature in features_of(session):
+        if feature.is_on:
+            feature.refuse(parts)
     # What the user has compiled with the decorator stays so, unless it is a block of ours.
     ours = [x for x in parts.modules if x in parts.patches or getattr(patch_of(x), "family", None) != BY_DECORATOR]
     _apply(changes + _patching(ours, parts), parts)
@@ -148,23 +147,8 @@ def accelerate(
 def restore(target: Target) -> Target:
     """Undoes `accelerate`, or `compile` on a module: bit-identical to stock again. Hooks, LoRAs and offloading stay."""
     parts = ModelParts.within(target)
-    changes = [change for feature in Session(Options(), FEATURES).features for change in feature.plan(parts)]
+    changes = [change for feature in features_of(Session(Options(), FEATURES)) for change in feature.plan(parts)]
     _apply(changes + _patching(parts.modules, parts), parts)
-    return target
-
-
-def free_originals(target: Target) -> Target:
-    """Frees, for good, the original weights that quantised layers keep on the host.
-
-    Call it after a first request, whose check needs them. `restore`, saving and fusing a LoRA need them too, and refuse
-    afterwards.
-    """
-    parts = ModelParts.within(target)
-    if not (layers := [module for module in parts.modules if isinstance(module, QuantizedLinear)]):
-        raise UnsupportedError(
-            f"this {type(target).__name__} has no quantised layers: call accelerate with quantize first"
-        )
-    originals.free(layers, [target, *(x for x in parts.models if not set(layers).isdisjoint(x.modules()))])
     return target
 
 

@@ -9,14 +9,15 @@ from torch import nn
 
 from . import ops
 from .devices.choice import dtype_name
+from .features.base import features_of
 from .ops import functional
 from .runtime.denoiser import DenoiserPatch
-from .runtime.discovery import components_of, named_modules
 from .runtime.graph_lookup import graphs_of, sessions_of
-from .runtime.patch import Outcome, patch_of
+from .runtime.model_parts import components_of, named_modules
+from .runtime.patch import BY_DECORATOR, BY_PATTERNS, Outcome, patch_of
 from .runtime.spatial import VaePatch, describe_layers
 from .runtime.text_layers import describe_text_encoder
-from .runtime.traced import BY_DECORATOR, BY_PATTERNS, TracedPatch
+from .runtime.traced import TracedPatch
 from .verify.fallback import FallbackChain
 
 FUSIONS = ("rms_norm", "rope", "adaln", "gated_residual", "gelu", "attention", "swiglu")
@@ -170,7 +171,7 @@ def build_report(target: Any) -> Report:
         outcomes.append((chain.label, Outcome(chain.ran_stock, chain.label, graph.fusions, chains=[chain])))
     fused = [outcome for _, outcome in outcomes if not outcome.left_stock]
     ran = [chain for outcome in fused for chain in outcome.chains]
-    features = [feature for session in sessions for feature in session.features_on]
+    features = [feature for session in sessions for feature in features_of(session) if feature.is_on]
 
     stock = [(name, outcome.left_stock) for name, outcome in outcomes if outcome.left_stock]
     parts = [part for outcome in fused for part in outcome.called]
@@ -192,7 +193,6 @@ def build_report(target: Any) -> Report:
     families = {BY_PATTERNS if patch.family == BY_DECORATOR else patch.family for patch in main}
     by_accelerate = any(patch.family != BY_DECORATOR for patch in patches.values())
     groups = Counter((outcome.kind, _description(outcome.chains)) for outcome in fused)
-    traced_compiles = sum(x.compiles for session in sessions for found in session.fused_graphs.values() for x in found)
     return Report(
         target=target_name,
         accelerated=True,
@@ -201,7 +201,7 @@ def build_report(target: Any) -> Report:
         blocks=[BlockGroup(kind, count, *description) for (kind, description), count in groups.items()],
         fusions={name: sum(outcome.fusions[name] for outcome in fused) for name in FUSIONS},
         components=_describe_components(components_of(target)),
-        compiles=traced_compiles + sum(graph.compiles for session in sessions for graph in session.graphs),
+        compiles=sum(session.compiles for session in sessions),
         left_stock=[{"module": name, "reason": why} for name, why in dict.fromkeys(stock)],
         fallbacks=[message for owner in (*sessions, *features) for message in owner.log.fallbacks],  # type: ignore[attr-defined]
         notes=list(dict.fromkeys(notes)),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 from .api import accelerate, restore
@@ -10,10 +9,9 @@ from .blocks.host_linear import HostLinear
 from .features.cache.feature import StepCache
 from .features.layers import Form, convert
 from .features.memory.offload_group import offload_group_of
-from .features.quantize.layer import QuantizedLinear
 from .options import Options
 from .options.cache import Cache, CacheChoice
-from .runtime.discovery import denoisers_of, named_modules
+from .runtime.model_parts import denoisers_of, named_modules
 from .runtime.part import PartPatch
 from .runtime.patch import patch_of, set_patch
 from .runtime.session import Session
@@ -26,8 +24,7 @@ def _sessions(pipe: Any) -> set[Session]:
 def switch_cache(pipe: Any, choice: CacheChoice | Cache | None) -> None:
     """Gives the pipeline another cache. What the earlier one has reported goes with it."""
     for session in _sessions(pipe):
-        session.options = replace(session.options, cache=choice)
-        session.set_features([StepCache(session) if isinstance(x, StepCache) else x for x in session.features])
+        session.restart_feature(StepCache, cache=choice)
 
 
 def streaming_only(options: Options) -> Options | None:
@@ -56,9 +53,6 @@ def temporarily_stock(pipe: Any) -> Iterator[None]:
                 undo.callback(set_patch, module, patch)
                 set_patch(module, PartPatch(patch.session, patch.family) if offload_group_of(module) else None)
             if isinstance(module, HostLinear):
-                form = Form.of(module)
-                if isinstance(module, QuantizedLinear):  # sooner than encoding again
-                    form.settings["encoded"] = {name: x.cpu() for name, x in module.encoded().items()}
-                undo.callback(convert, module, form)
+                undo.callback(convert, module, Form(type(module), module.settings() | module.computed_state()))
                 convert(module, Form())
         yield

@@ -119,7 +119,7 @@ class Pair:
             return denoise(pipe, num_inference_steps=10 if self.options.get("cache") else 2, **self.request)
 
     def compare(self):
-        """With a lossy option, the stock pipeline gets it for this request alone, so that it can hold nothing from before."""
+        """The stock pipeline gets a lossy option for this request alone, so that it holds nothing from before."""
         is_inference = self.rng.random() < 0.5 and not self.is_offloaded
         lossy = {name: x for name in ("quantize", "cache") if (x := self.options.get(name))}
         got = self._generate(self.pipes[0], is_inference)

@@ -13,9 +13,9 @@ from ..errors import OptionError
 from ..ops.reference import Kernels
 from ..ops.registry import PLAIN, REGISTRY, parse_key
 from ..options import Options
-from ..verify.fallback import AllReduceMax
+from ..verify.checked_call import AllReduceMax
 from ..verify.log import Log
-from . import kernels as autotune
+from .kernels import KernelAutotuner, describe, fastest_kernels
 from .results import TimingsFile
 
 
@@ -34,10 +34,9 @@ def check_pins(pins: dict[str, str]) -> None:
 
 
 class KernelChoices:
-    def __init__(self, options: Options, log: Log) -> None:
-        self._pins, self._log = options.pin, log
-        # Hosts may remember different fastest kernels, and ranks must not differ in what they compile.
-        self._recalls = options.parallel is None or options.parallel.ranks == 1
+    def __init__(self, options: Options, log: Log, recalls: bool) -> None:
+        """Without `recalls`, stored timings go unused: hosts may differ in them, and ranks must compile alike."""
+        self._pins, self._log, self._recalls = options.pin, log, recalls
         # A vendor's graph that was named must be able to hold every kernel.
         self._barred = [x.name for x in REGISTRY if not x.has_converter and options.names_ascend_backend]
 
@@ -50,7 +49,7 @@ class KernelChoices:
             is_timed = self._recalls and kernels.available and config.has_values
             times = times_file(kernels, config.device, config.dtype).read() if is_timed else {}
             with suppress(OptionError):  # a key that was edited
-                return kernels.choosing(autotune.fastest_kernels(times, self._barred))
+                return kernels.choosing(fastest_kernels(times, self._barred))
             return kernels
         return kernels.choosing(self._pins)
 
@@ -63,16 +62,13 @@ class KernelChoices:
         self, run: Callable[[Kernels], Any], kernels: Kernels, config: DeviceConfig, all_reduce_max: AllReduceMax | None
     ) -> dict[str, str]:
         """Autotunes the kernels of whatever `run` calls, and returns all choices as they now stand."""
-        file, entries = (
-            times_file(kernels, config.device, config.dtype),
-            autotune.KernelAutotuner(kernels, config.device, self._barred),
-        )
-        run(entries.timing_all(known := file.read()))
-        times = entries.times if all_reduce_max is None else entries.agreed(all_reduce_max)
+        file = times_file(kernels, config.device, config.dtype)
+        tuner = KernelAutotuner(kernels, config.device, self._barred)
+        run(tuner.timing_all(known := file.read()))
+        times = tuner.times if all_reduce_max is None else tuner.slowest_rank(all_reduce_max)
         if times.keys() - known.keys() or (times and all_reduce_max is not None):
             file.add(times)
-        for note in (*entries.problems, *(autotune.describe(*entry) for entry in times.items())):
+        for note in (*tuner.problems, *(describe(*entry) for entry in times.items())):
             self._log.note(note)
-        return {key: x for key, x in kernels.choices.items() if key not in times} | autotune.fastest_kernels(
-            times, self._barred
-        )
+        kept = {key: x for key, x in kernels.choices.items() if key not in times}
+        return kept | fastest_kernels(times, self._barred)

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..devices.runtime import seconds_of
 from ..ops.reference import Kernels
 from ..ops.registry import PLAIN, REFERENCES, choice_key, size_of
+from ..verify.checked_call import AllReduceMax, attempt
 from ..verify.compare import reference_on
-from ..verify.fallback import AllReduceMax, attempt
 from .results import Times
 
 DEFAULT = "default"
@@ -92,7 +92,7 @@ class KernelAutotuner:
             table.by_operator[operator] = [partial(enter, operator), *table.by_operator.get(operator, ())]
         return table
 
-    def agreed(self, all_reduce_max: AllReduceMax) -> dict[str, Times]:
+    def slowest_rank(self, all_reduce_max: AllReduceMax) -> dict[str, Times]:
         """The slowest rank's times. Nothing, if the ranks have not autotuned the same kernels."""
         entries = sorted((key, name) for key, times in self.times.items() for name in times)
         mark = zlib.crc32(repr(entries).encode()) % (1 << 24)  # exact in float32

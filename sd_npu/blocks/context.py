@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.reference import Kernels, Mask, RopeTables
-from .attention import Attention, AttentionSite, Role
+from .attention import Attention, AttentionSite, DenseAttention, Role
 
 
 @dataclass
@@ -34,8 +34,10 @@ class BlockContext:
         return F.silu(self.embedding) if self.shared_silu is None else self.shared_silu
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, role: Role = "joint") -> Tensor:
-        site = AttentionSite(role, int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None)
-        return self.attention(self.kernels, query, key, value, site)
+        scale, mask = int(query.shape[-1]) ** -0.5, self.mask if role == "joint" else None
+        if type(self.attention) is DenseAttention:  # no feature wraps it
+            return self.kernels.attention(query, key, value, mask, scale)
+        return self.attention(self.kernels, query, key, value, AttentionSite(role, scale, mask))
 
 
 class ForwardContext:

@@ -88,6 +88,10 @@ class HostLinear(nn.Linear):
         """The settings with which `state_for` would make this layer again."""
         return {}
 
+    def computed_state(self) -> dict[str, Any]:
+        """Further settings of `state_for`, on the host, which spare it computing its tensors again."""
+        return {}
+
     def stock_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self.own_attributes}
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from ..devices.new_folder import UNFINISHED, is_unfinished, new_folder
 from ..errors import Error, OptionError, UnsupportedError
-from ..features.memory.offload_group import SHARDED, is_sharded
+from ..features.memory.offload_group import is_sharded
+from ..features.memory.weight_shard import SHARDED
 from ..features.quantize.layer import QuantizedLinear
-from ..runtime.discovery import ModelParts, components_of
+from ..runtime.model_parts import ModelParts, components_of
 from . import folders, manifest
 from .folders import SMALL_SUFFIXES
 from .model import write_model

@@ -18,7 +18,7 @@ from ..generation.run import GenerationResult
 from ..loading.source import ModelSource
 from ..options import Options
 from ..reporting import Report
-from ..runtime.discovery import named_modules
+from ..runtime.model_parts import named_modules
 from ..switching import back_to_stock, temporarily_stock
 from ..warming import WARM_UP_STEPS
 from .form import DemoRequest

@@ -23,12 +23,13 @@ from ..ops import native
 from ..ops.native import build
 from ..ops.reference import TORCH, Kernels
 from ..options import Options
-from ..runtime.discovery import denoisers_of
 from ..runtime.fused_graph import Lowered
+from ..runtime.model_parts import denoisers_of
 from ..runtime.patch import GRADIENTS, REPLACED_FORWARD, Outcome, Patch, set_patch
 from ..runtime.session import Session
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import GraphReference
-from ..verify.fallback import CheckedCall, FallbackChain
+from ..verify.fallback import CheckPolicy, FallbackChain
 from . import aoti, manifest
 from .calls import Call, Facts, nearest_difference, of_the_module, output_from, read_module
 
@@ -59,14 +60,13 @@ def export_chain(session: Session, entry: dict[str, Any], config: DeviceConfig, 
 
     Code that is replaced later is not in the program, so it earns another fallback chain, and another check.
     """
-    settings: Any = {
-        "kernels": Kernels(entry["kernels"]),
-        "graph": Lowered("aoti", aoti.Program.__call__),
-        "only_rung": True,
-    }
+    kernels, graph = Kernels(entry["kernels"]), Lowered("aoti", aoti.Program.__call__)
     replaced = sorted({name for x in with_processors(descendants(module)) for name in untrusted_code(x)})
     variant, label = repr((entry["facts"], replaced)), f"The export of {entry['module']}"
-    return session.chain(label, config, variant, fast_gelu=entry["fast_gelu"], **settings)
+    policy = CheckPolicy(never_falls_back=True)
+    return session.chain(
+        label, config, variant, kernels=kernels, graph=graph, policy=policy, fast_gelu=entry["fast_gelu"]
+    )
 
 
 def run_checked(chain: FallbackChain, program: aoti.Program, call: Call) -> list[Tensor]:
@@ -76,9 +76,8 @@ def run_checked(chain: FallbackChain, program: aoti.Program, call: Call) -> list
             stock = FusedInterpreter(Fused(call.trace(), ["gelu"]), lambda _: (TORCH, True)).run
         return GraphReference(lambda inputs: stock(*inputs), call.inputs, call.like.dtype)
 
-    return chain.run(
-        CheckedCall(lambda *_: program(call.inputs), lambda: call.stock(*call.inputs), [reference], id(call.module))
-    )
+    key = CallKey(id(call.module))
+    return chain.run(CheckedCall(lambda *_: program(call.inputs), lambda: call.stock(*call.inputs), [reference], key))
 
 
 class _Package:

@@ -18,10 +18,11 @@ from ..devices.choice import dtype_name
 from ..devices.config import DeviceConfig
 from ..devices.new_folder import new_folder
 from ..errors import ExportError, OptionError, UnsupportedError
-from ..features.memory.offload_group import SHARDED, is_sharded
+from ..features.memory.offload_group import is_sharded
+from ..features.memory.weight_shard import SHARDED
 from ..ops.reference import Kernels
 from ..options import GeluChoice, KernelChoice, Options, check_choice
-from ..runtime.discovery import denoisers_of
+from ..runtime.model_parts import denoisers_of
 from ..runtime.session import Session, refuse_unavailable
 from ..sizes import Size, to_sizes
 from ..warming import request_for

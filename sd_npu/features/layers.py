@@ -15,8 +15,8 @@ from ..interop import hooks
 from ..interop.copies import PLAIN_TENSORS
 from ..interop.lora import is_wrapper
 from ..ops.formats import WeightFormat
-from ..runtime.calls import Change
-from ..runtime.discovery import ModelParts
+from ..runtime.model_parts import ModelParts
+from .base import Change
 
 
 def linear_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:

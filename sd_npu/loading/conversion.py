@@ -15,7 +15,7 @@ from ..checkpoint.skeletons import is_model_class
 from ..errors import Error, OptionError, UnsupportedError
 from ..features.quantize.feature import TEXT_FORMAT, block_layers, text_layers
 from ..ops.formats import FORMATS
-from ..runtime.discovery import ModelParts
+from ..runtime.model_parts import ModelParts
 from .hubs import HubChoice, fetch_configs, fetch_weights, folder_of_part
 from .parts import class_of, dtype_of_part, load_part, stored_dtype
 

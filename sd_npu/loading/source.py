@@ -14,13 +14,13 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from ..api import free_originals
 from ..assets import TINY_FLUX_SIZE, tiny_flux_path, tiny_flux_prompt
 from ..checkpoint import folders, manifest
 from ..checkpoint.folders import read_json
 from ..checkpoint.skeletons import is_model_class
 from ..errors import Error, OptionError, UnsupportedError, one_line
 from ..features.parallel.cost import Workload, best_layout
+from ..features.quantize.originals import free_originals
 from ..models.spatial import frames_per_latent, pixels_per_latent
 from ..models.spec import DenoiserSpec, spec_of
 from ..options.parallel import Parallel

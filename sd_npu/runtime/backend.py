@@ -47,10 +47,8 @@ class Backend:
         owner = frame.f_locals.get("self")
         label = self._label or (type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name)
         dump = Dump(self._session.options.debug, label)
-        build = functools.partial(FusedGraph, self._session, label, graph, inputs, frame.f_code, dump)
-        fused = build(fast_gelu=self._session.options.gelu == "fast")
-        if fused.could_take_fast_gelu:
-            fused.with_fast_gelu = build(fast_gelu=True)
+        is_lossy = self._session.options.gelu == "fast"
+        fused = FusedGraph(self._session, label, graph, inputs, frame.f_code, dump, fast_gelu=is_lossy)
         self._session.fused_graphs.setdefault(frame.f_code, []).append(fused)
         return fused.__call__
 

@@ -1,13 +1,14 @@
-"""One call of a denoiser or of a block, as the features see it, and `Feature` itself."""
+"""One call of a denoiser or of a block, as the features see it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ..blocks.attention import DENSE, Attention, LocalAttention
+from ..blocks.base import Arguments
 from ..blocks.context import ForwardContext
 from ..compiler.shards import Ranks
 from ..devices.config import DeviceConfig
@@ -15,12 +16,6 @@ from ..interop.lazy import materialize
 from ..interop.schedulers import Loop, current_loop
 from ..models.spec import DenoiserSpec
 from ..ops.reference import Kernels
-from ..verify.fallback import FallbackChain
-from ..verify.log import Log
-
-if TYPE_CHECKING:
-    from .discovery import ModelParts
-    from .session import Session
 
 
 def first_float(tree: Any) -> Tensor | None:
@@ -103,75 +98,11 @@ class BlockCall:
     shard: Shard | None = None
     ranks: Ranks | None = None  # in the place of `shard`, for a traced block, whose arguments stay whole in shape
 
+    @cached_property
+    def arguments(self) -> Arguments | None:
+        """The arguments by name, if `patch.roles` tells what each of them is."""
+        return None if self.patch.roles is None else self.patch.roles.by_name(self.args, self.kwargs)
+
     def stock(self) -> Any:
         args, kwargs = (self.args, self.kwargs) if self.ranks is None else materialize((self.args, self.kwargs))
         return type(self.module).forward(self.module, *args, **kwargs)
-
-
-class Change(NamedTuple):
-    """One change of the user's model. `undo` must also work if `apply` was cut short, or never began."""
-
-    apply: Callable[[], None]
-    undo: Callable[[], None]
-
-
-class Feature:
-    """An option that works on any denoiser. It owns its state, its check and its part of the report.
-
-    Every feature plans, also when it is off: it may have to take back what an earlier `accelerate` did.
-    """
-
-    # Why it needs each block to be called, which rules out one graph for a family's whole model.
-    needs_blocks: ClassVar[str | None] = None
-    # What it puts in a block's graph that calls back into Python, which Ascend's graphs cannot do.
-    runs_python_in_graphs: ClassVar[str | None] = None
-
-    def __init__(self, session: "Session") -> None:
-        self.session, self.options, self.log = session, session.options, Log()
-
-    @property
-    def is_on(self) -> bool:
-        raise NotImplementedError
-
-    @property
-    def attention(self) -> LocalAttention | None:
-        """What takes the place of dense attention in every block, fused or traced."""
-        return None
-
-    def plan(self, parts: "ModelParts") -> list[Change]:
-        """What has to change in the target. It refuses what cannot work, and changes nothing."""
-        return []
-
-    def refuse(self, parts: "ModelParts") -> None:
-        """Raises for what cannot work once all features have made the changes that they have planned."""
-
-    def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
-        return inner(call)
-
-    def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        return inner(call)
-
-    def around_part(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
-        """Wraps the call of a layer of a model that is no denoiser, such as a text encoder."""
-        return inner(call)
-
-    def weight_group(self) -> Any:
-        """The process group whose ranks share the weights, if this feature has one."""
-
-    def all_reduce_max(self, values: list[float]) -> list[float]:
-        """The largest of each value over the processes that this feature spreads a request on."""
-        return values
-
-    def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
-        """Whether the feature has looked at the first call of each of these blocks that it needs to."""
-        return True
-
-    def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
-        """The feature's fields of the report on these modules."""
-        return {}
-
-    def left_stock(self, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
-        return {}
-
-    def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
-        return self.log.notes

@@ -12,9 +12,9 @@ from torch import nn
 
 from ..errors import OptionError
 from ..options import GeluChoice, GraphChoice, KernelChoice, Options
-from .patch import REPLACED_FORWARD, set_patch
+from .patch import BY_DECORATOR, REPLACED_FORWARD, set_patch
 from .session import Session, refuse_unavailable
-from .traced import BY_DECORATOR, Traced, TracedPatch
+from .traced import Traced, TracedPatch
 
 decorated: "weakref.WeakKeyDictionary[Callable[..., Any], Traced]" = weakref.WeakKeyDictionary()
 

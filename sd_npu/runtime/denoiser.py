@@ -15,10 +15,10 @@ from ..models.spec import DenoiserSpec
 from ..verify.compare import is_finite
 from ..verify.fallback import NON_FINITE
 from .calls import DenoiserCall
-from .patch import Patch
+from .patch import BY_PATTERNS, Patch
 from .session import Session
 from .spatial import with_fused_layers
-from .traced import BY_PATTERNS, TracedPatch
+from .traced import TracedPatch
 
 
 def _meets_other_code(call: DenoiserCall) -> bool:
@@ -40,6 +40,10 @@ class DenoiserPatch(Patch):
         Patch.__init__(self, session, family)
         self.spec = spec
 
+    @property
+    def has_family(self) -> bool:
+        return self.family != BY_PATTERNS
+
     def warn_of(self, dtype: torch.dtype) -> None:
         if self.spec.overflows_in_fp16 and dtype == torch.float16:
             advice = "overflows in float16, which gives black pictures: use bfloat16 or float32"
@@ -50,7 +54,7 @@ class DenoiserPatch(Patch):
         if call.latent is None:  # stock words the error
             return type(module).forward(module, *args, **kwargs)
         self.warn_of(call.latent.dtype)
-        return self.session.through_features("around_denoiser", call, self._watching_for_overflow)
+        return self.session.wrapped("around_denoiser", self._watching_for_overflow)(call)
 
     def _watching_for_overflow(self, call: DenoiserCall) -> Any:
         """Runs the model. Overflow usually starts beyond the checked blocks, and only a checking forward may sync."""
@@ -67,7 +71,7 @@ class DenoiserPatch(Patch):
             if self.spec.is_convolutional:
                 return with_fused_layers(self, call.module, call.latent, forward)
             is_ascend = call.latent.device.type == "npu" or self.session.kernel_choice == "ascend"
-            with catching_tables() if is_ascend and self.family == BY_PATTERNS else nullcontext():
+            with catching_tables() if is_ascend and not self.has_family else nullcontext():
                 return forward()
         finally:
             current_forward.reset(token)

@@ -1,5 +1,7 @@
 """Runs a family's block in its fused form. Where that does not fit this diffusers, graph patterns take over."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +14,22 @@ from ..blocks.binding_cache import BindingCache
 from ..blocks.context import ForwardContext
 from ..devices.config import DeviceConfig
 from ..devices.runtime import require_alive
-from ..errors import Error, is_out_of_memory, one_line
+from ..errors import Error, GraphError, is_out_of_memory, one_line
 from ..interop.copies import hookless_copy
 from ..interop.digests import Trust
 from ..interop.hooks import has_global_hooks
 from ..ops.reference import TORCH, Kernels
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import Reference
-from ..verify.fallback import UNCHECKED, CheckedCall, FallbackChain
+from ..verify.fallback import UNCHECKED, CheckPolicy, FallbackChain
 from .calls import BlockCall, NeedsAllTokens
-from .patch import GRADIENTS, REPLACED_FORWARD, Outcome
+from .patch import GRADIENTS, REPLACED_FORWARD, UNEXPECTED, Outcome
 from .session import Session
 from .traced import TracedPatch, note_users_code
 
-UNEXPECTED = "was called with unexpected arguments"
 # On ranks a recompile may come at different times, so checks follow the sizes: by the third, all are dynamic.
 _SIZES_CHECKED_ON_RANKS = 3
+_USUAL = CheckPolicy()
 
 
 class _FastGelu(nn.Module):
@@ -34,21 +37,46 @@ class _FastGelu(nn.Module):
         return TORCH.gelu(x, "fast")
 
 
+@dataclass(slots=True)
+class _BoundCall:
+    """A call of a block, with the fused block that serves it."""
+
+    call: BlockCall
+    block: FusedBlock
+    binder: Binder
+    arguments: Arguments
+    config: DeviceConfig
+    embedding: Tensor
+    rows: Tensor | None
+    mask: Tensor | None
+
+
+def _key_of(bound: _BoundCall) -> CallKey:
+    block, arguments, shard = bound.block, bound.arguments, bound.call.shard
+    # The inputs of its graph that have tokens, and those that vary apart from them.
+    sized = (*map(arguments.get, (*block.streams, *block.contexts)), bound.embedding, bound.rows, bound.mask)
+    shapes = tuple([x.shape for x in sized if x is not None])
+    if shard is not None:
+        return CallKey(id(bound.call.module), shard.sizes, shapes, shard.sizes)
+    is_batched = arguments[block.latent].shape[0] > 1  # one sample takes other kernels
+    return CallKey(id(bound.call.module), is_batched, shapes)
+
+
 class FusedBlockPatch(TracedPatch):
     def __init__(self, session: Session, family: str, fused: type[FusedBlock], module: nn.Module) -> None:
         super().__init__(session, family, module)
-        self.fused = fused
-        self._kept: BindingCache | None = None
+        self.fused = self.roles = fused
+        self._cached: BindingCache | None = None
 
     def forget_module(self) -> None:
-        self._kept = None
+        self._cached = None
 
     def _bind(self, call: BlockCall, arguments: Arguments) -> tuple[FusedBlock, Binder]:
-        key, kept = self.fused.binding_key(arguments), self._kept
-        if kept is not None and call.modulation is None and (bound := kept.get(call.module, key)):
+        key, cached = self.fused.binding_key(arguments), self._cached
+        if cached is not None and call.modulation is None and (bound := cached.get(call.module, key)):
             return bound
         block, binder = self.fused.bind(call.module, arguments, call.modulation)
-        self._kept = BindingCache(call.module, key, block, binder) if binder.can_be_kept else None
+        self._cached = BindingCache(call.module, key, block, binder) if binder.can_be_kept else None
         return block, binder
 
     def unsupported_reason(self, module: nn.Module) -> str | None:
@@ -144,84 +172,84 @@ class FusedBlockPatch(TracedPatch):
             raise NeedsAllTokens("has hooks, offloaded layers or other code inside, which may need all tokens")
         if not binder.traceable:
             note_users_code(call)
-        bound, config = (call, block, binder, arguments), DeviceConfig.of(arguments[block.latent])
-        if session.tries_fast_gelu(session.kernels(config)):
-            chain = self._chain(*bound, config, fast_gelu=True)
-            is_open = id(module) not in chain.without_fast_gelu
-            if is_open and chain.admits_fast_gelu(checked_call := self._checked_call(*bound, chain)):
-                return chain.run(checked_call)
-        chain = self._chain(*bound, config, fast_gelu=session.options.gelu == "fast")
-        return chain.run(self._checked_call(*bound, chain))
+        config, is_lossy = DeviceConfig.of(arguments[block.latent]), session.options.gelu == "fast"
+        bound = _BoundCall(
+            call, block, binder, arguments, config, *block.conditioning(arguments), block.mask(arguments)
+        )
+        tries_fast_gelu, key = session.tries_fast_gelu(session.kernels(config)), _key_of(bound)
+        chain = self._chain(bound, fast_gelu=is_lossy or tries_fast_gelu)
+        if tries_fast_gelu and not chain.admits_fast_gelu(key, partial(self._checked_call, bound, key, chain)):
+            chain = self._chain(bound, fast_gelu=False)
+        self.last = Outcome(None, block.kind, binder.fusions, binder.called, [chain])
+        if known := chain.verified(key):
+            try:
+                output = block.call(
+                    arguments, known.kernels, chain.fast_gelu, call.forward, known.graph, call.attention
+                )
+                if known.graph is None or chain.stands(key, known):
+                    return output
+            except GraphError:
+                pass  # the chain meets it again, and falls back
+        return session.run(chain, self._checked_call(bound, key, chain))
 
-    def _chain(
-        self,
-        call: BlockCall,
-        block: FusedBlock,
-        binder: Binder,
-        arguments: Arguments,
-        config: DeviceConfig,
-        fast_gelu: bool,
-    ) -> FallbackChain:
-        session = self.session
-        embedding, rows = block.conditioning(arguments)
-        variant = [block.mask(arguments) is not None, rows is not None, embedding.ndim, type(call.attention)]
-        settings: dict[str, Any] = {"fast_gelu": fast_gelu, "autotune": session.autotune}
+    def _chain(self, bound: _BoundCall, fast_gelu: bool) -> FallbackChain:
+        session, call, binder, kind = self.session, bound.call, bound.binder, bound.block.kind
+        variant = [bound.mask is not None, bound.rows is not None, bound.embedding.ndim, type(call.attention)]
+        policy = _USUAL
         if call.shard is not None:
             variant.append(call.shard.variant)
-            settings["cases"] = _SIZES_CHECKED_ON_RANKS
+            policy = policy._replace(cases=_SIZES_CHECKED_ON_RANKS)
         if binder.untrusted:
             # The change may lie in a branch that only another argument takes.
-            variant += [*binder.untrusted, *(name for name, x in arguments.items() if x is not None)]
-            settings |= {"forces_check": True, "substitute": "by graph patterns"}
+            variant += [*binder.untrusted, *(name for name, x in bound.arguments.items() if x is not None)]
+            policy = policy._replace(is_forced=True, substitute="by graph patterns")
             session.log.note(
                 f"{', '.join(binder.untrusted)} differs from the diffusers releases that sd_npu was written against, "
-                f"so {block.kind} blocks are checked against it whatever `verify` says"
+                f"so {kind} blocks are checked against it whatever `verify` says"
             )
-        if not binder.traceable and session.backend(config):
+        if not binder.traceable and session.backend(bound.config):
             session.log.note(self.UNCOMPILED)
-        to_compile = run_block if binder.traceable and call.forward.compiles_blocks else None
         return session.chain(
-            f"{block.kind} blocks", config, (*variant, *binder.layers), to_compile=to_compile, **settings
+            f"{kind} blocks",
+            bound.config,
+            (*variant, *binder.layers),
+            to_compile=run_block if binder.traceable and call.forward.compiles_blocks else None,
+            policy=policy,
+            fast_gelu=fast_gelu,
+            autotunes=True,
         )
 
-    def _checked_call(
-        self, call: BlockCall, block: FusedBlock, binder: Binder, arguments: Arguments, chain: FallbackChain
-    ) -> CheckedCall:
-        module, shard, inner, fast_gelu = call.module, call.shard, call.attention, chain.fast_gelu
+    def _checked_call(self, bound: _BoundCall, key: CallKey, chain: FallbackChain) -> CheckedCall:
+        """The call with its references, for a chain that may have to check it."""
+        call, block, arguments, fast_gelu = bound.call, bound.block, bound.arguments, chain.fast_gelu
+        module, shard, inner = call.module, call.shard, call.attention
         plain, is_lossy = self._for_stock_processor(arguments), self.session.options.gelu == "fast"
-        self.last = Outcome(None, block.kind, binder.fusions, binder.called, [chain])
 
         def run(kernels: Kernels, graph: Any, given: Arguments = arguments) -> Any:
             attention = inner if shard is None else shard.attention(inner, kernels)
             return block.call(given, kernels, fast_gelu, call.forward, graph, attention)
 
-        def run_copy(kernels: Kernels, graph: Any = None, given: Arguments = plain, fast: bool = fast_gelu) -> Any:
-            copied = self.fused.bind(self._stock_copy(module), plain)[0] if shard is None or kernels is TORCH else block
-            attention = inner if shard is None or kernels is TORCH else shard.attention_alone(inner, kernels)
-            return copied.call(given, kernels, fast, ForwardContext(), None, attention)
+        def dry_run(kernels: Kernels, graph: Any = None, given: Arguments = plain, fast: bool = fast_gelu) -> Any:
+            if shard is None or kernels is TORCH:
+                copied, attention = self.fused.bind(self._stock_copy(module), plain)[0], inner
+                return copied.call(given, kernels, fast, ForwardContext(), None, attention)
+            return block.call(given, kernels, fast, ForwardContext(), None, shard.attention_alone(inner, kernels))
 
         def reference(function: Any, given: Arguments = plain) -> Reference:
             return Reference(function, given, self.session.precision(chain.config), block.streams, block.activations())
 
         def last_level() -> Any:
-            if chain.left_stock and chain.substitute:
+            if chain.left_stock and chain.policy.substitute:
                 return self._run_by_patterns(call, "failed the first-call check")
             return self.run_stock(call, f"fell back: {chain.left_stock}" if chain.left_stock else UNCHECKED)
-
-        references = [
-            lambda: reference(lambda given: self._stock_copy(module, is_lossy)(**given)),
-            lambda: reference(lambda given: run_copy(TORCH, None, given, is_lossy)),
-        ]
-        # The inputs of its graph that have tokens, and those that vary apart from them.
-        sized = (*map(arguments.get, (*block.streams, *block.contexts)), *block.conditioning(arguments))
-        shapes = tuple([x.shape for x in (*sized, block.mask(arguments)) if x is not None])
-        if shard is None:
-            batched = arguments[block.latent].shape[0] > 1  # one sample takes other kernels
-            dry_run = None if binder.traceable else run_copy
-            return CheckedCall(run, last_level, references, id(module), batched, dry_run, shapes=shapes)
 
         def uncompiled() -> Reference:
             return reference(lambda given: run(chain.kernels, None, given), arguments)
 
-        on_ranks = shard.sizes, run_copy, uncompiled, shard.all_reduce_max
-        return CheckedCall(run, last_level, references, id(module), *on_ranks, shapes=shapes, scalars=shard.sizes)
+        references = [
+            lambda: reference(lambda given: self._stock_copy(module, is_lossy)(**given)),
+            lambda: reference(lambda given: dry_run(TORCH, None, given, is_lossy)),
+        ]
+        if shard is None:
+            return CheckedCall(run, last_level, references, key, None if bound.binder.traceable else dry_run)
+        return CheckedCall(run, last_level, references, key, dry_run, uncompiled, shard.all_reduce_max)

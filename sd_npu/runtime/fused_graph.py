@@ -28,12 +28,13 @@ from ..compiler.specialised import Specialised, number, scalar_inputs
 from ..compiler.split import SplitInterpreter, stream_inputs, streams_of
 from ..compiler.static import StaticGraphs
 from ..devices.config import DeviceConfig
-from ..errors import Error, UnsupportedError, one_line
+from ..errors import Error, GraphError, UnsupportedError, one_line
 from ..interop.lazy import materialize
 from ..interop.modes import with_modes
 from ..ops.reference import TORCH, Kernels
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import GraphReference
-from ..verify.fallback import CheckedCall
+from ..verify.fallback import CheckPolicy
 from .patch import GRADIENTS
 from .session import Session
 
@@ -94,11 +95,10 @@ class FusedGraph:
         dump: Dump,
         fast_gelu: bool,
     ) -> None:
-        self.session = session
-        self.chain = session.new_chain(label, _config_of(stock, inputs), TORCH, fast_gelu=fast_gelu)
-        self.with_fast_gelu: FusedGraph | None = None  # runs in its place for the modules that pass the check so
+        self.session, self._label, self._config = session, label, _config_of(stock, inputs)
+        self._stock, self._dump, self._fast_gelu = stock, dump, fast_gelu
         self.last_run = -1
-        self._stock = stock
+        self._traced_kernels: Kernels = TORCH
         self._fusions: Counter[str] = Counter()
         self._written: list[int] = []
         self._weight = next((index for index, x in enumerate(inputs) if isinstance(x, nn.Parameter)), None)
@@ -109,18 +109,30 @@ class FusedGraph:
         self._prologue: Prologue | None = None
         self._parts = 1  # the ranks that its tokens are split among
         self._waiting: list[Callable[[], Any]] = []
-        self._dump = dump
+        is_fused = self._fuse_unless_it_fails(inputs)
+        is_random = is_fused and any(map(aten.is_random, self._plain.graph.nodes))
+        policy = CheckPolicy(cases=0) if is_random and session.options.verify else CheckPolicy()
+        if not policy.cases:
+            session.log.note(f"{label} draws random numbers, so it cannot be checked against stock")
+        graph, autotunes = self._lower(inputs, frame) if is_fused else None, is_fused and not is_random
+        self.chain = session.new_chain(label, self._config, self._traced_kernels, graph, policy, fast_gelu, autotunes)
+        # This runs in its place for the modules that pass the check so. Random numbers rule a check out.
+        may_be_fast = not fast_gelu and self._fusions["gelu"] and policy.cases
+        is_tried = may_be_fast and session.tries_fast_gelu(self._traced_kernels)
+        self._with_fast_gelu = FusedGraph(session, label, stock, inputs, frame, dump, True) if is_tried else None
+
+    def _fuse_unless_it_fails(self, inputs: list[Any]) -> bool:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
             self._waiting.append(lambda: self.chain.leave_stock(GRADIENTS, f"it {GRADIENTS}"))
-            return
+            return False
         try:
             self._fuse()
         except RestartAnalysis:
             raise
         except Exception as error:
             self._waiting.append(functools.partial(self._fusing_failed, error))
-        else:
-            self._lower(inputs, frame)
+            return False
+        return True
 
     @property
     def fusions(self) -> Counter[str]:
@@ -133,16 +145,10 @@ class FusedGraph:
     @property
     def forms(self) -> list["FusedGraph"]:
         """Itself, and its form with fast_gelu if it has one."""
-        return [self] if self.with_fast_gelu is None else [self, self.with_fast_gelu]
-
-    @property
-    def could_take_fast_gelu(self) -> bool:
-        """Whether it has a GELU, and a check that could admit fast_gelu. Random numbers rule a check out."""
-        has_gelu = bool(self._fusions["gelu"] and self.chain.cases)
-        return has_gelu and self.session.tries_fast_gelu(self.chain.kernels)
+        return [self] if self._with_fast_gelu is None else [self, self._with_fast_gelu]
 
     def _interpreter(self, kernels: Kernels) -> FusedInterpreter:
-        config, fast_gelu = self.chain.config, self.chain.fast_gelu
+        config, fast_gelu = self._config, self._fast_gelu
         attention = self.session.attention
 
         def attend(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
@@ -154,10 +160,10 @@ class FusedGraph:
         return FusedInterpreter(self._fused, *settings)
 
     def _fuse(self) -> None:
-        session, chain = self.session, self.chain
-        chain.kernels = self._traced_kernels = session.kernels(chain.config)
-        self._waiting.append(lambda: session.announce(chain.kernels))
-        self._waiting.append(lambda: session.choices.require_pins(chain.kernels) if chain.kernels.available else None)
+        session = self.session
+        kernels = self._traced_kernels = session.kernels(self._config)
+        self._waiting.append(lambda: session.announce(kernels))
+        self._waiting.append(lambda: session.choices.require_pins(kernels) if kernels.available else None)
         aten.pin_floats(self._stock)
         self._plain = aten.retrace(self._stock)
         self._written = aten.written_inputs(self._plain)
@@ -172,7 +178,7 @@ class FusedGraph:
                 stream_inputs(self._fused),
                 streams_of(self._fused),
             )
-        self._uncompiled = aten.retrace(self._fused.graph, self._interpreter(chain.kernels))
+        self._uncompiled = aten.retrace(self._fused.graph, self._interpreter(kernels))
         self._scalars = scalar_inputs(self._uncompiled)
         if self._fused.free_layouts:
             self._uncompiled.graph.eliminate_dead_code(aten.has_effect)
@@ -181,50 +187,45 @@ class FusedGraph:
             self._prologue = Prologue(self._uncompiled, shared)
             self._uncompiled = self._prologue.rest
         self._fusions = self._fused.counts
-        chain.autotune = None if any(map(aten.is_random, self._plain.graph.nodes)) else session.autotune
-        if session.options.verify and any(map(aten.is_random, self._plain.graph.nodes)):
-            chain.cases = 0
-            session.log.note(f"{chain.label} draws random numbers, so it cannot be checked against stock")
 
     def _fusing_failed(self, error: Exception) -> None:
         if isinstance(error, Error):
             raise error
         self.chain.leave_stock("patterns", f"its graph could not be fused: {one_line(error)}", UnsupportedError)
 
-    def _lower(self, inputs: list[Any], frame: Any) -> None:
-        chain, backend = self.chain, self.session.backend(self.chain.config)
+    def _lower(self, inputs: list[Any], frame: Any) -> Lowered | StaticGraphs | None:
+        backend = self.session.backend(self._config)
         if backend is None or calls_layers(self._plain):
-            return
+            return None
         if backend.is_static and self._parts > 1:
-            self.session.log.note(f"On several ranks, {chain.label} runs on fused operators, and as no graph")
-            return
+            self.session.log.note(f"On several ranks, {self._label} runs on fused operators, and as no graph")
+            return None
         if backend.is_static:
-            self._lower_for_each_shape(backend, inputs, frame)
-            return
+            return self._static_graphs(backend, inputs, frame)
         try:
-            if (why := backend.unsupported_reason(chain.config.device)) is None:
-                self._waiting.append(lambda: self.session.can_compile(chain, backend))
+            if (why := backend.unsupported_reason(self._config.device)) is None:
+                self._waiting.append(lambda: self.session.announce_backend(backend))
                 inputs = inputs if self._prologue is None else aten.examples(self._uncompiled)
-                chain.graph = Lowered(backend.name, backend.lower(aten.copy_of(self._uncompiled), inputs, self._dump))
-                return
+                return Lowered(backend.name, backend.lower(aten.copy_of(self._uncompiled), inputs, self._dump))
         except RestartAnalysis:
             raise
         except Exception as error:
             why = f"compiling failed: {one_line(getattr(error, 'inner_exception', error))}"
         self._dump.log(why)
         self._waiting.append(lambda: self.chain.drop_graph("compiler", why))
+        return None
 
-    def _lower_for_each_shape(self, backend: GraphBackend, inputs: list[Any], frame: Any) -> None:
-        chain, tensors = self.chain, [x for x in inputs if isinstance(x, Tensor)]
+    def _static_graphs(self, backend: GraphBackend, inputs: list[Any], frame: Any) -> StaticGraphs | None:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
         if len(cards := {str(x.device) for x in tensors if x.device.type == "npu"}) > 1:
-            self._waiting.append(lambda: chain.drop_graph("compiler", f"it spans {' and '.join(sorted(cards))}"))
-            return
+            self._waiting.append(lambda: self.chain.drop_graph("compiler", f"it spans {' and '.join(sorted(cards))}"))
+            return None
         self._activations = [index for index in self._activations if index not in self._scalars]
         admitted, known = self.session.specialised.setdefault(frame, (set(), {}))
         weights = [x.shape for x in tensors if isinstance(x, nn.Parameter)]
-        identity = chain.label, chain.config.dtype, chain.kernels.name, chain.fast_gelu, *weights
+        identity = self._label, self._config.dtype, self._traced_kernels.name, self._fast_gelu, *weights
         build = functools.partial(Specialised, self._uncompiled, backend, self._dump, known)
-        chain.graph = chain.static = StaticGraphs(backend, chain.config.device, build, identity, admitted, False)
+        return StaticGraphs(backend, self._config.device, build, identity, admitted, takes_kernels=False)
 
     def _prepared(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs of `_uncompiled`, and of what was lowered from it."""
@@ -243,7 +244,7 @@ class FusedGraph:
         return (self._uncompiled if graph is None else graph.run)(*self._prepared(inputs))
 
     def _on_ranks(self, checked_call: CheckedCall, inputs: Sequence[Any], ranks: Ranks) -> CheckedCall:
-        """Adapts the candidate to several ranks, where some inputs are stand-ins.
+        """Adapts the call to several ranks, where some inputs are stand-ins.
 
         It is held against stock on all tokens.
         """
@@ -254,7 +255,7 @@ class FusedGraph:
             return [ranks.as_whole(x, own[self._shards[i]].shape[1]) if i in self._shards else x for i, x in outputs]
 
         def whole() -> CheckedCall:
-            return self._checked_call(list(map(ranks.whole, inputs)), checked_call.module)
+            return self._checked_call(list(map(ranks.whole, inputs)), checked_call.key)
 
         if self._parts == 1:
             ranks.cannot_split("writes to a tensor")
@@ -287,49 +288,55 @@ class FusedGraph:
             precision = max(precision, self.session.precision(chain.config, True), key=lambda x: torch.finfo(x).eps)
         return GraphReference(functools.partial(self._harmless, function), inputs, precision)
 
-    def _checked_call(self, inputs: Sequence[Any], module: Hashable) -> CheckedCall:
+    def _key(self, inputs: Sequence[Any], module: Hashable) -> CallKey:
+        shapes = tuple([inputs[index].shape for index in self._activations])
+        return CallKey(module, None, shapes, tuple([number(inputs[index]) for index in self._scalars]))
+
+    def _checked_call(self, inputs: Sequence[Any], key: CallKey, ranks: Ranks | None = None) -> CheckedCall:
+        def dry_run(kernels: Kernels, graph: Any) -> list[Any]:
+            return self._harmless(functools.partial(self._run, kernels, graph), inputs)
+
         is_lossy = self.session.options.gelu == "fast"
-        return CheckedCall(
+        call = CheckedCall(
             run=lambda kernels, graph: self._run(kernels, graph, *inputs),
             stock=lambda: self._stock(*inputs),
             references=[lambda: self._reference(inputs, ["gelu"] * is_lossy), lambda: self._reference(inputs)],
-            module=module,
-            dry_run=(lambda *path: self._harmless(functools.partial(self._run, *path), inputs))
-            if self._written
-            else None,
-            shapes=tuple(inputs[index].shape for index in self._activations),
-            scalars=tuple(number(inputs[index]) for index in self._scalars),
+            key=key,
+            dry_run=dry_run if self._written else None,
             compile=lambda graph: graph.compile(self._prepared(inputs)),
         )
+        return call if ranks is None else self._on_ranks(call, inputs, ranks)
 
-    def _settle(self) -> None:
+    def _raise_what_waits(self) -> None:
         while self._waiting:
             self._waiting[0]()  # if it raises, it does so on every call
             self._waiting.pop(0)
 
-    def _checked_call_in(self, call: PatchedCall | None, inputs: Sequence[Any], module: Hashable) -> CheckedCall:
-        checked_call = self._checked_call(inputs, module)
-        return checked_call if call is None or call.ranks is None else self._on_ranks(checked_call, inputs, call.ranks)
-
-    def _admits_fast_gelu(self, call: PatchedCall | None, inputs: Sequence[Any], module: Hashable) -> bool:
-        self._settle()
-        if self.chain.left_stock or module in self.chain.without_fast_gelu:
-            return False
-        return with_modes(lambda: self.chain.admits_fast_gelu(self._checked_call_in(call, inputs, module)))
+    def _admits_fast_gelu(self, inputs: Sequence[Any], module: Hashable, ranks: Ranks | None) -> bool:
+        self._raise_what_waits()
+        describe = functools.partial(self._checked_call, inputs, key := self._key(inputs, module), ranks)
+        return not self.chain.left_stock and with_modes(lambda: self.chain.admits_fast_gelu(key, describe))
 
     def __call__(self, *inputs: Any) -> Any:
         call, weight = patched_call.get(), None if self._weight is None else inputs[self._weight]
-        module = call.module if call is not None else 0 if weight is None else id(weight)
-        if (fast := self.with_fast_gelu) is not None and fast._admits_fast_gelu(call, inputs, module):
+        module, ranks = (call.module, call.ranks) if call is not None else (0 if weight is None else id(weight), None)
+        if (fast := self._with_fast_gelu) is not None and fast._admits_fast_gelu(inputs, module, ranks):
             return fast(*inputs)
-        self._settle()
-        self.last_run, chain = next(_clock), self.chain
+        self._raise_what_waits()
+        self.last_run, chain, key = next(_clock), self.chain, self._key(inputs, module)
         if call is not None:
             call.graphs.append(self)
         elif weight is not None:
             last_graph_of[weight] = self
-        checked_call = self._checked_call_in(call, inputs, module)
-        checks, output = self.session.log.checks, with_modes(lambda: chain.run(checked_call))
+        if ranks is None and (known := chain.verified(key)):
+            try:
+                output = with_modes(functools.partial(self._run, known.kernels, known.graph, *inputs))
+                if known.graph is None or chain.stands(key, known):
+                    return output
+            except GraphError:
+                pass  # the chain meets it again, and falls back
+        checked_call, checks = self._checked_call(inputs, key, ranks), self.session.log.checks
+        output = with_modes(lambda: self.session.run(chain, checked_call))
         if self.session.log.checks != checks:
             self._dump.log(chain.left_stock or f"{'passed' if chain.checked else 'awaits'} the first-call check")
         return output

@@ -12,7 +12,7 @@ from .patch import Patch
 class PartPatch(Patch):
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = BlockCall(self, module, args, kwargs, ForwardContext())
-        return self.session.through_features("around_part", call, BlockCall.stock)
+        return self.session.wrapped("around_part", BlockCall.stock)(call)
 
     def dry_run(self, call: BlockCall) -> None:
         """Does nothing: the layer cannot run unnoticed, since it may write to a cache."""

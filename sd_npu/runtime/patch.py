@@ -7,20 +7,21 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from ..blocks.base import FusedBlock
 from ..compiler.backends.base import why_torch_cannot_compile
 from ..interop import hooks
 from ..interop.copies import PATCH_ATTRIBUTE
 from ..verify.fallback import FallbackChain
+from .session import Session
 
-if TYPE_CHECKING:
-    from .session import Session
-
+BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"  # in place of a family's name
 _COMPILES_ITSELF = "sd_npu.accelerate compiles this module itself; use compile='model' for one graph"
+UNEXPECTED = "was called with unexpected arguments"
 REPLACED_FORWARD = "has a forward that other code replaced"
 GRADIENTS = "was called with gradients enabled (use torch.no_grad() for the fused path)"
 
@@ -44,8 +45,10 @@ class Patch(ABC):
 
     # Whether a compiler that meets this module should trace its stock code, and not break its graph.
     yields_to_compilers: ClassVar[bool] = False
+    is_block: ClassVar[bool] = False  # whether its calls pass through the features' `around_block`
+    roles: type[FusedBlock] | None = None  # names each argument of the block by what it is, if that is known
 
-    def __init__(self, session: "Session", family: str) -> None:
+    def __init__(self, session: Session, family: str) -> None:
         self.session, self.family = session, family
         self.installed = True  # False where other code has replaced the forward, and ours is never reached
         self.last: Outcome | None = None

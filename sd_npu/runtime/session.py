@@ -5,30 +5,35 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..autotune.choices import KernelChoices, check_pins
+from ..autotune.graphs import run_new_shape
 from ..blocks.attention import DENSE, LocalAttention
 from ..compiler.backends.base import GraphBackend, why_torch_cannot_compile
 from ..compiler.dumps import Dump
 from ..compiler.graph import Graph
-from ..compiler.static import StaticGraphs
-from ..devices.ascend import FUSED_GELU, current_chip, load_torch_npu
+from ..compiler.static import StaticGraphs, is_warming
+from ..devices.ascend import current_chip, load_torch_npu
 from ..devices.config import DeviceConfig
 from ..devices.runtime import rounding_dtype
 from ..errors import OptionError, UnsupportedError
-from ..ops.formats import FORMATS
 from ..ops.reference import TORCH, Kernels
 from ..ops.selection import select_kernels, select_spatial_kernels
 from ..ops.spatial import SpatialKernels
 from ..options import KernelChoice, Options
-from ..verify.fallback import CheckedCall, FallbackChain, attempt
+from ..verify.checked_call import CheckedCall
+from ..verify.coverage import Shapes
+from ..verify.dry_run import dry_running
+from ..verify.fallback import CheckPolicy, FallbackChain
 from ..verify.log import Log
-from .calls import Feature
+from .feature_hooks import FeatureHooks
 
+_USUAL_CHECK = CheckPolicy()
 _NO_CONVERTER = "Blocks run on fused operators, because a kernel that was chosen for them has no GE converter"
 
 
@@ -48,10 +53,11 @@ def refuse_unavailable(options: Options) -> None:
 
 
 class Session:
-    def __init__(self, options: Options, features: Iterable[type[Feature]] = ()) -> None:
+    def __init__(self, options: Options, features: Iterable[Callable[["Session"], FeatureHooks]] = ()) -> None:
         self.options, self.log = options, Log()
-        self.set_features([feature(self) for feature in features])
-        self.choices = KernelChoices(options, self.log)
+        self._feature_classes = list(features)
+        self._set_features([feature(self) for feature in self._feature_classes])
+        self.choices = KernelChoices(options, self.log, recalls=not any(x.spans_processes for x in self.features_on))
         self.chains: dict[Hashable, FallbackChain] = {}
         self.graphs: list[Graph | StaticGraphs] = []
         # For code that goes through the backend: its graphs by frame, its compiled functions, and what ran stock.
@@ -60,25 +66,36 @@ class Session:
         self.specialised: dict[Any, tuple[set[Hashable], dict[str, Any]]] = {}  # the shapes and static graphs, by frame
         self.left_stock: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self._tables: dict[tuple[type, DeviceConfig], Any] = {}
+        self._autotuned: dict[FallbackChain, set[Shapes]] = {}  # the chains that autotune, with the shapes done
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """A session with the same options, so that a copied model compiles and checks for itself."""
-        return Session(self.options, map(type, self.features))
+        return Session(self.options, self._feature_classes)
 
-    def set_features(self, features: list[Feature]) -> None:
-        """Sets the session's features, given outermost first."""
+    def _set_features(self, features: list[FeatureHooks]) -> None:
         self.features, self.features_on = features, [feature for feature in features if feature.is_on]
         self.attention: LocalAttention = next((x.attention for x in self.features_on if x.attention), DENSE)
 
-    def through_features(self, hook: str, call: Any, innermost: Callable[[Any], Any]) -> Any:
-        """Passes `call` through the method named `hook` of each feature that is on, and then to `innermost`."""
+    def restart_feature(self, cls: Callable[["Session"], FeatureHooks], **options: Any) -> None:
+        """Starts one feature afresh with other options. All that is compiled and checked stays."""
+        self.options = replace(self.options, **options)
+        pairs = zip(self._feature_classes, self.features, strict=True)
+        self._set_features([cls(self) if own is cls else x for own, x in pairs])
+
+    def wrapped(self, hook: str, innermost: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`innermost`, inside the method named `hook` of each feature that is on. The first is the outermost."""
         for feature in reversed(self.features_on):
             innermost = functools.partial(getattr(feature, hook), inner=innermost)
-        return innermost(call)
+        return innermost
 
     def all_reduce_max(self, values: list[float]) -> list[float]:
         """The largest of each value over all ranks: the way to take one decision."""
-        return functools.reduce(lambda agreed, feature: feature.all_reduce_max(agreed), self.features_on, values)
+        return functools.reduce(lambda reduced, feature: feature.all_reduce_max(reduced), self.features_on, values)
+
+    @property
+    def compiles(self) -> int:
+        traced = (x for graphs in self.fused_graphs.values() for x in graphs)
+        return sum(graph.compiles for graph in (*self.graphs, *traced))
 
     @property
     def is_from_accelerate(self) -> bool:
@@ -117,17 +134,18 @@ class Session:
         return self.kernels(config._replace(dtype=result.dtype)).without(main.dropped)
 
     def precision(self, config: DeviceConfig, convolves: bool = False) -> torch.dtype:
-        """The dtype by which results are judged. With int8 activations the least change moves some to another step."""
-        if not convolves and self.options.quantize and FORMATS[self.options.quantize].rounds_activations:
+        """The dtype by whose rounding results are judged."""
+        if not convolves and any(feature.rounds_activations for feature in self.features_on):
             return torch.bfloat16
         return rounding_dtype(config.device, config.dtype, convolves)
 
     def tries_fast_gelu(self, kernels: Kernels) -> bool:
         """Whether "auto" offers fast_gelu to each block, which takes it only if it passes the check with it."""
         options = self.options
+        if options.gelu != "auto" or not kernels.prefers_fast_gelu:
+            return False
         is_checked_by_block = options.verify and options.compile != "model" and options.graph != "inductor"
-        is_free = options.quantize == "int8" and FUSED_GELU in kernels.vendor_operators  # the model's own is
-        return options.gelu == "auto" and kernels.prefers_fast_gelu and is_checked_by_block and not is_free
+        return is_checked_by_block and not any(feature.has_free_gelu(kernels) for feature in self.features_on)
 
     def backend(self, config: DeviceConfig) -> GraphBackend | None:
         options = self.options
@@ -153,19 +171,24 @@ class Session:
         self.log.note(f"Nothing is compiled, because TorchAir does not list Ascend {chip.name}: graph='ge' tries it")
         return None
 
-    def can_compile(self, chain: FallbackChain, backend: GraphBackend) -> bool:
-        """Whether the graph backend can compile for this fallback chain.
+    def announce(self, kernels: Any) -> None:
+        if kernels.fallback is not None:
+            self.log.fall_back("compiler", kernels.fallback)
 
-        If not, the fallback chain is told why. A graph backend on trial is asked later, since asking imports it.
-        """
-        if not backend.is_on_trial and (why := backend.unsupported_reason(chain.config.device)):
-            chain.drop_graph("compiler", why)
-            return False
+    def announce_backend(self, backend: GraphBackend) -> None:
         if caveat := backend.caveat():
             self.log.fall_back("compile cache", caveat)
-        return True
 
-    def new_chain(self, label: str, config: DeviceConfig, kernels: Any, **settings: Any) -> FallbackChain:
+    def new_chain(
+        self,
+        label: str,
+        config: DeviceConfig,
+        kernels: Any,
+        graph: Any = None,
+        policy: CheckPolicy = _USUAL_CHECK,
+        fast_gelu: bool = False,
+        autotunes: bool = False,
+    ) -> FallbackChain:
         """A fallback chain whose wrong kernels are dropped for all that come after it."""
 
         def distrust(fewer: Any) -> None:
@@ -173,32 +196,10 @@ class Session:
             self._tables[key] = self._tables.get(key, fewer).without(fewer.dropped)
             self.traced.clear()  # those graphs hold the kernels that they were traced with
 
-        return FallbackChain(label, config, kernels, self.options, self.log, on_drop=distrust, **settings)
-
-    def autotune(self, chain: FallbackChain, checked_call: CheckedCall) -> None:
-        """Autotunes the kernels of a block's fallback chain at a shape that `warm_up` names, and hands out the fastest kernels."""
-        config, run = chain.config, checked_call.run_again
-        if not (self.is_from_accelerate and self.choices.autotunes and chain.kernels.available):
-            return
-        before = self.kernels(config)
-
-        def run_with(kernels: Kernels) -> Any:
-            return attempt(lambda: run(kernels, None), config.device)
-
-        choices = self.choices.autotune(run_with, before, config, checked_call.all_reduce_max)
-        if choices == before.choices:
-            return
-        self._tables[Kernels, config] = before.choosing(choices)
-        self.traced.clear()
-        for each in {chain, *(x for x in self.chains.values() if x.config == config and x.autotune is not None)}:
-            each.change_kernels(each.kernels.choosing(choices))
-            if each.static is not None and not each.kernels.fits_ascend_graphs:
-                self.log.note(_NO_CONVERTER)
-                each.graph = None
-
-    def announce(self, kernels: Any) -> None:
-        if kernels.fallback is not None:
-            self.log.fall_back("compiler", kernels.fallback)
+        chain = FallbackChain(label, config, kernels, graph, self.options, self.log, policy, fast_gelu, distrust)
+        if autotunes and self.is_from_accelerate and self.choices.autotunes and config.has_values:
+            self._autotuned[chain] = set()
+        return chain
 
     def chain(
         self,
@@ -208,26 +209,60 @@ class Session:
         *,
         kernels: Any = None,
         to_compile: Callable[..., Any] | None = None,
+        graph: Any = None,
+        policy: CheckPolicy = _USUAL_CHECK,
+        fast_gelu: bool = False,
+        autotunes: bool = False,
         owner: Hashable = None,
-        **settings: Any,
     ) -> FallbackChain:
-        """The fallback chain of that kind of module. `variant` is whatever else sets graphs and checks apart.
+        """The fallback chain of that kind of module. Its graph is compiled from `to_compile`, unless one is given.
 
-        So does `owner`, which need not be the same in another process.
+        `variant` is whatever else sets graphs and checks apart. So is `owner`, which may differ in another process.
         """
-        key = (label, config, variant, to_compile, owner, settings.get("fast_gelu"))
-        if key not in self.chains:
-            self.announce(kernels := kernels or self.kernels(config))
-            if settings.get("autotune"):
-                self.choices.require_pins(kernels)
-            chain = self.new_chain(label, config, kernels, **settings)
-            if to_compile is not None and (backend := self.backend(config)) and self.can_compile(chain, backend):
-                build = functools.partial(Graph, to_compile, backend, lambda: Dump(self.options.debug, label))
-                if backend.is_static:  # Dynamo makes no axis dynamic in a function that has met one shape alone
-                    identity = label, config.dtype, kernels.name, chain.fast_gelu, variant
-                    chain.static = StaticGraphs(backend, config.device, build, identity, set(), takes_kernels=True)
-                    chain.cases = math.inf
-                chain.graph = chain.static or build()
-                self.graphs.append(chain.graph)
-            self.chains[key] = chain
-        return self.chains[key]
+        if (key := (label, config, variant, to_compile, owner, fast_gelu)) in self.chains:
+            return self.chains[key]
+        self.announce(kernels := kernels or self.kernels(config))
+        if autotunes:
+            self.choices.require_pins(kernels)
+        backend = to_compile and self.backend(config)
+        # A backend on trial is asked later, since asking imports it.
+        why = backend.unsupported_reason(config.device) if backend and not backend.is_on_trial else None
+        if backend and to_compile and not why:
+            self.announce_backend(backend)
+            build = functools.partial(Graph, to_compile, backend, lambda: Dump(self.options.debug, label))
+            if backend.is_static:  # Dynamo makes no axis dynamic in a function that has met one shape alone
+                identity = label, config.dtype, kernels.name, fast_gelu, variant
+                graph = StaticGraphs(backend, config.device, build, identity, set(), takes_kernels=True)
+                policy = policy._replace(cases=math.inf)
+            self.graphs.append(graph := graph or build())
+        chain = self.new_chain(label, config, kernels, graph, policy, fast_gelu, autotunes)
+        if why:
+            chain.drop_graph("compiler", why)
+        return self.chains.setdefault(key, chain)
+
+    def run(self, chain: FallbackChain, call: CheckedCall) -> Any:
+        """Runs a call of a block or a model through its chain, after any autotuning that is due."""
+        done = self._autotuned.get(chain) if is_warming.get() else None
+        if done is not None and call.key.shapes not in done and chain.kernels.available:
+            done.add(call.key.shapes)
+            with dry_running():
+                self._autotune(chain, call)
+        if chain.static is not None and chain.is_new_shape(call.key):
+            return run_new_shape(chain, chain.static, call)
+        return chain.run(call)
+
+    def _autotune(self, chain: FallbackChain, call: CheckedCall) -> None:
+        """Times the kernels at a shape that `warm_up` names, and hands the fastest to the chains of that device."""
+        config, before = chain.config, self.kernels(chain.config)
+        choices = self.choices.autotune(
+            lambda kernels: chain.attempt(lambda: call.run_again(kernels, None)), before, config, call.all_reduce_max
+        )
+        if choices == before.choices:
+            return
+        self._tables[Kernels, config] = before.choosing(choices)
+        self.traced.clear()
+        for each in {chain, *(x for x in self.chains.values() if x.config == config and x in self._autotuned)}:
+            each.change_kernels(each.kernels.choosing(choices))
+            if each.static is not None and not each.kernels.fits_ascend_graphs:
+                self.log.note(_NO_CONVERTER)
+                each.run_uncompiled()

@@ -28,12 +28,12 @@ from ..interop.lazy import LazyTensor
 from ..models import spatial
 from ..ops.registry import is_traced
 from ..ops.spatial import SpatialKernels
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import reference_on
-from ..verify.fallback import CheckedCall
+from ..verify.fallback import CheckPolicy
 from .calls import first_float
 from .patch import REPLACED_FORWARD, Outcome, Patch, patch_of
 from .session import Session
-from .traced import TracedPatch
 
 
 class _Surroundings(enum.Enum):
@@ -68,7 +68,7 @@ def _outside_blocks(model: nn.Module) -> list[nn.Module]:
     """The model's modules, without those inside its transformer blocks, which no layer's result reaches as it is."""
     found = [model]
     for module in found:
-        if not isinstance(module.__dict__.get(PATCH_ATTRIBUTE), TracedPatch) or module is model:
+        if module is model or not getattr(module.__dict__.get(PATCH_ATTRIBUTE), "is_block", False):
             found += [child for child in module._modules.values() if child is not None]
     return found
 
@@ -180,14 +180,15 @@ class LayerPatch(Patch):
             session.log.note(f"{label} differ from the diffusers releases that sd_npu was written against: checked")
         kernels = session.spatial_kernels(config)
         # Every layer is checked, since the kernels go by its shape.
-        chain = session.chain(label, config, has_changed, kernels=kernels, modules=math.inf, forces_check=has_changed)
+        policy = CheckPolicy(modules=math.inf, is_forced=has_changed)
+        chain = session.chain(label, config, has_changed, kernels=kernels, policy=policy)
         precision = session.precision(config, convolves=True) if layer.kind != spatial.NORM else config.dtype
         references = [
             lambda: reference_on(lambda x: _run(_Surroundings.UNKNOWN, partial(stock, x)), x, precision),
             lambda: reference_on(partial(layer.run, SpatialKernels()), x, precision),
         ]
-        run, shapes = (lambda k, _: layer.run(k, x)), (x.shape,)
-        output = chain.run(CheckedCall(run, partial(stock, x), references, id(module), case, shapes=shapes))
+        key = CallKey(id(module), case, (x.shape,))
+        output = chain.run(CheckedCall(lambda k, _: layer.run(k, x), partial(stock, x), references, key))
         self.last = Outcome(chain.ran_stock, layer.kind, chains=[chain])
         return output
 

@@ -10,8 +10,9 @@ from ..devices.config import DeviceConfig
 from ..interop.known_code import untrusted_code
 from ..models import text_encoders
 from ..ops.reference import TORCH
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import reference_on
-from ..verify.fallback import CheckedCall
+from ..verify.fallback import CheckPolicy
 from .patch import REPLACED_FORWARD, Outcome, Patch, patch_of
 from .spatial import why_layers_run_stock
 
@@ -31,12 +32,11 @@ class TextLayerPatch(Patch):
             self.last = Outcome(why)
             return stock(*args, **kwargs)
         weight_dtype = getattr(getattr(module, "weight", None), "dtype", None)
-        chain = session.chain(type(module).__name__, config, weight_dtype, kernels=kernels, modules=1)
+        chain = session.chain(type(module).__name__, config, weight_dtype, kernels=kernels, policy=CheckPolicy(1))
         references = [partial(reference_on, stock, x, config.dtype)]
+        key = CallKey(shapes=(x.shape,))
         output = chain.run(
-            CheckedCall(
-                lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references, shapes=(x.shape,)
-            )
+            CheckedCall(lambda k, _: text_encoders.run_layer(module, k, x), partial(stock, x), references, key)
         )
         self.last = Outcome(chain.ran_stock, chains=[chain])
         return output

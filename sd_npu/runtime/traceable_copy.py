@@ -1,4 +1,4 @@
-"""Makes a shallow copy of a module for tracing, in which each linear layer that a graph cannot follow is a single node."""
+"""A shallow copy of a module for tracing, in which each linear layer that a graph cannot follow is one node."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

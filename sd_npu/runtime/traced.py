@@ -33,7 +33,6 @@ from .session import Session
 from .traceable_copy import TraceableCopy
 from .traced_inputs import TracedInputs, unpacked
 
-BY_PATTERNS, BY_DECORATOR = "graph patterns", "sd_npu.compile"
 _HOOKS = "it has hooks inside, which a graph would not follow"
 
 
@@ -132,6 +131,7 @@ def note_users_code(call: BlockCall) -> None:
 class TracedPatch(Patch):
     """Runs a block fused by graph patterns. Blocks of one class and shape share a compile."""
 
+    is_block = True
     UNCOMPILED = "Blocks with hooks, offloaded layers or other code of yours inside run fused but uncompiled"
 
     def __init__(self, session: Session, family: str, module: nn.Module) -> None:
@@ -145,7 +145,7 @@ class TracedPatch(Patch):
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stop_catching_tables()
         call = BlockCall(self, module, args, kwargs, current_forward.get() or ForwardContext(), self.session.attention)
-        return self.session.through_features("around_block", call, self.run)
+        return self.session.wrapped("around_block", self.run)(call)
 
     def dry_run(self, call: BlockCall) -> Any:
         """Runs the block unnoticed, in such a way that it calls each of its layers. None if that cannot be done."""

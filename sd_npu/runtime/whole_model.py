@@ -18,9 +18,10 @@ from ..interop.known_code import is_unmodified
 from ..interop.lora import call_with_scale_outside
 from ..models.family import InputEmbedder
 from ..ops.reference import Kernels
+from ..verify.checked_call import CallKey, CheckedCall
 from ..verify.compare import Reference, reference_on
 from ..verify.coverage import shapes_in
-from ..verify.fallback import UNCHECKED, CheckedCall
+from ..verify.fallback import UNCHECKED
 from .calls import DenoiserCall
 from .denoiser import DenoiserPatch
 from .fused_block import FusedBlockPatch
@@ -158,14 +159,14 @@ class WholeModelPatch(DenoiserPatch):
 
         def uncompiled() -> Reference:
             reference = reference_on(block_by_block, x, session.precision(config))
-            chain.kernels = session.kernels(config)  # without any that the blocks have found wrong
+            chain.change_kernels(session.kernels(config))  # without any that the blocks have found wrong
             if any(patch.last and patch.last.left_stock not in (None, UNCHECKED) for patch, _, _ in bound.values()):
                 chain.drop_graph("check", "some of its blocks run stock", VerificationError)
             return reference
 
         sizes = tuple(leaf for leaf in tree_leaves(call.arguments) if type(leaf) is int)  # such as a picture's rows
-        checks = {"case": len(x) > 1, "graph_reference": uncompiled, "shapes": shapes, "scalars": sizes}
-        output = chain.run(CheckedCall(run, lambda: block_by_block(x), (), **checks))  # type: ignore[arg-type]
+        key = CallKey(None, len(x) > 1, shapes, sizes)
+        output = session.run(chain, CheckedCall(run, lambda: block_by_block(x), (), key, graph_reference=uncompiled))
         if chain.last_backend != "none" and (chain.checked or not session.options.verify or not config.has_values):
             for patch, block, binder in bound.values():
                 patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [chain])

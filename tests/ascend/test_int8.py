@@ -181,7 +181,7 @@ def test_a_ge_graph_serves_only_the_layouts_that_it_was_built_for(monkeypatch):
             run(model)
         return engine.loaded[-1].options["ge.graph_key"]
 
-    monkeypatch.setattr("sd_npu.verify.fallback.FallbackChain._keep_the_faster", lambda *_: None)
+    monkeypatch.setattr("sd_npu.autotune.graphs._keep_the_faster", lambda *_: None)
     assert key_with(3) != key_with(0)
     with pytest.warns(sd_npu.FallbackWarning, match="running uncompiled.*NZ layout"):
         key_with(2)  # the third block is not checked

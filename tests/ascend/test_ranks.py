@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from sd_npu import Parallel, UnsupportedError
+from sd_npu.autotune import graphs
 from sd_npu.compiler import static
 from sd_npu.features.memory import pool
 from sd_npu.features.parallel import cost, mesh
-from sd_npu.verify import fallback
 from tests import models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
@@ -87,7 +87,7 @@ def test_the_ranks_keep_a_graph_together_or_not_at_all(monkeypatch, tmp_path):
 
     def work(rank):
         clock = itertools.cycle([3.0, 2.0] if rank else [1.0, 2.0])  # the graph, and then the fused operators
-        fallback.seconds_of = lambda run, device: (run(), next(clock))[1]
+        graphs.seconds_of = lambda run, device: (run(), next(clock))[1]
         model = accelerate(copy.deepcopy(stock), compile="blocks", kernels="ascend", parallel=Parallel(2))
         with static.warming():
             models.assert_as_accurate_as_stock(model, stock)

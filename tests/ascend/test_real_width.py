@@ -104,13 +104,14 @@ def test_cost_of_a_qwen_image_or_wan_block(family, frames, megabytes, monkeypatc
         return trace
 
     one_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    monkeypatch.setattr(
-        F, "scaled_dot_product_attention", lambda query, key, value, **_: one_kernel(query, key, value)[0]
-    )
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: True)
     model = with_no_values(family, torch.bfloat16, "meta")
     inputs = step_inputs(model, *((64, 64) if frames == 1 else (30, 52)), frames)
-    stock = second_block()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            F, "scaled_dot_product_attention", lambda query, key, value, **_: one_kernel(query, key, value)[0]
+        )
+        stock = second_block()
     sd_npu.accelerate(model, kernels="ascend", compile=False, verify=False)
     ours = second_block()
     print("counted:", *(f"{len(x.kernels)} kernels, {x.megabytes:.0f} MB;" for x in (stock, ours)))

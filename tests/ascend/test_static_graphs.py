@@ -79,7 +79,7 @@ class TestAuto:
                 return float(bool(runs) != (name == "ge"))
 
             monkeypatch.setattr(interpreter, "run", lambda *x: runs.append(1) or stock(*x))
-            monkeypatch.setattr("sd_npu.verify.fallback.seconds_of", seconds_of)
+            monkeypatch.setattr("sd_npu.autotune.graphs.seconds_of", seconds_of)
 
         return choose
 

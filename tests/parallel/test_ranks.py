@@ -21,8 +21,8 @@ from sd_npu.features.parallel.shards import Split
 from sd_npu.features.parallel.vae import set_tile_sharing, tile_sharing
 from sd_npu.features.quantize.check import _Sample
 from sd_npu.ops.reference import Kernels
-from sd_npu.runtime.discovery import named_modules
 from sd_npu.runtime.fused_block import FusedBlockPatch
+from sd_npu.runtime.model_parts import named_modules
 from sd_npu.runtime.patch import patch_of
 from tests import models, pipelines
 from tests.loras import make_lora

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from sd_npu.devices.config import DeviceConfig
 
 import sd_npu
 from sd_npu import api
+from sd_npu.devices.config import DeviceConfig
+from sd_npu.features.base import Feature
 from sd_npu.ops import registry
 from sd_npu.options import Options
-from sd_npu.runtime.calls import Feature
 from sd_npu.runtime.session import Session
 from tests import models, other_models
 from tests.models import accelerate, assert_same, denoise, make_model, make_pipeline, run, summary

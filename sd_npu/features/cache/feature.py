@@ -10,10 +10,11 @@ from torch import nn
 
 from ...errors import UnsupportedError
 from ...interop.schedulers import Loop
-from ...runtime.calls import Change, DenoiserCall, Feature
-from ...runtime.discovery import ModelParts
+from ...runtime.calls import DenoiserCall
+from ...runtime.model_parts import ModelParts
 from ...runtime.session import Session
 from ...verify.fallback import FallbackChain
+from ..base import Change, Feature
 from .request import Request
 
 _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidance, accounts for

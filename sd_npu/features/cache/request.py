@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...interop.schedulers import Loop
 from ...options.cache import Cache
 from ...runtime.calls import DenoiserCall
-from ...verify.fallback import AllReduceMax
+from ...verify.checked_call import AllReduceMax
 from .branches import Branch, Inputs
 from .budget import StepBudget
 from .noise_schedule import NoiseSchedule

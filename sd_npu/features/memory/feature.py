@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ...devices.config import DeviceConfig
 from ...errors import Error, OptionError, one_line
 from ...options.memory import AUTO, spelt, to_bytes
-from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import ModelParts
+from ...runtime.calls import BlockCall, DenoiserCall
+from ...runtime.model_parts import ModelParts
 from ...runtime.session import Session
+from ..base import Change, Feature
 from ..refusals import allow, refuse
 from .activations import BlockShape, unet_activations
 from .inventory import Inventory
@@ -43,6 +44,8 @@ def _stream_values(call: BlockCall) -> tuple[int, int]:
 
 
 class Memory(Feature):
+    needs_blocks = "streams its weights"
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.inventory: Inventory | None = None
@@ -55,6 +58,10 @@ class Memory(Feature):
     @property
     def is_on(self) -> bool:
         return self.options.moves_weights
+
+    @property
+    def needs_layers(self) -> bool:
+        return True
 
     @property
     def shards(self) -> int:

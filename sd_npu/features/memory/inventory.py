@@ -9,7 +9,7 @@ from torch import nn
 
 from ...interop.copies import descendants
 from ...models.spec import blocks_of
-from ...runtime.discovery import ModelParts
+from ...runtime.model_parts import ModelParts
 from .offload_group import is_movable, offload_group_of, own_tensors, planned_size
 from .packing import aligned
 from .plan import Size, Stage

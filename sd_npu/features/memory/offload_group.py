@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,7 @@ from ...blocks.host_linear import HostLinear
 from ...errors import UnsupportedError
 from ...interop.copies import PLAIN_TENSORS, descendants
 from .packing import aligned
-
-if TYPE_CHECKING:
-    from .weight_shard import WeightShard
-
-SHARDED = "each rank has only a shard of the weights: call sd_npu.restore on every rank first"
+from .weight_shard import SHARDED, WeightShard
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:

@@ -121,7 +121,7 @@ class Pool:
         for group in sorted(moving, key=lambda x: x.module in plan.resident):  # those that leave go first
             if self._process_group is not None and group.shard is None:
                 self._on_sharding()
-                group.shard = WeightShard(group, self._process_group)
+                group.shard = WeightShard(group.module, group.tensors, group.device, self._process_group)
             self._transfer.place(
                 group, group.module in plan.resident, self._inventory.members[group.module].is_denoiser
             )

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ...devices import pages
 from ...errors import UnsupportedError
 from ...interop.lora import is_adapter_weight
-from .offload_group import SHARDED, OffloadGroup
 from .packing import Packing, point
+
+SHARDED = "each rank has only a shard of the weights: call sd_npu.restore on every rank first"
 
 
 def refuse_while_sharded(name: str, *_: Any, **__: Any) -> None:
@@ -30,23 +31,23 @@ def _absent(x: Tensor, device: torch.device) -> Tensor:
 class WeightShard:
     """One rank's slice of an offload group's matrices. Vectors and LoRAs stay whole on every rank."""
 
-    def __init__(self, group: OffloadGroup, process_group: Any) -> None:
-        adapters = {x for name, x in group.module.named_parameters() if is_adapter_weight(name)}
-        self.tensors = [x for x in group.tensors if x.ndim > 1 and x not in adapters]
+    def __init__(self, module: nn.Module, tensors: list[Tensor], device: torch.device, process_group: Any) -> None:
+        adapters = {x for name, x in module.named_parameters() if is_adapter_weight(name)}
+        self.tensors = [x for x in tensors if x.ndim > 1 and x not in adapters]
         self.packing, self._process_group, self._device = (
             Packing(self.tensors, process_group.size()),
             process_group,
-            group.device,
+            device,
         )
         size = self.packing.nbytes // process_group.size()
         self._own = slice(process_group.rank() * size, (process_group.rank() + 1) * size)
         self.values = torch.zeros(size, dtype=torch.int8)
         self.packing.copy_part(self.tensors, self.values, self._own.start)
         pages.page_out([x for x in self.tensors if x.is_cpu])
-        point(self.tensors, [_absent(x, group.device) for x in self.tensors])
+        point(self.tensors, [_absent(x, device) for x in self.tensors])
         self._hooks = [
-            group.module.register_state_dict_post_hook(partial(self._without_values)),
-            group.module.register_load_state_dict_pre_hook(self._refuse_weights),
+            module.register_state_dict_post_hook(partial(self._without_values)),
+            module.register_load_state_dict_pre_hook(self._refuse_weights),
         ]
 
     def __reduce__(self) -> Any:

@@ -18,10 +18,10 @@ from ...interop.known_code import untrusted_code
 from ...models.declarations import Modulation
 from ...models.family import load_family
 from ...models.spec import DenoiserSpec
-from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import ModelParts
-from ...runtime.fused_block import FusedBlockPatch
+from ...runtime.calls import BlockCall, DenoiserCall
+from ...runtime.model_parts import ModelParts
 from ...runtime.session import Session
+from ..base import Change, Feature
 from ..layers import Form, linear_layers, plan_conversions
 from .tables import SLOW, Lookup, ModulationTables
 
@@ -32,11 +32,11 @@ class HostModulation(HostLinear):
 
 
 def _modulation_of(spec: DenoiserSpec, patch: Any) -> Modulation | None:
-    if not isinstance(patch, FusedBlockPatch):
-        return spec.modulation if patch is not None else None
-    if spec.family is None or not patch.fused.modulations:
+    if patch is None or (roles := patch.roles) is None:
+        return None if patch is None else spec.modulation
+    if spec.family is None or not roles.modulations:
         return None
-    return Modulation(patch.fused.modulations, patch.fused.embedding, *load_family(spec.family).timestep_embedder)  # type: ignore[misc]
+    return Modulation(roles.modulations, roles.embedding, *load_family(spec.family).timestep_embedder)  # type: ignore[misc]
 
 
 def _parts(block: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
@@ -87,8 +87,8 @@ class OffloadModulation(Feature):
 
     def _embedding(self, call: BlockCall, modulation: Modulation) -> Tensor | None:
         """The embedding that the block's modulations are given, if that is certain."""
-        if isinstance(call.patch, FusedBlockPatch):
-            return (call.patch.fused.by_name(call.args, call.kwargs) or {}).get(modulation.embedding)
+        if call.patch.roles is not None:
+            return (call.arguments or {}).get(modulation.embedding)
         parents = _parts(call.module, [path.rpartition(".")[0] for path in modulation.layers])
         if parents and any(map(untrusted_code, (call.module, *parents))):
             self.log.note(f"{SLOW}: {type(call.module).__name__} is not as in the diffusers releases that we know")

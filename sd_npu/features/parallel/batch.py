@@ -16,8 +16,9 @@ from ...interop.copies import hookless_copy, is_repeatable
 from ...ops.reference import TORCH
 from ...runtime.calls import DenoiserCall
 from ...runtime.session import Session
+from ...verify.checked_call import CallKey, CheckedCall
 from ...verify.compare import reference_on
-from ...verify.fallback import CheckedCall
+from ...verify.fallback import CheckPolicy
 from .mesh import all_reduce_max
 from .shards import Split
 
@@ -76,13 +77,11 @@ def run_own_samples(session: Session, call: DenoiserCall, split: Split, inner: C
         why = "samples of several sizes" if len(sizes) > 1 else "an attention processor or a cache that may need all"
         session.log.fall_back("parallel", f"Every rank computes the whole batch of a {name} that has {why}")
         return inner(call)
-    settings: Any = {"subject": "a share of its samples", "substitute": "whole on every rank", "modules": 1}
-    chain = session.chain(f"{name}'s batch", config, id(call.module), kernels=TORCH, **settings)
+    policy = CheckPolicy(modules=1, subject="a part of its batch", substitute="whole on every rank")
+    chain = session.chain(f"{name}'s batch", config, id(call.module), kernels=TORCH, policy=policy)
     references = [
         lambda: reference_on(lambda x: _own_samples(_stock(call, x), split), latent, session.precision(config))
     ]
-    case = split.samples, *(name for name, x in call.arguments.items() if x is not None)
-    chain.verify(
-        CheckedCall(lambda *_: _stock(own), lambda: None, references, case=case, all_reduce_max=all_reduce_max)
-    )
+    key = CallKey(case=(split.samples, *(name for name, x in call.arguments.items() if x is not None)))
+    chain.verify(CheckedCall(lambda *_: _stock(own), lambda: None, references, key, all_reduce_max=all_reduce_max))
     return inner(call) if chain.left_stock else _all_samples(call, inner(own), split)

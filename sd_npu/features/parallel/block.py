@@ -13,7 +13,7 @@ from ...blocks.context import ForwardContext
 from ...interop.lazy import Rows, compact_form
 from ...ops.reference import Kernels
 from ...runtime.calls import BlockCall, NeedsAllTokens
-from ...runtime.fused_block import UNEXPECTED, FusedBlockPatch
+from ...runtime.patch import UNEXPECTED
 from ...verify.log import Log
 from .attention import RingOfOne, SequenceParallel
 from .mesh import all_reduce_max
@@ -86,11 +86,11 @@ class _Shard:
 def run_own_tokens(call: BlockCall, split: Split, inner: Callable[[BlockCall], Any], log: Log) -> Any:
     """The block's output. A block that cannot be split runs whole on every rank."""
     try:
-        if not isinstance(call.patch, FusedBlockPatch):
+        if call.patch.roles is None:
             return run_traced(call, split, inner, log)
-        if (arguments := call.patch.fused.by_name(call.args, call.kwargs)) is None:
+        if (arguments := call.arguments) is None:
             raise NeedsAllTokens(UNEXPECTED)
-        shard, lookup = _Shard(call.patch.fused, arguments, call.forward, split), call.modulation
+        shard, lookup = _Shard(call.patch.roles, arguments, call.forward, split), call.modulation
         modulation = None if lookup is None else lambda layer: split.batch(lookup(layer))
         return shard.as_sharded(
             inner(replace(call, args=(), kwargs=shard.arguments, modulation=modulation, shard=shard))

@@ -15,11 +15,11 @@ from ...errors import UnsupportedError
 from ...interop.copies import holds_objects
 from ...options.memory import AUTO
 from ...options.parallel import Parallel
-from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature, first_float
-from ...runtime.discovery import ModelParts
+from ...runtime.calls import BlockCall, DenoiserCall, first_float
+from ...runtime.model_parts import ModelParts
 from ...runtime.patch import patch_of
-from ...runtime.traced import BY_PATTERNS, TracedPatch
 from ...verify.fallback import FallbackChain
+from ..base import Change, Feature
 from .batch import run_own_samples, samples_of
 from .block import run_own_tokens
 from .cfg import CfgParallel
@@ -30,11 +30,10 @@ from .vae import can_share_tiles, set_tile_sharing, tile_sharing
 _split: ContextVar[Split | None] = ContextVar("sd_npu_split", default=None)  # of the model that is running
 
 
-def _has_only_fused_blocks(model: nn.Module) -> bool:
-    """Whether all the model's blocks are fused ones, which split the batch themselves."""
-    members = (x for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
-    is_family = patch_of(model).family != BY_PATTERNS  # type: ignore[union-attr]
-    return is_family and not any(type(patch_of(x)) is TracedPatch for x in members)
+def _splits_batch_in_blocks(model: nn.Module) -> bool:
+    """Whether the role of each argument of each block is known, so that the blocks can split the batch themselves."""
+    patches = (patch_of(x) for child in model.children() if isinstance(child, nn.ModuleList) for x in child)
+    return patch_of(model).has_family and all(x.roles for x in patches if x and x.is_block)  # type: ignore[union-attr]
 
 
 def _compared(call: DenoiserCall) -> dict[str, Any]:
@@ -53,6 +52,7 @@ def _output_kind(call: DenoiserCall) -> tuple[Any, ...]:
 
 class SeveralRanks(Feature):
     needs_blocks = "runs on several ranks"
+    spans_processes = True
 
     @property
     def is_on(self) -> bool:
@@ -129,7 +129,7 @@ class SeveralRanks(Feature):
         """The model's output, whole on every rank that has shared the work."""
         if split.token_parts * split.batch_parts == 1:
             return inner(call)
-        if _has_only_fused_blocks(call.module):
+        if _splits_batch_in_blocks(call.module):
             return self._split_in_blocks(split, inner, call)
         if split.token_parts > 1:
             inner = partial(self._split_in_blocks, Split(self._mesh, 1), inner)

@@ -13,8 +13,9 @@ from ...devices.config import DeviceConfig
 from ...ops.formats import EncodedWeight
 from ...ops.reference import Kernels
 from ...runtime.session import Session
+from ...verify.checked_call import AllReduceMax, CallKey, CheckedCall
 from ...verify.compare import reference_on
-from ...verify.fallback import AllReduceMax, CheckedCall
+from ...verify.fallback import CheckPolicy
 from .layer import QuantizedLinear, observer
 
 _SAMPLED_TOKENS = 48
@@ -104,7 +105,8 @@ class LayerCheck:
         """The kernels, without any that are wrong on this sample."""
         session, config = self._session, sample.config
         subject = f"the {{kernels}} int{layer.format.bits} kernels"
-        chain = session.chain("Quantised layers", config, layer.format.bits, modules=math.inf, subject=subject)
+        policy = CheckPolicy(modules=math.inf, subject=subject)
+        chain = session.chain("Quantised layers", config, layer.format.bits, policy=policy)
         plain = chain.kernels.without(chain.kernels.suspects)
         references = [lambda: reference_on(lambda x: sample.weight.linear(plain, x), sample.x, torch.bfloat16)]
         chain.verify(
@@ -112,7 +114,7 @@ class LayerCheck:
                 lambda k, _: sample.weight.linear(k, sample.x),
                 lambda: None,
                 references,
-                layer.host,
+                CallKey(layer.host),
                 all_reduce_max=self._all_reduce_max,
             )
         )

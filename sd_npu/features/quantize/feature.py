@@ -18,14 +18,14 @@ from ...models.spec import DenoiserSpec
 from ...ops.formats import FORMATS, WeightFormat
 from ...ops.reference import Kernels
 from ...options import Options
-from ...runtime.calls import BlockCall, Change, Feature, first_float
+from ...runtime.calls import BlockCall, first_float
 from ...runtime.denoiser import DenoiserPatch
-from ...runtime.discovery import ModelParts
+from ...runtime.model_parts import ModelParts
 from ...runtime.patch import patch_of
 from ...runtime.session import Session
-from ...runtime.traced import TracedPatch
 from ...verify.compare import is_finite
 from ...verify.fallback import FallbackChain
+from ..base import Change, Feature
 from ..layers import Form, convert, linear_layers, plan_conversions
 from .check import LayerCheck
 from .layer import QuantizedLinear
@@ -86,6 +86,17 @@ class Quantize(Feature):
     @property
     def is_on(self) -> bool:
         return self._format is not None or self.options.quantize_text_encoder
+
+    @property
+    def needs_layers(self) -> bool:
+        return self.options.quantize_text_encoder
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self._format is not None and self._format.rounds_activations
+
+    def has_free_gelu(self, kernels: Kernels) -> bool:
+        return self.rounds_activations and ascend.FUSED_GELU in kernels.vendor_operators
 
     def plan(self, parts: ModelParts) -> list[Change]:
         forms = {x: Form() for x in parts.modules if type(x) in (QuantizedLinear, HostLinear)}
@@ -187,7 +198,7 @@ class Quantize(Feature):
         for chip in {x.kernels.chip for x in ran if x.kernels.chip and format.rounds_activations}:
             lacking = {name: why for name, why in ascend.too_new_for_cann(chip).items() if "quant" in name}
             notes += [f"{name} {why}, so its work takes two kernels" for name, why in lacking.items()]
-        blocks = (x for x in modules if isinstance(patch_of(x), TracedPatch))
+        blocks = (x for x in modules if (patch := patch_of(x)) and patch.is_block)
         formats = [x.format.name for block in blocks for x in block.modules() if isinstance(x, QuantizedLinear)]
         if count := sum(name == format.step_up for name in formats):
             notes.append(

@@ -71,6 +71,9 @@ class QuantizedLinear(HostLinear):
     def settings(self) -> dict[str, Any]:
         return {"format": self.format, "session": self.session}
 
+    def computed_state(self) -> dict[str, Any]:
+        return {"encoded": {name: x.cpu() for name, x in self.encoded().items()}}
+
     def encoded(self) -> Encoded:
         """The buffers, brought up to date with an edited weight: in place, since graphs hold their addresses."""
         encoded: Any = {name: self._buffers[name] for name in self.format.tensors}

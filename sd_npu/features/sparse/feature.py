@@ -16,14 +16,15 @@ from ...ops.reference import Kernels, Mask
 from ...ops.sparse.attention import Tokens, sparse_attention
 from ...ops.sparse.devices import largest_head, select_sparse_kernels
 from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
-from ...runtime.calls import BlockCall, Change, DenoiserCall, Feature
-from ...runtime.discovery import ModelParts
+from ...runtime.calls import BlockCall, DenoiserCall
+from ...runtime.model_parts import ModelParts
 from ...runtime.patch import patch_of
 from ...runtime.session import Session
-from ...runtime.traced import BY_PATTERNS
+from ...verify.checked_call import CallKey, CheckedCall
 from ...verify.compare import Reference
 from ...verify.dry_run import must_be_exact
-from ...verify.fallback import CheckedCall, FallbackChain
+from ...verify.fallback import CheckPolicy, FallbackChain
+from ..base import Change, Feature
 from .node import SPARSE, running
 from .stats import SparsityStats
 from .tokens import masks_the_picture, text_and_picture, tokens_of
@@ -80,7 +81,7 @@ class SparseSelfAttention(Feature):
             self._stats = SparsityStats()
         self._step = timesteps, step or 0
         is_early = step is not None and step < math.ceil(round(self._settings.dense * len(timesteps), 6))  # type: ignore[arg-type]
-        has_family = patch_of(call.module).family != BY_PATTERNS  # type: ignore[union-attr]
+        has_family = patch_of(call.module).has_family  # type: ignore[union-attr]
         token = _forward.set(_Forward(is_early, *text_and_picture(call, reads_grid=not has_family)))
         try:
             return inner(call)
@@ -101,9 +102,8 @@ class SparseSelfAttention(Feature):
             kernels = select_sparse_kernels(self.session.kernel_choice, config.device, config.dtype)
             if kernels.fallback is not None:
                 self.log.fall_back("sparse", kernels.fallback)
-            self._chains[config] = self.session.new_chain(
-                "Sparse attention", config, kernels, only_level=True, modules=1
-            )
+            policy = CheckPolicy(modules=1, never_falls_back=True)
+            self._chains[config] = self.session.new_chain("Sparse attention", config, kernels, policy=policy)
         return self._chains[config]
 
     def _unsupported_reason(
@@ -175,4 +175,4 @@ def _checked(chain: FallbackChain, blocks: Blocks, scale: float) -> Tensor:
         return run(kernels, None).unflatten(1, (-1, BLOCK))[:, chosen].flatten(1, 2)
 
     stock = partial(run, chain.kernels, None)
-    return chain.run(CheckedCall(run, stock, [reference], dry_run=dry_run, shapes=(blocks.query.shape,)))
+    return chain.run(CheckedCall(run, stock, [reference], CallKey(shapes=(blocks.query.shape,)), dry_run))

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from ...devices.config import DeviceConfig
 from ...ops.sparse.attention import Tokens
 from ...runtime.calls import BlockCall, DenoiserCall
-from ...runtime.fused_block import FusedBlockPatch
 
 
 def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
@@ -76,15 +75,15 @@ def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int,
     """
     total, device = query.shape[1], query.device
     if (shard := call.shard) is not None:
-        streams = _streams(call.patch.fused, shard.whole, role)
+        streams = _streams(call.patch.roles, shard.whole, role)
         return call.forward.once(("tokens", role, shard.sizes), (), lambda: _on_ranks(shard, *streams, device))
     if call.ranks is not None and (joined := call.ranks.attending):
         picture = _between_texts(sum(joined), text, latent)
         return call.forward.once(("tokens", *joined), (), lambda: _on_ranks(call.ranks, joined, picture, device))
     if key.shape[1] != total or call.ranks is not None:
         return None
-    if isinstance(call.patch, FusedBlockPatch) and (arguments := call.patch.fused.by_name(call.args, call.kwargs)):
-        lengths, picture = _streams(call.patch.fused, arguments, role)
+    if arguments := call.arguments:
+        lengths, picture = _streams(call.patch.roles, arguments, role)
         if sum(lengths) == total:
             return Tokens.of(picture, total, device)
     return Tokens.of(_between_texts(total, text, latent), total, device)
