@@ -92,7 +92,7 @@ def test_the_stand_ins_take_what_the_vendors_classes_take():
 def test_one_ge_graph_serves_resident_and_streamed_blocks(runtime, quantize):
     model = make_model("flux", num_layers=0, num_single_layers=5).bfloat16()
     want = run(accelerate(model, kernels="ascend", quantize=quantize))
-    budget = least_for(model, lambda: run(model), kernels="ascend", quantize=quantize) + weight_bytes(model) // 3
+    budget = least_for(model, lambda: run(model), kernels="ascend", quantize=quantize) + weight_bytes(model) // 5
     assert error(run(accelerate(model, memory=budget, compile="blocks", graph="ge", quantize=quantize)), want) < 0.02
     result = summary(model)
     assert (result["compiles"], [(x["graph"], x["checked"]) for x in result["blocks"]]) == (1, [("ge", True)])

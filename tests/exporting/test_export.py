@@ -161,7 +161,6 @@ def test_code_that_has_changed_since_fails_the_first_call_check(pipe, folder, mo
         generate(pipe)
 
 
-@torch.no_grad()
 @pytest.mark.slow
 def test_so_does_code_that_is_replaced_after_that_check(pipe, folder, monkeypatch):
     generate(sd_npu.load_export(pipe, folder))
@@ -170,6 +169,7 @@ def test_so_does_code_that_is_replaced_after_that_check(pipe, folder, monkeypatc
         generate(pipe)
 
 
+@torch.no_grad()
 def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp_path):
     block, (x, condition, angles) = models.randomise(HomeMadeBlock()), inputs_for(9)
     exact = block(x, condition, angles)

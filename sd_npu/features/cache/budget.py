@@ -34,7 +34,8 @@ class StepBudget:
 
     def start_again(self, step: int) -> None:
         """Has every step computed from a jump on, until the forecast is as good as it was before."""
-        self._jumped_at, self._good_steps = step, 0
+        if step > 1:  # the first move has nothing to be compared with, so a large one is no sign of a disturbance
+            self._jumped_at, self._good_steps = step, 0
 
     @property
     def is_waiting(self) -> bool:
@@ -46,7 +47,7 @@ class StepBudget:
         if self._jumped_at is None:
             gap = latest - before  # a line through two points that far apart misses by 2 / (gap (gap + 1)) as much
             self._usual_error = error * 2 / (gap * (gap + 1)) if latest else self._usual_error
-        elif self.is_waiting and latest >= self._jumped_at + 2:  # it takes two outputs to generate a line
+        elif self.is_waiting and latest >= self._jumped_at + 2:  # it takes two outputs to fit a line
             self._good_steps = self._good_steps + 1 if error <= self._usual_error else 0
         return not self.is_waiting
 
