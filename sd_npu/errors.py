@@ -2,10 +2,38 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from string import Template
+from typing import TypeVar
+
+# The flag of the command line for each field of a request.
+FLAGS = {
+    "prompt": "prompt",
+    "negative_prompt": "--negative-prompt",
+    "guidance_scale": "--guidance",
+    "strength": "--strength",
+    "num_inference_steps": "--steps",
+    "num_frames": "--frames",
+    "fps": "--fps",
+    "image": "--image",
+    "mask": "--mask",
+    "last_image": "--last-image",
+    "lora": "--lora-expert",
+}
+_E = TypeVar("_E", bound="Error")
 
 
 class Error(Exception):
     """The base of every error that sd_npu raises."""
+
+    field: str | None = None  # of the request, if one is at fault
+    in_fields: str | None = None  # the message for a client of the server, if that differs
+
+    @classmethod
+    def naming(cls: type[_E], template: str, field: str) -> _E:
+        """An error in `field`. Each `$name` in `template` is a field: a command shows its flag, the server its name."""
+        error = cls(Template(template).safe_substitute(FLAGS))
+        error.field, error.in_fields = field, Template(template).safe_substitute({name: name for name in FLAGS})
+        return error
 
 
 class OptionError(Error, ValueError):
@@ -56,9 +84,5 @@ def about(field: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        vars(error).setdefault("_field", field)
+        error.field = error.field or field
         raise
-
-
-def blamed_field(error: BaseException) -> str | None:
-    return vars(error).get("_field")

@@ -96,5 +96,5 @@ def require_frames(frames: int, rule: FrameRule | int | None) -> None:
     pictures.
     """
     if rule is None:
-        raise OptionError("--frames is for video models")
+        raise OptionError.naming("$num_frames is for video models", "num_frames")
     (FrameRule(rule) if isinstance(rule, int) else rule).require(frames)

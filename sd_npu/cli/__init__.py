@@ -26,13 +26,15 @@ from .strict import StrictCommand
 from .terminal import warn
 from .tune import tune
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, serve, demo, plan, quantize, bench, tune, export, doctor, audit):
     app.command(cls=StrictCommand)(command)
 
 
 @app.callback(invoke_without_command=True)
-def _root(context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
     """Make stock diffusers pipelines fast on Ascend NPUs, CUDA and CPUs."""
     if version:
         typer.echo(f"sd-npu {__version__}")

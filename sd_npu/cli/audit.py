@@ -60,13 +60,18 @@ def _print(result: dict[str, Any], markdown: bool) -> None:
 
 def audit(
     model: Annotated[str | None, typer.Argument(help="A hub id, a folder or module:callable.")] = None,
-    op: Annotated[str | None, typer.Option(help="One operator, such as torch.polar, in place of a model.")] = None,
+    op: Annotated[
+        str | None, typer.Option(help="Audit one operator, such as torch.polar, in place of a model.")
+    ] = None,
     hub: flags.Hub = "huggingface",
-    size: Annotated[str, typer.Option(help="The picture that a pipeline is asked for.")] = "512",
-    format: Annotated[Literal["table", "markdown", "json"], typer.Option(help="How to print it.")] = "table",
+    size: Annotated[str, typer.Option(help="The image size that the pipeline is run at.")] = "512",
+    format: Annotated[Literal["table", "markdown", "json"], typer.Option(help="The output format.")] = "table",
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
 ) -> None:
-    """Report what a model would meet on an Ascend NPU. It needs no weights and no card."""
+    """List the problems that a model would meet on an Ascend NPU.
+
+    It needs no weights and no NPU.
+    """
     if (model is None) == (op is None):
         raise OptionError("give a model or --op, and not both")
     pixels = to_size(size)

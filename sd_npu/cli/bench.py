@@ -75,18 +75,19 @@ def _print_table(result: dict[str, Any]) -> None:
 def bench(
     family: Annotated[
         Family | None,
-        typer.Option(help="A few blocks of this family's real width, with random weights. Default: flux."),
+        typer.Option(help="Time a few blocks of this model, at full width with random weights. Default: flux."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder, in place of --family.")] = None,
-    size: Annotated[str, typer.Option(help="512 or WIDTHxHEIGHT.")] = "512",
+    size: Annotated[str, typer.Option(help="The image size, as 512 or WIDTHxHEIGHT.")] = "512",
     frames: Annotated[
-        int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: two latents' worth.")
+        int | None,
+        typer.Option(min=1, max=10_001, help="The number of video frames. Default: enough for two latent frames."),
     ] = None,
     vae: Annotated[bool, typer.Option("--vae", help="Time the VAE's decode, not the transformer.")] = False,
-    rounds: Annotated[int, typer.Option(min=1, help="Each round times one step of each contender.")] = 7,
+    rounds: Annotated[int, typer.Option(min=1, help="The number of rounds. Each times one step of every variant.")] = 7,
     warm: Annotated[bool, typer.Option("--warm", help="Use the usual compile caches, not empty ones.")] = False,
     float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
-    backend: Annotated[bool, typer.Option("--backend", help="Also time stock through sd_npu.Backend.")] = False,
+    backend: Annotated[bool, typer.Option("--backend", help="Also time torch.compile with sd_npu.Backend.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
@@ -101,10 +102,10 @@ def bench(
     pin: flags.Pin = None,
     cards: flags.Cards = None,
     ring: Annotated[
-        int | None, typer.Option(min=1, help="With --cards: the ring's degree. Ulysses has the rest.")
+        int | None, typer.Option(min=1, help="The ring attention degree within --cards. Ulysses takes the rest.")
     ] = None,
 ) -> None:
-    """Time one denoising step of eager diffusers, torch.compile and sd_npu."""
+    """Time a step of eager diffusers, torch.compile and sd_npu."""
     pins = flags.to_pins(pin or (None if warm else ["none"]))  # a race's times would be lost with the empty caches
     options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention, pin=pins)
     width, height = to_size(size)

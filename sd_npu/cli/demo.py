@@ -24,13 +24,21 @@ def demo(
     model: flags.Model = None,
     hub: flags.Hub = "huggingface",
     image: Annotated[bool, typer.Option("--image", help="Load the model's pipeline that takes a picture.")] = False,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
-    auth: Annotated[str | None, typer.Option(envvar="SD_NPU_AUTH", help="USER:PASSWORD that visitors give.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port. Default: the first free one from 7860.")
+    ] = None,
+    auth: Annotated[
+        str | None, typer.Option(envvar="SD_NPU_AUTH", help="Require this login, given as USER:PASSWORD.")
+    ] = None,
     allow_origin: flags.AllowOrigin = None,
     allow_host: flags.AllowHost = None,
-    max_size: Annotated[int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side, in pixels.")] = None,
-    max_queue: Annotated[int, typer.Option(min=1, max=1000, help="Requests that may run or wait.")] = 16,
+    max_size: Annotated[
+        int | None, typer.Option(min=32, max=MAX_SIDE, help="The longest side of an output, in pixels.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, max=1000, help="The most requests that may run or wait at once.")
+    ] = 16,
     scheduler: flags.Scheduler = None,
     offload: flags.Offload = False,
     tile_vae: flags.TileVae = False,
@@ -41,7 +49,7 @@ def demo(
     dtype: flags.Dtype = "auto",
     memory: flags.Memory = None,
 ) -> None:
-    """Serve a page that generates with stock and with sd_npu, and compares them."""
+    """Serve a web page that compares sd_npu with stock diffusers."""
     user, _, password = (auth or "").partition(":")
     if auth is not None and not (user and password):
         raise OptionError("--auth takes USER:PASSWORD")

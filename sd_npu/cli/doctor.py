@@ -76,17 +76,20 @@ def doctor(
         typer.Option("--self-test", help="Run every operator and block against the CPU.", rich_help_panel=_SELF_TEST),
     ] = False,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="Where its results go.", rich_help_panel=_SELF_TEST)
+        Path, typer.Option("--output", "-o", help="The file for the self-test's results.", rich_help_panel=_SELF_TEST)
     ] = Path("sd-npu-self-test.json"),
     graph: Annotated[
         Literal["all", "none", "ge", "aclgraph", "inductor"],
-        typer.Option(help="One graph mode, or all that the device has.", rich_help_panel=_SELF_TEST),
+        typer.Option(help="The graph mode to test. Default: all that the device has.", rich_help_panel=_SELF_TEST),
     ] = "all",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kernels: flags.KernelsFlag = "auto",
 ) -> None:
-    """Check the installation, and say how to fix what is wrong. Exits with 1 if anything is."""
+    """Check the installation, and say how to fix what is wrong.
+
+    The exit status is 1 if anything is wrong.
+    """
     if self_test:
         check_writable(output := output.expanduser(), (".json",))
     elif (graph, device, dtype, kernels) != ("all", "auto", "auto", "auto"):

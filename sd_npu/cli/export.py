@@ -29,11 +29,13 @@ def _describe(folder: Path) -> None:
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+    folder: Annotated[Path, typer.Argument(help="The new folder to write.")],
     model: Annotated[
         str | None, typer.Option(help="A hub id, a folder or module:callable. Default: the bundled toy Flux.")
     ] = None,
-    size: Annotated[list[str] | None, typer.Option(help="512 or WIDTHxHEIGHT. Repeat it for several.")] = None,
+    size: Annotated[
+        list[str] | None, typer.Option(help="A size to compile for, as 512 or WIDTHxHEIGHT. Repeatable.")
+    ] = None,
     frames: flags.Frames = None,
     format: Annotated[
         Literal["aoti", "air"], typer.Option(help="aoti is for `generate --exported`; air is for CANN's atc.")
@@ -45,7 +47,10 @@ def export(
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
 ) -> None:
-    """Compile a model into a folder that later processes load with no compile."""
+    """Compile a model ahead of time, into a folder.
+
+    Later processes load that folder without compiling.
+    """
     folder = folder.expanduser()
     if check:
         return _describe(folder)

@@ -19,117 +19,150 @@ from ..options.sparse import AttentionChoice
 
 _ACCELERATE = "Acceleration (the options of sd_npu.accelerate)"
 
-Model = Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the bundled toy Flux.")]
+Model = Annotated[str | None, typer.Option(help="The model's hub id or folder. Default: the bundled toy Flux.")]
 Hub = Annotated[
-    HubChoice, typer.Option(envvar="SD_NPU_HUB", help="Where hub ids are fetched. HF_ENDPOINT names a mirror.")
+    HubChoice, typer.Option(envvar="SD_NPU_HUB", help="The hub to download from. Set HF_ENDPOINT to use a mirror.")
 ]
-Size = Annotated[str | None, typer.Option(help="512 or WIDTHxHEIGHT. Default: the model's own.")]
-Steps = Annotated[int | None, typer.Option(min=1, max=1000, help="Default: the pipeline's own.")]
-Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The solver. Default: the model's own.")]
+Size = Annotated[str | None, typer.Option(help="The output size, as 512 or WIDTHxHEIGHT. Default: the model's own.")]
+Steps = Annotated[
+    int | None, typer.Option(min=1, max=1000, help="The number of denoising steps. Default: the pipeline's own.")
+]
+Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The scheduler. Default: the model's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="What not to generate.")]
 Pictures = Annotated[
     list[Path] | None,
-    typer.Option(help="A picture to edit, to redraw or to set in motion. Repeat it for several references."),
+    typer.Option(help="An input image to edit or to animate. Repeat the flag for several reference images."),
 ]
 Transformers = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="FILE", help="A .safetensors or .gguf in place of the model's denoiser. Twice for Wan 2.2's experts."
+        metavar="FILE",
+        help="A .safetensors or .gguf file that replaces the denoiser. Give it twice for Wan 2.2's experts.",
     ),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="Of the prompts, such as gbk. Default: UTF-8, or what its BOM says.")
+    str | None, typer.Option(help="The prompt file's encoding, such as gbk. Default: UTF-8, or what its BOM says.")
 ]
 AllowOrigin = Annotated[
-    list[str] | None, typer.Option(metavar="ORIGIN", help="Admit a web page, such as https://a.example. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="ORIGIN", help="Accept requests from this web origin, such as https://a.example. Repeatable."),
 ]
 AllowHost = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, as behind a proxy. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Accept this host name too, for example behind a proxy. Repeatable."),
 ]
-Frames = Annotated[int | None, typer.Option(min=1, max=10_001, help="Of a video. Default: its own.")]
+Frames = Annotated[
+    int | None, typer.Option(min=1, max=10_001, help="The number of video frames. Default: the model's own.")
+]
 Offload = Annotated[bool, typer.Option("--offload", help="Keep each model on the host while it is idle.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the starting noise.")]
-Strength = Annotated[float | None, typer.Option(min=0.01, max=1, help="How far to redraw --image.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of the initial noise.")]
+Strength = Annotated[
+    float | None, typer.Option(min=0.01, max=1, help="How much of --image may change, from little to all.")
+]
 TileVae = Annotated[bool, typer.Option("--tile-vae", help="Decode in tiles, which take less memory.")]
-Mask = Annotated[Path | None, typer.Option(help="A picture that is white where --image is to be redrawn.")]
-LastImage = Annotated[Path | None, typer.Option(help="A video's last frame.")]
+Mask = Annotated[Path | None, typer.Option(help="An inpainting mask, which is white where --image is to be repainted.")]
+LastImage = Annotated[Path | None, typer.Option(help="An image for the video's last frame.")]
 Input = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=FILE", help="Any other picture or video, by the pipeline's name for it."),
 ]
-Loras = Annotated[
-    list[str] | None, typer.Option(help="A .safetensors file, a folder or a hub id. Repeat it for several.")
+Loras = Annotated[list[str] | None, typer.Option(help="A LoRA's .safetensors file, folder or hub id. Repeatable.")]
+LoraScale = Annotated[
+    list[float] | None, typer.Option(help="The LoRA scale. Give one for all LoRAs, or one for each. Default: 1.")
 ]
-LoraScale = Annotated[list[float] | None, typer.Option(help="The strength: one for all, or one for each. Default: 1.")]
 LoraExpert = Annotated[
     list[str] | None,
-    typer.Option(metavar="[both|high|low]", help="Which of Wan 2.2's experts: one for all, or one for each."),
+    typer.Option(
+        metavar="[both|high|low]",
+        help="The Wan 2.2 expert that a LoRA goes into. Give one for all LoRAs, or one for each.",
+    ),
 ]
-Device = Annotated[str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or a card such as npu:1.")]
+Device = Annotated[
+    str, typer.Option(help="auto (NPU, then CUDA, then CPU), npu, cuda, cpu, or an index such as npu:1.")
+]
 Cards = Annotated[
-    int | None, typer.Option(min=1, max=64, help="Share the work among this many cards, or processes on a CPU.")
+    int | None, typer.Option(min=1, max=64, help="Run each request in parallel on this many devices, or CPU processes.")
 ]
 DtypeChoice = Literal["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"]
 Dtype = Annotated[
     DtypeChoice,
-    typer.Option(metavar="[auto|bf16|fp16|fp32]", help="auto is bf16 where the device has it natively."),
+    typer.Option(
+        metavar="[auto|bf16|fp16|fp32]", help="The compute dtype. auto is bf16 where the device has it natively."
+    ),
 ]
 Compile = Annotated[
     Literal["blocks", "model", "false"],
-    typer.Option(help="Each kind of block once, the whole denoiser, or nothing.", rich_help_panel=_ACCELERATE),
+    typer.Option(help="Compile each kind of block once, the whole denoiser, or nothing.", rich_help_panel=_ACCELERATE),
 ]
-Graph = Annotated[GraphChoice, typer.Option(help="What runs the fused graph.", rich_help_panel=_ACCELERATE)]
-KernelsFlag = Annotated[KernelChoice, typer.Option(help="Whose operators run.", rich_help_panel=_ACCELERATE)]
+Graph = Annotated[GraphChoice, typer.Option(help="The graph backend.", rich_help_panel=_ACCELERATE)]
+KernelsFlag = Annotated[
+    KernelChoice, typer.Option(help="Use Ascend's fused operators, or plain torch.", rich_help_panel=_ACCELERATE)
+]
 Gelu = Annotated[
-    GeluChoice, typer.Option(help="fast approximates. auto only where the check passes.", rich_help_panel=_ACCELERATE)
+    GeluChoice,
+    typer.Option(
+        help="fast approximates GELU. auto does so only where the result still matches stock.",
+        rich_help_panel=_ACCELERATE,
+    ),
 ]
 CacheFlag = Annotated[
-    CacheChoice | None, typer.Option(help="Skip steps that can be forecast: lossy.", rich_help_panel=_ACCELERATE)
+    CacheChoice | None,
+    typer.Option(help="Skip the steps whose output can be forecast (lossy).", rich_help_panel=_ACCELERATE),
 ]
 Quantize = Annotated[
     QuantizeChoice | None,
-    typer.Option(help="Int8 products, or int8 or int4 weights alone: lossy.", rich_help_panel=_ACCELERATE),
+    typer.Option(
+        help="Quantise weights and activations to int8, or only the weights (lossy).", rich_help_panel=_ACCELERATE
+    ),
 ]
 QuantizeTextEncoder = Annotated[
     bool,
     typer.Option(
-        "--quantize-text-encoder", help="Int8 weights in the text encoders: lossy.", rich_help_panel=_ACCELERATE
+        "--quantize-text-encoder",
+        help="Quantise the text encoders' weights to int8 (lossy).",
+        rich_help_panel=_ACCELERATE,
     ),
 ]
 Memory = Annotated[
     str | None,
     typer.Option(
         metavar="SIZE",
-        help="The most to take on the device, such as 30GB or auto. The rest is streamed: exact.",
+        help="The device memory budget, such as 30GB or auto. Other weights stream from the host (lossless).",
         rich_help_panel=_ACCELERATE,
     ),
 ]
 ShardWeights = Annotated[
     bool,
-    typer.Option("--shard-weights", help="Each of --cards keeps a share of the weights.", rich_help_panel=_ACCELERATE),
+    typer.Option("--shard-weights", help="Shard the weights over the devices of --cards.", rich_help_panel=_ACCELERATE),
 ]
 Attention = Annotated[
     AttentionChoice,
     typer.Option(
-        help="sparse approximates most of it, in videos and large pictures: lossy.", rich_help_panel=_ACCELERATE
+        help="sparse approximates most of the attention in videos and large images (lossy).",
+        rich_help_panel=_ACCELERATE,
     ),
 ]
 OffloadModulation = Annotated[
     bool,
     typer.Option(
-        "--offload-modulation", help="Keep the AdaLN weights on the host: exact.", rich_help_panel=_ACCELERATE
+        "--offload-modulation", help="Keep the AdaLN weights on the host (lossless).", rich_help_panel=_ACCELERATE
     ),
 ]
 Pin = Annotated[
     list[str] | None,
     typer.Option(
         metavar="OPERATOR=KERNEL",
-        help="Prefer this kernel to the autotuned ones. Repeatable. none keeps to the defaults.",
+        help="Use this kernel, and do not autotune its operator. Repeatable. none turns autotuning off.",
         rich_help_panel=_ACCELERATE,
     ),
 ]
-Verify = Annotated[bool, typer.Option(help="Check the first call against stock.", rich_help_panel=_ACCELERATE)]
+Verify = Annotated[
+    bool,
+    typer.Option(
+        help="Check each kind of block against stock diffusers on its first call.", rich_help_panel=_ACCELERATE
+    ),
+]
 
 
 def to_options(

@@ -52,14 +52,16 @@ def generate(
     strength: flags.Strength = None,
     frames: flags.Frames = None,
     fps: Annotated[
-        int, typer.Option(min=1, max=50, help="Of a video.", show_default=f"the model's own, or {FPS}")
+        int, typer.Option(min=1, max=50, help="The video's frame rate.", show_default=f"the model's own, or {FPS}")
     ] = FPS,
     offload: flags.Offload = False,
     seed: flags.Seed = 0,
     lora: flags.Loras = None,
     lora_scale: flags.LoraScale = None,
     lora_expert: flags.LoraExpert = None,
-    compare: Annotated[bool, typer.Option("--compare", help="Run stock too: times, PSNR, and both pictures.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run stock diffusers, and compare times and images.")
+    ] = False,
     exported: Annotated[Path | None, typer.Option(help="Run this folder from `sd-npu export`.")] = None,
     hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
@@ -80,7 +82,7 @@ def generate(
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
     shard_weights: flags.ShardWeights = False,
 ) -> None:
-    """Generate a picture or a video with an accelerated pipeline, and report what was fused."""
+    """Generate an image or a video, and report what was fused."""
     features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder}
     options = flags.to_options(

@@ -24,17 +24,22 @@ def _row(choice: Any) -> list[str]:
 
 def plan(
     model: Annotated[str | None, typer.Argument(help="A hub id or a folder. Only its configs are read.")] = None,
-    card: Annotated[str, typer.Option(help="910B4 (32 GB), 910B3 (64 GB), A3, cpu, or a size such as 48GB.")] = "910B4",
-    cards: Annotated[int, typer.Option(min=1, max=64, help="How many share each request.")] = 1,
+    card: Annotated[
+        str, typer.Option(help="The device: 910B4 (32 GB), 910B3 (64 GB), A3, cpu, or a size like 48GB.")
+    ] = "910B4",
+    cards: Annotated[int, typer.Option(min=1, max=64, help="The number of devices that run each request.")] = 1,
     size: flags.Size = None,
     frames: flags.Frames = None,
     guidance: flags.Guidance = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A budget to try, below the card's own.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A smaller memory budget to try.")] = None,
     dtype: flags.Dtype = "auto",
     hub: flags.Hub = "huggingface",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Tell what each choice needs on the card and on the host, and which fits. It needs no weights and no card."""
+    """Estimate the memory that each set of options needs.
+
+    It shows which of them fit on a device, and needs no weights and no device.
+    """
     name, pixels = model_or_toy(model), None if size is None else to_size(size)
     memory = None if Options(memory=memory).memory == "auto" else memory
     quieten_libraries()

@@ -19,11 +19,14 @@ def quantize(
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
     dtype: Annotated[
         flags.DtypeChoice,
-        typer.Option(metavar="[auto|bf16|fp16|fp32]", help="Of all else. auto is that of the denoiser's files."),
+        typer.Option(metavar="[auto|bf16|fp16|fp32]", help="The dtype of other weights. auto keeps the denoiser's."),
     ] = "auto",
     hub: flags.Hub = "huggingface",
 ) -> None:
-    """Convert a model to int8 or int4 a layer at a time, with no card and little memory. --model takes the result."""
+    """Convert a model to int8 or int4, and save it.
+
+    It works one layer at a time, on the CPU and in little memory. Pass the new folder to other commands as --model.
+    """
     name, folder = model_or_toy(model), output.expanduser().absolute()
     quieten_libraries()
     with progress_bars() as bars:

@@ -63,27 +63,37 @@ def serve(
     transformer: flags.Transformers = None,
     hub: flags.Hub = "huggingface",
     image: Annotated[bool, typer.Option("--image", help="Load and warm up the pipeline that takes a picture.")] = False,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="SD_NPU_API_KEY", help="The key that clients give.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="SD_NPU_API_KEY", help="Require this API key from clients.")
+    ] = None,
     allow_origin: flags.AllowOrigin = None,
     allow_host: flags.AllowHost = None,
     warm_up: Annotated[
-        list[str] | None, typer.Option(metavar="SIZE", help="Repeat it for several. Default: the model's own size.")
+        list[str] | None,
+        typer.Option(metavar="SIZE", help="A size to warm up at. Repeatable. Default: the model's own size."),
     ] = None,
-    lora_dir: Annotated[Path | None, typer.Option(help="The .safetensors files that a request may name.")] = None,
+    lora_dir: Annotated[Path | None, typer.Option(help="A folder of LoRAs that requests may name.")] = None,
     video_dir: Annotated[Path | None, typer.Option(help="Where videos are kept. Default: in your data folder.")] = None,
     keep_videos: Annotated[float, typer.Option(min=0.01, max=87_600, help="Hours until a video expires.")] = 24,
-    replicas: Annotated[int | None, typer.Option(min=1, max=1000, help="Copies of the model, on Ray Serve.")] = None,
-    ray_address: Annotated[str | None, typer.Option(help="Your cluster's, or auto. Default: start Ray here.")] = None,
-    max_size: Annotated[int, _limit("The longest side, in pixels.", MAX_SIDE, 32)] = 2048,
-    max_steps: Annotated[int, _limit("Of one request.", 1000)] = 200,
-    max_frames: Annotated[int, _limit("Of one video.", 10_001)] = 361,
-    max_upload: Annotated[int, _limit("The megabytes of one request.", 1000)] = 50,
-    max_queue: Annotated[int, _limit("Requests that may run or wait.", 10_000)] = 32,
-    max_loras: Annotated[int, _limit("Those of --lora-dir that stay loaded.", 1000, 4)] = 8,
+    replicas: Annotated[int | None, typer.Option(min=1, max=1000, help="Run this many replicas on Ray Serve.")] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="A Ray cluster's address, or auto. Default: start Ray on this machine.")
+    ] = None,
+    max_size: Annotated[int, _limit("The longest side of an output, in pixels.", MAX_SIDE, 32)] = 2048,
+    max_steps: Annotated[int, _limit("The most steps of one request.", 1000)] = 200,
+    max_frames: Annotated[int, _limit("The most frames of one video.", 10_001)] = 361,
+    max_upload: Annotated[int, _limit("The largest request body, in megabytes.", 1000)] = 50,
+    max_queue: Annotated[int, _limit("The most requests that may run or wait at once.", 10_000)] = 32,
+    max_loras: Annotated[int, _limit("How many LoRAs of --lora-dir stay loaded.", 1000, 4)] = 8,
     prompt_cache: Annotated[
-        str, typer.Option(metavar="SIZE", help="Host memory for prompts' embeddings, or 0.", rich_help_panel="Limits")
+        str,
+        typer.Option(
+            metavar="SIZE",
+            help="The host memory for cached prompt embeddings. 0 turns the cache off.",
+            rich_help_panel="Limits",
+        ),
     ] = "1GiB",
     scheduler: flags.Scheduler = None,
     offload: flags.Offload = False,
@@ -108,7 +118,10 @@ def serve(
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
     shard_weights: flags.ShardWeights = False,
 ) -> None:
-    """Serve a model to OpenAI's clients: pictures, edits and videos, with a LoRA for each request."""
+    """Serve a model over an OpenAI-compatible API.
+
+    It generates images, edits and videos, and each request may name its own LoRAs.
+    """
     features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder, "attention": attention}
     options = flags.to_options(compile, graph, kernels, gelu, verify, pin=flags.to_pins(pin), **features)

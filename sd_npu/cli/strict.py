@@ -28,6 +28,17 @@ class StrictCommand(TyperCommand):
                 ctx.meta["overridden"].append(f"{message}: only {given[parameter.name][-1]} was used")
         return super().parse_args(ctx, args)
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Lists the flags by group, in two columns. Rich's four columns cut flags' names short at a width of 80."""
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            title = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or title, []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=24)
+
     def invoke(self, ctx: Any) -> Any:
         result = super().invoke(ctx)
         for message in ctx.meta["overridden"]:

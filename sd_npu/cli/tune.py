@@ -27,10 +27,12 @@ def tune(
         Path | None, typer.Argument(help="A text file with one prompt a line, if the model takes prompts.")
     ] = None,
     encoding: flags.Encoding = None,
-    min_psnr: Annotated[float, typer.Option(min=0, help="What every picture must reach against stock, in dB.")] = 30,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The curve. The contact sheet goes beside it.")] = Path(
-        "tune.png"
-    ),
+    min_psnr: Annotated[
+        float, typer.Option(min=0, help="The PSNR in dB that every image must reach against stock.")
+    ] = 30,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The chart's file. A contact sheet is saved beside it.")
+    ] = Path("tune.png"),
     model: flags.Model = None,
     transformer: flags.Transformers = None,
     size: flags.Size = None,
@@ -62,13 +64,16 @@ def tune(
     ] = False,
     attention: Annotated[
         AttentionChoice | None,
-        typer.Option(help="sparse tries it too, dense does not. Default: if the request is large enough for it."),
+        typer.Option(help="sparse also tries sparse attention. Default: try it if the request is large enough."),
     ] = None,
     memory: flags.Memory = None,
-    quantize: Annotated[QuantizeChoice, typer.Option(help="The format that is tried.")] = "int8",
+    quantize: Annotated[QuantizeChoice, typer.Option(help="The quantisation mode to try.")] = "int8",
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
 ) -> None:
-    """Measure the speed and the quality of each cache preset, with int8 and sparse attention, on your own model."""
+    """Measure the speed and quality of the lossy options on a model.
+
+    It tries each cache preset, with and without quantisation and sparse attention.
+    """
     options = flags.to_options(compile, graph, kernels, gelu, verify, memory=memory)
     flags.refuse_two_offloads(offload, memory is not None)
     pixels = None if size is None else to_size(size)

@@ -13,9 +13,8 @@ from ..loading.source import ModelSource
 from ..sizes import require_frames, require_multiple
 from .masks import require_selection
 
-_FLAGS = {"prompt": "prompt", "negative_prompt": "--negative-prompt", "guidance_scale": "--guidance"}
-_FLAGS |= {"strength": "--strength", "num_inference_steps": "--steps"}
-_INPUT_FLAGS = {"mask_image": "--mask", "last_image": "--last-image"}
+_SETTINGS = ("prompt", "negative_prompt", "guidance_scale", "strength", "num_inference_steps")
+_INPUT_FIELDS = {"mask_image": "mask", "last_image": "last_image"}
 Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and videos, by the pipeline's names
 
 
@@ -26,8 +25,10 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     """
     own, name = source.arguments, source.pipeline.__name__
     inputs = {"mask" if x == "mask_image" and x not in own and "mask" in own else x: y for x, y in given.items()}
-    if unknown := [x for x in inputs if x not in own or x in _FLAGS]:
-        raise OptionError(f"{name} takes no {_INPUT_FLAGS.get(unknown[0], f'picture or video named {unknown[0]}')}")
+    if unknown := [x for x in inputs if x not in own or x in _SETTINGS]:
+        if field := _INPUT_FIELDS.get(unknown[0]):
+            raise OptionError.naming(f"{name} takes no ${field}", field)
+        raise OptionError(f"{name} takes no picture or video named {unknown[0]}")
     needed = [x for x, default in own.items() if default is inspect.Parameter.empty]
     needed += [x for x in ("mask_image", "control_video", "conditioning_frames") if x in own]
     needed += ["control_image"] * ("control_image" in own and "image" in own)
@@ -36,9 +37,11 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     if {"background_video", "mask_video"} & set(inputs):  # together, they replace a character
         needed += [x for x in ("background_video", "mask_video") if x in own]
     needed += ["video"] * (source.declared.redraws_video and "mask" in inputs)
-    if lacking := [x for x in needed if x not in (*_FLAGS, source.picture_argument, *inputs)]:
-        flag = _INPUT_FLAGS.get(lacking[0], f"--input {lacking[0]}=FILE")
-        raise UnsupportedError(f"{name} needs `{lacking[0]}`: give {flag} to generate, or call it from Python")
+    if lacking := [x for x in needed if x not in (*_SETTINGS, source.picture_argument, *inputs)]:
+        advice = f"{name} needs `{lacking[0]}`: give {{}} to generate, or call it from Python"
+        if field := _INPUT_FIELDS.get(lacking[0]):
+            raise UnsupportedError.naming(advice.format(f"${field}"), field)
+        raise UnsupportedError(advice.format(f"--input {lacking[0]}=FILE"))
     if "layers" in own or (source.has_fixed_size and any(x.startswith("audio") for x in own)):
         raise UnsupportedError(f"{name} makes no single picture: call it from Python, with sd_npu.accelerate")
     return inputs
@@ -92,14 +95,17 @@ def _timed(source: ModelSource, frames: int | None, fps: int | None) -> dict[str
     request, name = {}, source.pipeline.__name__
     if frames is not None:
         if source.frame_rule and not source.frames_argument:
-            raise OptionError(f"{name} takes no --frames: it generates as many as its input has")
+            raise OptionError.naming(
+                f"{name} takes no $num_frames: it generates as many as its input has", "num_frames"
+            )
         with about("num_frames"):
             require_frames(frames, source.frame_rule)
         request[str(source.frames_argument)] = frames
     if fps is not None and "frame_rate" in source.arguments:
         request["frame_rate"] = fps
     elif fps not in (None, source.fps) and source.has_audio:
-        raise OptionError(f"{name} makes its sound for {source.fps} frames a second, so it takes no other --fps")
+        message = f"{name} makes its sound for {source.fps} frames a second, so it takes no other $fps"
+        raise OptionError.naming(message, "fps")
     return request
 
 
@@ -112,7 +118,8 @@ def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, An
     if own_scale is None:
         return request
     if own_scale <= 1 and "negative_prompt" in request and request.get("guidance_scale", 1) <= 1:
-        raise OptionError("this model reads --negative-prompt only in two-pass guidance: also give --guidance above 1")
+        message = "this model reads $negative_prompt only in two-pass guidance: also give $guidance_scale above 1"
+        raise OptionError.naming(message, "negative_prompt")
     # It is on by default, or is the only guidance that there is; but only with a negative prompt.
     if own_scale > 1 or ("guidance_scale" in request and "guidance_scale" not in source.arguments):
         request = {"negative_prompt": " "} | request
@@ -126,7 +133,8 @@ def _pictures(source: ModelSource, given: Image.Image | Sequence[Image.Image] | 
     if source.declared.takes_several_pictures:
         return pictures
     if any(picture != pictures[0] for picture in pictures[1:]):
-        raise OptionError(f"--image takes one value with {source.pipeline.__name__}, and was given {len(pictures)}")
+        message = f"$image takes one value with {source.pipeline.__name__}, and was given {len(pictures)}"
+        raise OptionError.naming(message, "image")
     return pictures[:1]
 
 
@@ -148,10 +156,9 @@ def build_request(
     if pictures and source.picture_argument in inputs:
         raise OptionError(f"--image and --input both give `{source.picture_argument}`")
     if source.needs_picture and not pictures and source.picture_argument not in inputs:
-        raise OptionError(f"this {name} starts from a picture: give --image")
+        raise OptionError.naming(f"this {name} starts from a picture: give $image", "image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
-        with about("prompt"):
-            raise OptionError(f"this {name} needs a prompt: say what to generate")
+        raise OptionError.naming(f"this {name} needs a prompt: say what to generate", "prompt")
     request = {argument: value for argument, value in given.items() if value is not None}
     if "prompt" in request:
         request["prompt"] = source.spelling_of(request["prompt"])
@@ -178,9 +185,11 @@ def build_request(
         and asked.get("strength")
         and (asked.get("num_inference_steps") or 1000) * asked["strength"] < 1
     ):
-        raise OptionError("at this strength no step is left: raise --strength or --steps")
+        raise OptionError.naming(
+            "at this strength no step is left: raise $strength or $num_inference_steps", "strength"
+        )
     request = _with_guidance(source, request)
-    for argument, flag in _FLAGS.items():
+    for argument in _SETTINGS:
         if argument in request and argument not in source.arguments:
-            raise OptionError(f"{name} takes no {flag}")
+            raise OptionError.naming(f"{name} takes no ${argument}", argument)
     return request

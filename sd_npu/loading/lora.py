@@ -52,5 +52,6 @@ def experts_for(lora: Lora, components: Sequence[str]) -> list[str]:
     if lora.expert == "both":
         return present
     if EXPERTS[lora.expert] not in present:
-        raise OptionError(f"this model has no {lora.expert}-noise expert of two, so it takes no such --lora-expert")
+        message = f"this model has no {lora.expert}-noise expert of two, so it takes no such $lora"
+        raise OptionError.naming(message, "lora")
     return [EXPERTS[lora.expert]]

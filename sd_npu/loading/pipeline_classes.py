@@ -23,13 +23,18 @@ def parameters_of(pipeline: Any, workflow: Workflow | None = None) -> Mapping[st
     return workflow.parameters if workflow else inspect.signature(pipeline.__call__).parameters
 
 
+def _takes_no_picture(pipeline: Any) -> OptionError:
+    message = f"this {pipeline.__name__} takes no $image; use an image-to-video or editing model"
+    return OptionError.naming(message, "image")
+
+
 def _taking_a_picture(pipeline: Any, index: dict[str, Any], with_mask: bool) -> Any:
     """The pipeline itself, or its sibling for a picture or a mask, which loads from the same files."""
     name = pipeline.__name__
     if with_mask and not {"mask_image", "mask"} & set(parameters_of(pipeline)):
         if sibling := getattr(diffusers, re.sub("(Img2Img)?Pipeline", "InpaintPipeline", name), None):
             return sibling
-        raise OptionError(f"this {name} takes no --mask; use an inpainting model")
+        raise OptionError.naming(f"this {name} takes no $mask; use an inpainting model", "mask")
     if any(argument in parameters_of(pipeline) for argument in PICTURES):
         return pipeline
     if index.get("expand_timesteps"):  # Wan's TI2V
@@ -37,7 +42,7 @@ def _taking_a_picture(pipeline: Any, index: dict[str, Any], with_mask: bool) -> 
     sibling = declaration_of(pipeline).image_to_video or name.replace("Pipeline", "Img2ImgPipeline")
     if hasattr(diffusers, sibling):
         return getattr(diffusers, sibling)
-    raise OptionError(f"this {name} takes no --image; use an image-to-video or editing model")
+    raise _takes_no_picture(pipeline)
 
 
 def choose_pipeline(saved: Any, index: dict[str, Any], inputs: Collection[str]) -> tuple[Any, Workflow | None]:
@@ -51,7 +56,7 @@ def choose_pipeline(saved: Any, index: dict[str, Any], inputs: Collection[str]) 
         if classic is None or index.get("_blocks_class_name") not in (None, saved.default_blocks_name):
             workflow = Workflow(saved, index, inputs)
             if "image" in inputs and not set(PICTURES) & set(workflow.parameters):
-                raise OptionError(f"this {saved.__name__} takes no --image; use an image-to-video or editing model")
+                raise _takes_no_picture(saved)
             return saved, workflow
         pipeline = getattr(diffusers, f"{classic}Pipeline")
     return _taking_a_picture(pipeline, index, "mask_image" in inputs) if "image" in inputs else pipeline, None

@@ -21,6 +21,8 @@ _TRIES = 3  # a request that ends so many replicas is itself the cause
 _STUCK_S = 1800  # without a step. That is beyond any compile or decode
 # With these set, as vLLM-Ascend advises, Ray would show every replica every card, and all would take the first.
 _OWN_CARD = {f"RAY_EXPERIMENTAL_NOSET_{x}_VISIBLE_DEVICES": "" for x in ("ASCEND_RT", "CUDA")}
+# Serve cannot be asked for one replica, so each sends its report with its result.
+_Reply = tuple[Result, dict[str, Any]]
 
 
 class Replica:
@@ -32,7 +34,7 @@ class Replica:
     def __init__(self, config: WorkerConfig) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._worker = self._thread.submit(Worker, config).result()
-        self._report = self._thread.submit(self._worker.warm_up).result()
+        self._compiles = self._thread.submit(self._worker.warm_up).result()
         self._advanced_at: float | None = None  # while a request runs
 
     async def check_health(self) -> None:
@@ -42,21 +44,21 @@ class Replica:
         elif time.monotonic() - advanced_at > _STUCK_S:
             raise LostError(f"the request has made no step for {_STUCK_S} s")
 
-    def _generate(self, gen_requests: Sequence[GenerationRequest], job: Job) -> Result:
+    def _generate(self, gen_requests: Sequence[GenerationRequest], job: Job) -> _Reply:
         def advance(done: float) -> None:
             self._advanced_at = time.monotonic()
             job.advance(done)
 
         try:
             advance(0)
-            return self._worker.run(gen_requests, advance)
+            return self._worker.run(gen_requests, advance), self._worker.report()
         finally:
             self._advanced_at = None
 
-    async def report(self) -> dict[str, Any]:
-        return self._report
+    async def warmed_up(self) -> tuple[int, dict[str, Any]]:
+        return self._compiles, self._worker.report()
 
-    async def run(self, gen_requests: Sequence[GenerationRequest]) -> AsyncIterator[float | Result | Error]:
+    async def run(self, gen_requests: Sequence[GenerationRequest]) -> AsyncIterator[float | _Reply | Error]:
         """Yields the progress, and last the result or the error."""
         job = Job(None)
         running = asyncio.wrap_future(self._thread.submit(self._generate, gen_requests, job))
@@ -118,9 +120,13 @@ class Replicas:
                 raise Error(f"a replica cannot start: {str(error).strip().splitlines()[-1]}") from error
             raise
 
-    def warm_up(self) -> dict[str, Any]:
-        """Returns one replica's warm-up report. Each has warmed up by itself as it started."""
-        return dict(self._handle.report.remote().result())
+    def warm_up(self) -> int:
+        """Returns one replica's number of compiles. Each has warmed up by itself as it started."""
+        compiles, self._report = self._handle.warmed_up.remote().result()
+        return int(compiles)
+
+    def report(self) -> dict[str, Any]:
+        return dict(self._report)
 
     def _run_once(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result:
         stream: Any = self._handle.options(stream=True).run.remote(gen_requests)
@@ -133,7 +139,8 @@ class Replicas:
             raise
         if isinstance(item, Error):
             raise item
-        return item
+        result, self._report = item
+        return result
 
     def run(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result:
         """Generates the requests on a replica. If that replica dies, the request starts again on another."""

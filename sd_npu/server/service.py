@@ -17,7 +17,9 @@ class Model(Protocol):
 
     width: int
 
-    def warm_up(self) -> dict[str, Any]: ...
+    def warm_up(self) -> int: ...
+
+    def report(self) -> dict[str, Any]: ...
 
     def run(self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]) -> Result: ...
 
@@ -31,7 +33,7 @@ class Model(Protocol):
 class Service:
     def __init__(self, max_queue: int) -> None:
         self.queue = Queue(max_queue)
-        self.report: dict[str, Any] | None = None  # of the most recent request
+        self.compiles = 0  # by the process that ran the most recent request
         self._model: Model | None = None
         self._loss: LostError | None = None
 
@@ -40,14 +42,21 @@ class Service:
             return "lost" if self._loss else "closing"
         return "healthy" if self._model is not None and self._model.is_ready() else "loading"
 
-    def require_room(self) -> None:
+    def _loaded(self) -> Model:
         if self._model is None:
             raise UnavailableError("the model is still loading: /health tells when it is ready")
+        return self._model
+
+    def report(self) -> dict[str, Any]:
+        return self._loaded().report()
+
+    def require_room(self) -> None:
+        self._loaded()
         self.queue.require_room()
 
     def start(self, job: Job, gen_requests: Sequence[GenerationRequest]) -> Job:
         """Queues the requests as one request, in a place that it has been admitted to. Its result is a `Result`."""
-        model: Any = self._model
+        model = self._loaded()
 
         def work(job: Job) -> Result:
             try:
@@ -55,7 +64,7 @@ class Service:
             except LostError as error:
                 self._lose(error)
                 raise
-            self.report = result.report
+            self.compiles = result.compiles
             return result
 
         return self.queue.start(job, work)
@@ -75,7 +84,7 @@ class Service:
     def run(self, model: Model, on_ready: Callable[[], None] = lambda: None) -> None:
         """Warms the model up, and serves on this thread until the queue is closed and what runs has ended."""
         try:
-            self.report, self._model = model.warm_up(), model
+            self.compiles, self._model = model.warm_up(), model
             on_ready()
             others = [threading.Thread(target=self._take_turns, args=(model,)) for _ in range(model.width - 1)]
             for thread in others:

@@ -1,5 +1,6 @@
 """The model behind a server: loaded, warmed up, and run on this process or on ranks that follow it."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ from ..loading.pipeline import accelerated_pipeline, placement
 from ..loading.schedulers import SchedulerChoice
 from ..loading.source import ModelSource
 from ..options import Options
+from ..runtime.discovery import named_modules
+from ..runtime.patch import patch_of
 from ..warming import WARM_UP_STEPS
 from .ranks import WorkerRanks
 
@@ -52,7 +55,7 @@ class Result:
     outputs: list[GenerationResult]
     busy_s: float
     cached_prompts: int
-    report: dict[str, Any]
+    compiles: int  # in this process, so far
 
     @property
     def warnings(self) -> list[str]:
@@ -80,10 +83,27 @@ class Worker:
         pipe = accelerated_pipeline(source, *place, options, config.scheduler, config.tile_vae)
         self.engine = Engine(pipe, source, device, LoraCache(pipe, config.loras, config.max_loras), config.prompt_cache)
         self._ranks = options.parallel and WorkerRanks(options.parallel.timeout)
+        self._sessions = {patch.session for _, module in named_modules(pipe) if (patch := patch_of(module))}
+        self._running = threading.Lock()
+        self._report: dict[str, Any] = {}
+        self._report_is_due = True
 
-    def warm_up(self) -> dict[str, Any]:
-        """Generates a short request at each size of the config, and returns the report."""
-        return self.run(self._warm_ups, lambda _: None).report
+    def warm_up(self) -> int:
+        """Generates a short request at each size of the config, and returns how many graphs that has compiled."""
+        return self.run(self._warm_ups, lambda _: None).compiles
+
+    def report(self) -> dict[str, Any]:
+        """The report on the latest request. While one runs, it is the last one built, and another is built after it."""
+        self._report_is_due = True
+        if self._running.acquire(blocking=False):
+            try:
+                self._build_report()
+            finally:
+                self._running.release()
+        return self._report
+
+    def _build_report(self) -> None:
+        self._report_is_due, self._report = False, report(self.engine.pipe).to_dict()
 
     def _generate(
         self, gen_requests: Sequence[GenerationRequest], advance: Callable[[float], None]
@@ -124,8 +144,11 @@ class Worker:
         start, hits = time.perf_counter(), self.engine.prompts.hits
         if self._ranks:
             self._ranks.share(gen_requests)
-        outputs, seconds = self._in_step(gen_requests, advance), time.perf_counter() - start
-        return Result(outputs, seconds, self.engine.prompts.hits - hits, report(self.engine.pipe).to_dict())
+        with self._running:
+            outputs, seconds = self._in_step(gen_requests, advance), time.perf_counter() - start
+            if self._report_is_due:
+                self._build_report()
+        return Result(outputs, seconds, self.engine.prompts.hits - hits, sum(x.compiles for x in self._sessions))
 
     def follow(self) -> None:
         """Runs whatever the first rank runs, until that rank ends. Every other rank calls it."""

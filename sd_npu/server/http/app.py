@@ -17,7 +17,6 @@ from starlette.responses import JSONResponse, Response
 
 from ...errors import Error
 from ...generation.lora_cache import loras_in
-from ...generation.queue import UnavailableError
 from ..service import Service
 from .errors import ApiError
 from .guards import Guards
@@ -77,10 +76,8 @@ def build_app(
         return Response(generate_latest(handler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/report")
-    async def report() -> dict[str, Any]:
-        if service.report is None:
-            raise UnavailableError("the model is still loading")
-        return service.report
+    def report() -> dict[str, Any]:
+        return service.report()
 
     return app
 

@@ -6,15 +6,10 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ...errors import Error, LostError, OptionError, UnsupportedError, blamed_field
+from ...errors import Error, LostError, OptionError, UnsupportedError
 from ...generation.engine import OutOfMemoryError
 from ...generation.queue import QueueFullError, StoppedError, UnavailableError
 
-# The request's checks are the command line's, whose messages name its flags.
-_FIELDS = {"--negative-prompt": "negative_prompt", "--guidance": "guidance_scale", "--strength": "strength"}
-_FIELDS |= {"--steps": "num_inference_steps", "--frames": "num_frames", "--fps": "fps", "--lora-expert": "lora"}
-_FIELDS |= {"--image": "image", "--mask": "mask", "--last-image": "last_image"}
-_FLAG = re.compile(f"(?<!starts with )({'|'.join(_FIELDS)})")
 _KINDS = (
     (QueueFullError, 429, "queue_full"),
     (UnavailableError | LostError, 503, "unavailable"),
@@ -37,10 +32,9 @@ class ApiError(Exception):
         if isinstance(error, HTTPException):
             return cls(error.detail, None, error.status_code, re.sub(r"\W+", "_", error.detail.lower())[:64])
         status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
-        message = str(error) if isinstance(error, Error) else "the server has failed: its log has the cause"
-        flag = _FLAG.search(message)
-        param = blamed_field(error) or (flag and _FIELDS[flag[0]]) if status == 400 else None
-        return cls(_FLAG.sub(lambda flag: _FIELDS[flag[0]], message), param, status, code)
+        if not isinstance(error, Error):
+            return cls("the server has failed: its log has the cause", None, status, code)
+        return cls(error.in_fields or str(error), error.field if status == 400 else None, status, code)
 
     def to_dict(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.status == 429 else None

@@ -25,17 +25,20 @@ class Metrics:
         def running() -> int:
             return sum(job.started_at is not None for job in service.queue.jobs)
 
-        self.responses = counter("http_responses", "HTTP responses", "route", "status")
-        self._outcomes = counter("requests", "Requests that were queued, by how they ended", "outcome")
-        self._busy = counter("busy_seconds", "Time for which a model has run a request")
-        self._cached = counter("cached_prompts", "Prompts whose embeddings were in the cache")
-        self._waits = seconds("queue", "From being queued to running")
-        self._latencies = seconds("request", "From being queued to being generated")
-        self._steps = seconds("step", "A request's usual denoising step")
+        self.responses = counter("http_responses", "Number of HTTP responses, by route and status", "route", "status")
+        self._outcomes = counter("requests", "Number of finished requests, by outcome", "outcome")
+        self._busy = counter("busy_seconds", "Total time spent running requests")
+        self._cached = counter("cached_prompts", "Number of prompt cache hits")
+        self._waits = seconds("queue", "Time that a request waited in the queue")
+        self._latencies = seconds("request", "End-to-end request latency, queue time included")
+        self._steps = seconds("step", "Typical time of one denoising step, observed once for each request")
         gauges = {
-            "requests_running": ("Requests that run now", running),
-            "requests_waiting": ("Requests that wait", lambda: max(0, len(service.queue.jobs) - running())),
-            "compiles": ("Graphs compiled so far", lambda: (service.report or {}).get("compiles", 0)),
+            "requests_running": ("Number of running requests", running),
+            "requests_waiting": (
+                "Number of requests waiting in the queue",
+                lambda: max(0, len(service.queue.jobs) - running()),
+            ),
+            "compiles": ("Number of graphs compiled so far", lambda: service.compiles),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(f"sd_npu_{name}", meaning, registry=registry).set_function(read)
