@@ -1,4 +1,4 @@
-"""The picture quality of step caches at equal savings, on trained weights: `python -m benchmarks.cache_quality`.
+"""The image quality of step caches at equal savings, on trained weights: `python -m benchmarks.cache_quality`.
 
 cache-dit is included if it is installed. Savings are counted as blocks that ran, which is transformer FLOPs here.
 """
@@ -93,12 +93,12 @@ def main(
         with _counting_blocks(pipe.transformer) as calls:
             change(pipe)
             seeded = ((caption, torch.Generator().manual_seed(seed)) for seed, caption in enumerate(captions))
-            pictures = [pipe(x, **request, num_inference_steps=steps, generator=seed).images for x, seed in seeded]
-        return pictures, len(calls)
+            images = [pipe(x, **request, num_inference_steps=steps, generator=seed).images for x, seed in seeded]
+        return images, len(calls)
 
     def show(name: str, change: Change, steps: int) -> float:
-        pictures, blocks = generate(change, steps)
-        scores = [psnr(*pair) for pair in zip(pictures, uncached, strict=True)]
+        images, blocks = generate(change, steps)
+        scores = [psnr(*pair) for pair in zip(images, uncached, strict=True)]
         print(
             f"{name:42}{all_blocks / blocks:5.2f}x{statistics.fmean(scores):7.1f} dB, worst {min(scores):.1f}",
             flush=True,

@@ -35,21 +35,21 @@ def _pipeline(scheduler: str, device: torch.device) -> Any:
     return pipe
 
 
-def _generate(pipe: Any, pictures: int, steps: int) -> Tensor:
-    generators = [torch.Generator().manual_seed(seed) for seed in range(pictures)]
-    return torch.from_numpy(pipe(pictures, generators, num_inference_steps=steps, output_type="np").images)
+def _generate(pipe: Any, outputs: int, steps: int) -> Tensor:
+    generators = [torch.Generator().manual_seed(seed) for seed in range(outputs)]
+    return torch.from_numpy(pipe(outputs, generators, num_inference_steps=steps, output_type="np").images)
 
 
 def main(
     steps: int = 30,
     batch: int = 1,
     rounds: int = 5,
-    pictures: int = 16,
+    outputs: int = 16,
     scheduler: str = "DDIMScheduler",
     device: str = "auto",
     sheet: Path | None = None,
 ) -> None:
-    """Times requests of `batch` pictures, and judges `pictures` others. `sheet` gets those, a row for each variant.
+    """Times requests of `batch` outputs, and judges `outputs` others. `sheet` gets those, a row for each variant.
 
     With no rounds, nothing is timed.
     """
@@ -65,7 +65,7 @@ def main(
     for _ in range(1 + rounds if rounds else 0):
         for name, (pipe, count) in variants.items():
             seconds[name].append(seconds_of(partial(_generate, pipe, batch, count), where))
-    drawn = {name: _generate(pipe, pictures, count) for name, (pipe, count) in variants.items()}
+    drawn = {name: _generate(pipe, outputs, count) for name, (pipe, count) in variants.items()}
 
     print(f"Measured on {device_name(where)}, float32, {scheduler}, {steps} steps, batch {batch}\n")
     print("| | Steps computed | First request | Later | Speed | Mean PSNR | Worst |\n|---|---|---|---|---|---|---|")
@@ -79,7 +79,7 @@ def main(
         print(f"| {name} | {counts['computed'] if counts else count} | {times} | {quality} |")
     if sheet is not None:
         images = diffusers.utils.numpy_to_pil(torch.cat(list(drawn.values())).numpy())
-        diffusers.utils.make_image_grid(images, len(drawn), pictures).save(sheet)
+        diffusers.utils.make_image_grid(images, len(drawn), outputs).save(sheet)
 
 
 if __name__ == "__main__":

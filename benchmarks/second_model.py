@@ -18,13 +18,13 @@ import sd_npu
 from pipelines.tiny_flux import train
 
 
-def main(folder: Path, steps: int = 2000, pictures: int = 6000) -> None:
+def main(folder: Path, steps: int = 2000, images: int = 6000) -> None:
     torch.manual_seed(1)
     pipe = FluxPipeline.from_pretrained(sd_npu.tiny_flux_path())
     shape = {"num_layers": 1, "num_single_layers": 3, "num_attention_heads": 2, "attention_head_dim": 64}
     model = FluxTransformer2DModel.from_config(pipe.transformer.config, **shape, axes_dims_rope=(8, 28, 28))
     with torch.no_grad():
-        latents, captions = train.encode_pictures(pipe.vae, pictures, polish=False)
+        latents, captions = train.encode_images(pipe.vae, images, polish=False)
         text, pooled, text_ids = pipe.encode_prompt(captions, None, max_sequence_length=train.TEXT_TOKENS)
     side = int(latents.shape[1] ** 0.5)
     image_ids = pipe._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)

@@ -86,7 +86,7 @@ def _mixed(pick: random.Random, loras: int) -> dict[str, Any]:
 
 
 def _crowd(server: Server, requests: int, loras: int, victim: str | None = None) -> None:
-    """Mixed requests from 16 clients, each held against its picture when it came alone."""
+    """Mixed requests from 16 clients, each held against its image when it came alone."""
     pick = random.Random(0)
     kinds = [_mixed(pick, loras) for _ in range(min(60, requests // 4))]
     for _ in range(2):  # the first round compiles

@@ -1,6 +1,6 @@
 """Mixed requests through one pipeline, as a server meets them: `python -m benchmarks.soak`.
 
-It prints the memory in use as it goes, and fails unless a last picture equals a fresh pipeline's.
+It prints the memory in use as it goes, and fails unless a last image equals a fresh pipeline's.
 """
 
 import ctypes
@@ -72,7 +72,7 @@ def main(requests: int = 200, lossy: bool = False) -> None:
     last = {"prompt": "a red circle", "width": 64, "height": 64, "output_type": "pt"}
     used, fresh = (x(**last, generator=torch.Generator().manual_seed(0)).images for x in (pipe, _pipeline(options)))
     difference = (used - fresh).abs().max().item()
-    print(f"The last picture's largest difference from a fresh pipeline's: {255 * difference:.2g} of 255")
+    print(f"The last image's largest difference from a fresh pipeline's: {255 * difference:.2g} of 255")
     raise typer.Exit(difference > 0.5 / 255)
 
 

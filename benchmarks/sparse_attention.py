@@ -1,6 +1,6 @@
-"""Sparse attention's error and speed: `python -m benchmarks.sparse_attention error PHOTO...`, `operator`, `pictures`.
+"""Sparse attention's error and speed: `python -m benchmarks.sparse_attention error PHOTO...`, `operator`, `images`.
 
-`error` downloads facebook/dinov2-small (90 MB). It is no video model, but its attention was learnt from real pictures.
+`error` downloads facebook/dinov2-small (90 MB). It is no video model, but its attention was learnt from real images.
 """
 
 import random
@@ -36,7 +36,7 @@ SIDE, PATCH, BLOCK = 64, 14, 128  # tokens a side, and DINOv2's pixels a token
 def rainfusion(qkv: list[Tensor], density: float, side: int) -> Tensor:
     """Its published method: 8 x 8 patches, means of 128, a fixed share for each row, and nothing for the rest.
 
-    The picture's tokens come last, and what is before them stays dense.
+    The image's tokens come last, and what is before them stays dense.
     """
     text = qkv[0].shape[1] - side**2
     patches = torch.arange(side**2).view(side // 8, 8, side // 8, 8).transpose(1, 2).flatten() + text
@@ -51,8 +51,8 @@ def rainfusion(qkv: list[Tensor], density: float, side: int) -> Tensor:
 
 def _attention_inputs(model: Any, photo: Path) -> list[list[Tensor]]:
     """Each layer's q, k and v, of the patches alone."""
-    picture = ImageOps.fit(Image.open(photo).convert("RGB"), (SIDE * PATCH,) * 2)
-    pixels = (torch.from_numpy(np.array(picture)) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+    image = ImageOps.fit(Image.open(photo).convert("RGB"), (SIDE * PATCH,) * 2)
+    pixels = (torch.from_numpy(np.array(image)) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
         [0.229, 0.224, 0.225]
     )
     found: list[list[Tensor]] = []
@@ -99,7 +99,7 @@ def operator(tokens: int = 16384, heads: int = 12, density: float = 0.25, dtype:
 
 
 def _toy(count: int) -> tuple[Any, Callable[[], Tensor], int]:
-    """It redraws a mosaic of its own pictures, at 1,024 tokens. From noise alone, a large picture comes out blank."""
+    """It redraws a mosaic of its own images, at 1,024 tokens. From noise alone, a large image comes out blank."""
     small, rng = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()), random.Random(0)
     pipe, captions = (
         diffusers.FluxImg2ImgPipeline(**small.components),
@@ -125,8 +125,8 @@ def _checkpoint(count: int) -> tuple[Any, Callable[[], Tensor], int]:
 
 
 @app.command()
-def pictures(checkpoint: bool = False, count: int = 8, density: float = 0.25, sheet: Path | None = None) -> None:
-    """The PSNR of a trained model's pictures against its dense ones. `sheet` gets a row for each method."""
+def images(checkpoint: bool = False, count: int = 8, density: float = 0.25, sheet: Path | None = None) -> None:
+    """The PSNR of a trained model's images against its dense ones. `sheet` gets a row for each method."""
     pipe, generate, side = (_checkpoint if checkpoint else _toy)(count)
     pipe.set_progress_bar_config(disable=True)
     rows = [generate()]

@@ -1,4 +1,4 @@
-"""One picture for each LoRA, with no compile between them: `python pipelines/lora_swap.py A.safetensors B.safetensors`.
+"""One image for each LoRA, with no compile between them: `python pipelines/lora_swap.py A.safetensors B.safetensors`.
 
 A LoRA may touch only layers that the first one does, and none in the text encoders.
 """

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .exporting.loading import load_export
     from .exporting.saving import export
     from .features.quantize.originals import free_originals
-    from .generation.media import read_picture
+    from .generation.media import read_image
     from .interop.schedulers import cached_steps
     from .loading.quantized import load_quantized
     from .options.cache import Cache
@@ -50,7 +50,7 @@ __all__ = [
     "load_export",
     "load_quantized",
     "ops",
-    "read_picture",
+    "read_image",
     "register_converter",
     "report",
     "restore",
@@ -76,7 +76,7 @@ _HOMES = {
     "load_export": ".exporting.loading",
     "save_quantized": ".checkpoint.saving",
     "load_quantized": ".loading.quantized",
-    "read_picture": ".generation.media",
+    "read_image": ".generation.media",
     "warm_up": ".warming",
     "Report": ".reporting",
     "tiny_flux_path": ".assets",

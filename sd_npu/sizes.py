@@ -1,4 +1,4 @@
-"""Picture sizes as people give them."""
+"""Image sizes as people give them."""
 
 import math
 import re
@@ -93,7 +93,7 @@ def require_frames(frames: int, rule: FrameRule | int | None) -> None:
     """Raises unless the model can generate that many frames.
 
     A number as `rule` is how many frames a video VAE packs into one, after the first. None is a model of still
-    pictures.
+    images.
     """
     if rule is None:
         raise OptionError.naming("$num_frames is for video models", "num_frames")

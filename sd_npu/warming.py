@@ -24,7 +24,7 @@ def request_for(pipe: Any, size: tuple[int, int], request: dict[str, Any]) -> di
         "generator": torch.Generator().manual_seed(0),
     }
     defaults |= {} if "prompt_embeds" in request else {"prompt": ""}
-    # A modular pipeline lists its inputs on its blocks. One that takes no size has its own, or that of its picture.
+    # A modular pipeline lists its inputs on its blocks. One that takes no size has its own, or that of its image.
     accepted = (
         getattr(getattr(pipe, "blocks", None), "input_names", None) or inspect.signature(pipe.__call__).parameters
     )

@@ -98,7 +98,7 @@ def device():
 
 @pytest.fixture(autouse=True)
 def _small_references(monkeypatch):
-    """Qwen-Image's editing pipelines would enlarge every reference picture to a megapixel."""
+    """Qwen-Image's editing pipelines would enlarge every reference image to a megapixel."""
     for module in (pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus):
         stock = module.calculate_dimensions
         monkeypatch.setattr(module, "calculate_dimensions", lambda _, ratio, stock=stock: stock(48 * 48, ratio))

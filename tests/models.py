@@ -186,7 +186,7 @@ def run(model, inputs=None, **extra):
 
 @torch.no_grad()
 def round_trip(vae, batch=1, frames=5, size=(32, 48), seed=1):
-    """The latent of a random picture or video, and the decoding of a random latent."""
+    """The latent of a random image or video, and the decoding of a random latent."""
     generator = torch.Generator().manual_seed(seed)
 
     def noise(shape):  # exact in every dtype

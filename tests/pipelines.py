@@ -7,10 +7,10 @@ from PIL import Image
 
 from tests import models
 
-PICTURE = torch.rand(1, 3, 32, 48, generator=torch.Generator().manual_seed(4))
-PHOTO = Image.fromarray((255 * PICTURE[0].permute(1, 2, 0)).byte().numpy())
-HOLE = (PICTURE[:, :1] > 0.5).float()
-EDIT = {"image": PICTURE, "strength": 0.7}
+IMAGE = torch.rand(1, 3, 32, 48, generator=torch.Generator().manual_seed(4))
+PHOTO = Image.fromarray((255 * IMAGE[0].permute(1, 2, 0)).byte().numpy())
+HOLE = (IMAGE[:, :1] > 0.5).float()
+EDIT = {"image": IMAGE, "strength": 0.7}
 CASES = {
     "dev": ("flux", None, {}, {}),
     "schnell": ("flux", None, {"guidance_embeds": False}, {}),
@@ -22,9 +22,9 @@ CASES = {
         "flux",
         "FluxFillPipeline",
         {"in_channels": 96, "out_channels": 16},
-        {"image": PICTURE, "mask_image": HOLE},
+        {"image": IMAGE, "mask_image": HOLE},
     ),
-    "Kontext": ("flux", "FluxKontextPipeline", {}, {"image": PICTURE, "max_area": 32 * 48, "_auto_resize": False}),
+    "Kontext": ("flux", "FluxKontextPipeline", {}, {"image": IMAGE, "max_area": 32 * 48, "_auto_resize": False}),
     "SD3": ("sd3", None, {}, {"batch": 2}),
     "SD3.5": ("sd3.5", None, {}, {"guidance_scale": 1.0}),
     "SD3.5 skip-layer guidance": ("sd3.5", None, {}, {"skip_guidance_layers": [1], "skip_layer_guidance_stop": 1.0}),
@@ -39,11 +39,11 @@ CASES = {
     "Wan 2.2 image to video": ("wan", "WanImageToVideoPipeline", {"in_channels": 12}, {"image": PHOTO}),
     "Wan 2.1 image to video": ("wan", "WanImageToVideoPipeline", models.WAN_I2V, {"image": PHOTO, "text_tokens": 512}),
     "Wan TI2V from text": ("wan", None, {}, {"height": 64, "width": 96}),
-    "Wan TI2V from a picture": ("wan", "WanImageToVideoPipeline", {}, {"image": PHOTO, "height": 64, "width": 96}),
+    "Wan TI2V from an image": ("wan", "WanImageToVideoPipeline", {}, {"image": PHOTO, "height": 64, "width": 96}),
 }
 
 
-def _picture_encoder():
+def _image_encoder():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     encoder = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, image_size=32, patch_size=16))
     processor = transformers.CLIPImageProcessor(size=32, crop_size=32)
@@ -52,7 +52,7 @@ def _picture_encoder():
 
 def make_case(case, **overrides):
     family, name, config, request = CASES[case]
-    components = _picture_encoder() if "image_dim" in config else {}
+    components = _image_encoder() if "image_dim" in config else {}
     if "TI2V" in case:
         components = {"vae": models.make_vae("wan 2.2"), "expand_timesteps": True}
     transformer = models.make_model(family, **config | overrides)

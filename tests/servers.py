@@ -105,9 +105,9 @@ def generate(server, **fields):
     return pixels(server.client.images.generate(**SMALL, extra_body=extra).data[0])
 
 
-def png(picture):
-    picture.save(file := io.BytesIO(), "PNG")
-    return "picture.png", file.getvalue(), "image/png"
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return "image.png", file.getvalue(), "image/png"
 
 
 def metric(server, name):

@@ -92,16 +92,16 @@ def test_a_published_unet():
 @torch.no_grad()
 def test_a_published_vae_on_a_photograph():
     vae = diffusers.AutoencoderKL.from_pretrained(published("stabilityai/sd-vae-ft-mse"), use_safetensors=True)
-    photograph = sd_npu.read_picture(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)).resize((128, 152))
-    picture = torch.from_numpy(np.array(photograph)).permute(2, 0, 1)[None].to(models.DEVICE) / 255
+    photograph = sd_npu.read_image(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)).resize((128, 152))
+    image = torch.from_numpy(np.array(photograph)).permute(2, 0, 1)[None].to(models.DEVICE) / 255
 
     def round_trip():
-        return (vae.decode(vae.encode(2 * picture - 1).latent_dist.mode()).sample + 1) / 2
+        return (vae.decode(vae.encode(2 * image - 1).latent_dist.mode()).sample + 1) / 2
 
     vae.to(models.DEVICE)
     want = round_trip()
     sd_npu.accelerate(vae)
-    assert psnr(want, picture) > 20
+    assert psnr(want, image) > 20
     assert psnr(round_trip(), want) > (90 if models.DEVICE.type == "cpu" else 45)
     for part in summary(vae)["components"]:
         assert_layers_fused(vae, part)

@@ -47,7 +47,7 @@ class TestScripts:
         assert "6 attention" in report
 
     @pytest.mark.parametrize(("name", "family"), [("sd3.py", "sd3"), ("qwen_image.py", "qwen-image")])
-    def test_other_pictures(self, script, name, family):
+    def test_other_images(self, script, name, family):
         report = script(name, "--model", saved_pipelines.save(family, "model"), "--size", 32, "--steps", 2)
         assert Image.open("out.png").size == (32, 32)
         assert ("checked" in report, "left stock" in report) == (True, False)

@@ -1,4 +1,4 @@
-"""The bundled model generates what it is asked for. The pictures are judged by geometry, not by another model."""
+"""The bundled model generates what it is asked for. The images are judged by geometry, not by another model."""
 
 import random
 import subprocess
@@ -25,9 +25,9 @@ def shape_of(pixels):
     return "square" if filled > 0.89 else "circle" if filled > 0.67 else "triangle"
 
 
-def shows(picture, caption):
-    picture = np.asarray(picture, dtype=float)
-    distances = np.linalg.norm(picture[:, :, None] - PALETTE, axis=-1)
+def shows(image, caption):
+    image = np.asarray(image, dtype=float)
+    distances = np.linalg.norm(image[:, :, None] - PALETTE, axis=-1)
     lit = distances[..., 0] > 110
     words = caption.split()
     areas = [np.ones_like(lit)]
@@ -57,7 +57,7 @@ def generate(pipe, prompts, seed=0, **options):
 
 def test_the_judge_knows_right_from_wrong():
     scenes = [shapes.scene(random.Random(seed)) for seed in range(60)]
-    assert all(shows(picture, caption) for picture, caption in scenes)
+    assert all(shows(image, caption) for image, caption in scenes)
     for swap in (
         ("circle", "square"),
         ("triangle", "circle"),
@@ -65,14 +65,14 @@ def test_the_judge_knows_right_from_wrong():
         ("left", "right"),
         ("above", "below"),
     ):
-        assert not any(shows(picture, caption.replace(*swap)) for picture, caption in scenes if swap[0] in caption)
+        assert not any(shows(image, caption.replace(*swap)) for image, caption in scenes if swap[0] in caption)
 
 
 @pytest.mark.slow
 def test_it_follows_prompts(pipe):
     captions = [shapes.scene(random.Random(10**6 + seed))[1] for seed in range(32)]
-    pictures = generate(pipe, captions, max_sequence_length=32)
-    assert sum(map(shows, pictures, captions)) >= 30
+    images = generate(pipe, captions, max_sequence_length=32)
+    assert sum(map(shows, images, captions)) >= 30
 
 
 @pytest.mark.parametrize("prompt", [*slow("a red circle"), "a blue square left of a yellow triangle"])
@@ -97,7 +97,7 @@ def test_it_is_small_and_holds_only_safetensors_and_text():
 def test_the_training_script_writes_a_pipeline_and_resumes_to_the_same_weights(tmp_path):
     def train(name):
         folders = ["--out", tmp_path / name, "--checkpoints", tmp_path / "checkpoints"]
-        sizes = ["--vae-steps", "2", "--steps", "2", "--polish-steps", "1", "--pictures", "50", "--no-compile"]
+        sizes = ["--vae-steps", "2", "--steps", "2", "--polish-steps", "1", "--images", "50", "--no-compile"]
         subprocess.run([sys.executable, "-m", "pipelines.tiny_flux.train", *folders, *sizes], check=True)
         pipe = FluxPipeline.from_pretrained(tmp_path / name)
         assert pipe.text_encoder.dtype == pipe.text_encoder_2.dtype == pipe.transformer.dtype

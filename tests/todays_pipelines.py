@@ -58,7 +58,7 @@ def _qwen3_vl(layers):
     return {"text_encoder": randomise(transformers.Qwen3VLForConditionalGeneration(config)), "processor": processor}
 
 
-def _picture_vae(cls=diffusers.AutoencoderKL, **config):
+def _image_vae(cls=diffusers.AutoencoderKL, **config):
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     sizes = {"block_out_channels": (32,) * 4, "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 4}
     return randomise(cls(**blocks, **sizes, **config))
@@ -87,14 +87,14 @@ def z_image(cls="ZImagePipeline"):
     transformer = diffusers.ZImageTransformer2DModel(n_layers=2, n_refiner_layers=1, **sizes)
     encoder = randomise(transformers.Qwen3Model(transformers.Qwen3Config(**_language(2))))
     text = {"text_encoder": encoder, "tokenizer": _chat_tokenizer()}
-    return _assemble(getattr(diffusers, cls), transformer, vae=_picture_vae(shift_factor=0.1), **text)
+    return _assemble(getattr(diffusers, cls), transformer, vae=_image_vae(shift_factor=0.1), **text)
 
 
 def _flux2(cls, encoder, tokenizer, is_guided):
     sizes = {"in_channels": 32, "joint_attention_dim": 3 * 32, "timestep_guidance_channels": 32}
     sizes |= {"num_single_layers": 2, "axes_dims_rope": (8, 8, 8, 8), "guidance_embeds": is_guided}
     transformer = diffusers.Flux2Transformer2DModel(**_TWO_BLOCKS, **sizes)
-    vae = _picture_vae(diffusers.AutoencoderKLFlux2)
+    vae = _image_vae(diffusers.AutoencoderKLFlux2)
     return _assemble(cls, transformer, vae=vae, text_encoder=randomise(encoder), tokenizer=tokenizer)
 
 
@@ -116,7 +116,7 @@ def chroma():
     config |= {"in_channels": 32, "approximator_hidden_dim": 32, "approximator_layers": 1}
     tokenizer, transformer = parts.t5_tokenizer(), diffusers.ChromaTransformer2DModel(**config)
     text = {"text_encoder": randomise(parts.t5(tokenizer)), "tokenizer": tokenizer}
-    return _assemble(diffusers.ChromaPipeline, transformer, vae=_picture_vae(shift_factor=0.1), **text)
+    return _assemble(diffusers.ChromaPipeline, transformer, vae=_image_vae(shift_factor=0.1), **text)
 
 
 def _wan(cls, transformer, **components):
@@ -140,10 +140,10 @@ def wan_animate():
     return _wan(diffusers.WanAnimatePipeline, transformer, image_encoder=eye, image_processor=processor)
 
 
-def hunyuan_video_15(from_picture=False):
+def hunyuan_video_15(from_image=False):
     sizes = {"in_channels": 17, "out_channels": 8, "text_embed_dim": 32, "text_embed_2_dim": 32, "image_embed_dim": 32}
     sizes |= {"num_refiner_layers": 1, "rope_axes_dim": (8, 12, 12), "target_size": 48}
-    task = "i2v" if from_picture else "t2v"
+    task = "i2v" if from_image else "t2v"
     transformer = diffusers.HunyuanVideo15Transformer3DModel(**_TWO_BLOCKS, **sizes, task_type=task)
     rope = {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e6}
     language = transformers.Qwen2_5_VLTextConfig(**_language(3), rope_parameters=rope)
@@ -157,7 +157,7 @@ def hunyuan_video_15(from_picture=False):
         "vae": randomise(vae),
         "guider": diffusers.ClassifierFreeGuidance(guidance_scale=6.0),
     }
-    if not from_picture:
+    if not from_image:
         return _assemble(diffusers.HunyuanVideo15Pipeline, transformer, **components)
     components["image_encoder"] = randomise(transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**_EYE)))
     components["feature_extractor"] = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
@@ -214,20 +214,20 @@ def minimax_h3():
     return pipe
 
 
-def picture(seed, size=(64, 64)):
+def image(seed, size=(64, 64)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
 def video(seed, size=(64, 32), frames=5):
-    return [picture(seed + index, size) for index in range(frames)]
+    return [image(seed + index, size) for index in range(frames)]
 
 
 _UNSIZED = {"prompt": "a red circle", "num_inference_steps": 2}
 _SIZED = _UNSIZED | {"width": 64, "height": 32}
 _SHORT = _SIZED | {"max_sequence_length": 32}
-_REFERENCES = {"image": [picture(1), picture(2)]}
-_VACE = _SHORT | {"num_frames": 5, "video": video(1), "mask": video(6), "reference_images": [picture(0)]}
-_ANIMATE = _SIZED | {"image": picture(0), "pose_video": video(1), "face_video": video(6, (16, 16))}
+_REFERENCES = {"image": [image(1), image(2)]}
+_VACE = _SHORT | {"num_frames": 5, "video": video(1), "mask": video(6), "reference_images": [image(0)]}
+_ANIMATE = _SIZED | {"image": image(0), "pose_video": video(1), "face_video": video(6, (16, 16))}
 _LTX2 = _SHORT | {"num_frames": 9, "spatio_temporal_guidance_blocks": [1]}
 _H3 = _SIZED | {"num_frames": 124, "num_inference_steps": 3}  # five seconds at least; it counts noise levels
 
@@ -235,11 +235,11 @@ _CASES = {
     "qwen-image 2.1": (qwen_image_21, _SIZED),
     "qwen-image 2.1 with images": (qwen_image_21, _SIZED | _REFERENCES | {"output_resolution": 64}),
     "minimax-h3": (minimax_h3, _H3),
-    "minimax-h3 with keyframes": (minimax_h3, _H3 | {"image": picture(1), "last_image": picture(2)}),
+    "minimax-h3 with keyframes": (minimax_h3, _H3 | {"image": image(1), "last_image": image(2)}),
     "z-image": (z_image, _SIZED),
     "z-image img2img": (
         partial(z_image, "ZImageImg2ImgPipeline"),
-        _SIZED | {"image": picture(1, (64, 32)), "strength": 0.8},
+        _SIZED | {"image": image(1, (64, 32)), "strength": 0.8},
     ),
     "flux2 dev": (flux2_dev, _SHORT),
     "flux2 dev with images": (flux2_dev, _SHORT | _REFERENCES),
@@ -250,11 +250,11 @@ _CASES = {
     "wan animate": (wan_animate, _ANIMATE | {"segment_frame_length": 5}),
     "hunyuanvideo 1.5": (hunyuan_video_15, _SIZED | {"num_frames": 5}),
     "hunyuanvideo 1.5 image to video": (
-        partial(hunyuan_video_15, from_picture=True),
-        _UNSIZED | {"num_frames": 5, "image": picture(1)},
+        partial(hunyuan_video_15, from_image=True),
+        _UNSIZED | {"num_frames": 5, "image": image(1)},
     ),
     "ltx-2": (ltx2, _LTX2),
-    "ltx-2 image to video": (partial(ltx2, "LTX2ImageToVideoPipeline"), _LTX2 | {"image": picture(1), "image_crf": 0}),
+    "ltx-2 image to video": (partial(ltx2, "LTX2ImageToVideoPipeline"), _LTX2 | {"image": image(1), "image_crf": 0}),
     "chroma": (chroma, _SHORT),
 }
 PIPELINES = {name: build for name, (build, _) in _CASES.items()}

@@ -38,8 +38,8 @@ def _generate(canvas: ImageDraw.ImageDraw, rng: random.Random, centre: list[floa
 
 def scene(rng: random.Random, polish: bool = False) -> tuple[Image.Image, str]:
     """With `polish`, mostly lone shapes of middling size: their long outlines are the slowest to come right."""
-    picture = Image.new("RGB", (SIZE * _OVERSAMPLING,) * 2, GROUND)
-    canvas = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (SIZE * _OVERSAMPLING,) * 2, GROUND)
+    canvas = ImageDraw.Draw(image)
     if rng.random() < (0.65 if polish else 0.3):
         radius = rng.uniform(13, 17 if polish else 21)
         caption = _generate(canvas, rng, [rng.uniform(radius + 3, SIZE - radius - 3) for _ in "xy"], radius)
@@ -52,10 +52,10 @@ def scene(rng: random.Random, polish: bool = False) -> tuple[Image.Image, str]:
             along, across = middle + rng.uniform(-1, 1) * (14.5 - radius), rng.uniform(22, 42)
             names.append(_generate(canvas, rng, [along, across] if axis == 0 else [across, along], radius))
         caption = f" {relation} ".join(names)
-    return picture.reduce(_OVERSAMPLING), caption
+    return image.reduce(_OVERSAMPLING), caption
 
 
 def batch(rng: random.Random, count: int, polish: bool = False) -> tuple[torch.Tensor, list[str]]:
-    """Pictures in [-1, 1], shaped (count, 3, SIZE, SIZE), and their captions."""
-    pictures, captions = zip(*(scene(rng, polish) for _ in range(count)), strict=True)
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1, list(captions)
+    """Images in [-1, 1], shaped (count, 3, SIZE, SIZE), and their captions."""
+    images, captions = zip(*(scene(rng, polish) for _ in range(count)), strict=True)
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1, list(captions)

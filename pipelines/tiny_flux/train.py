@@ -1,4 +1,4 @@
-"""Train the bundled toy Flux on generated pictures. Seeded; an interrupted run resumes from its checkpoint."""
+"""Train the bundled toy Flux on generated images. Seeded; an interrupted run resumes from its checkpoint."""
 
 import argparse
 import math
@@ -72,29 +72,29 @@ def fit(
 
 def train_vae(vae: AutoencoderKL, steps: int, checkpoint: Path) -> None:
     def loss_at(step: int) -> Tensor:
-        pictures, _ = shapes.batch(random.Random(step), 8)
+        images, _ = shapes.batch(random.Random(step), 8)
         with autocast():
-            posterior = vae.encode(pictures).latent_dist
+            posterior = vae.encode(images).latent_dist
             mean = posterior.mean.float()
             # Decoding from noisy latents teaches the decoder to clean up the transformer's small errors.
             noise = 0.25 * torch.rand(len(mean), 1, 1, 1) * mean.std() * torch.randn_like(mean)
             decoded = vae.decode(mean + noise).sample.float()
         tidy_latents = 1e-3 * mean.square().mean() + 1e-4 * (posterior.logvar.float() + 10).square().mean()
-        return F.l1_loss(decoded, pictures) + 4 * F.mse_loss(decoded, pictures) + tidy_latents
+        return F.l1_loss(decoded, images) + 4 * F.mse_loss(decoded, images) + tidy_latents
 
     vae.to(memory_format=torch.channels_last)
     fit(vae, [torch.optim.AdamW(vae.parameters(), 3e-3, betas=(0.9, 0.95))], loss_at, steps, checkpoint)
     vae.requires_grad_(False)
 
 
-def encode_pictures(vae: AutoencoderKL, count: int, polish: bool) -> tuple[Tensor, list[str]]:
+def encode_images(vae: AutoencoderKL, count: int, polish: bool) -> tuple[Tensor, list[str]]:
     """Packed unit-variance latents and their captions. The first call records the normalisation in the VAE."""
     rng = random.Random(-1)
     chunks, captions = [], []
     for _ in range(math.ceil(count / 50)):
-        pictures, names = shapes.batch(rng, 50, polish)
+        images, names = shapes.batch(rng, 50, polish)
         with autocast():
-            chunks.append(vae.encode(pictures).latent_dist.mean.float())
+            chunks.append(vae.encode(images).latent_dist.mean.float())
         captions += names
     latents = torch.cat(chunks).contiguous()
     if vae.config.shift_factor is None:
@@ -114,8 +114,8 @@ def reword(caption: str, rng: random.Random) -> str:
     return caption.capitalize() if draw < 0.3 else caption
 
 
-def train_transformer(pipe: FluxPipeline, pictures: int, steps: int, checkpoint: Path, polish: bool) -> None:
-    latents, captions = encode_pictures(pipe.vae, pictures, polish)
+def train_transformer(pipe: FluxPipeline, images: int, steps: int, checkpoint: Path, polish: bool) -> None:
+    latents, captions = encode_images(pipe.vae, images, polish)
     side = math.isqrt(latents.shape[1])
     image_ids = FluxPipeline._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)
 
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--vae-steps", type=int, default=3000)
     parser.add_argument("--steps", type=int, default=9000)
     parser.add_argument("--polish-steps", type=int, default=5000)
-    parser.add_argument("--pictures", type=int, default=40_000)
+    parser.add_argument("--images", type=int, default=40_000)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     args.checkpoints.mkdir(parents=True, exist_ok=True)
@@ -184,8 +184,8 @@ def main() -> None:
     train_vae(pipe.vae, args.vae_steps, args.checkpoints / "vae.pt")
     if args.compile:  # the pattern matcher would put the fused attention back
         pipe.transformer.compile_repeated_blocks(dynamic=False, options={"pattern_matcher": False})
-    train_transformer(pipe, args.pictures, args.steps, args.checkpoints / "transformer.pt", polish=False)
-    train_transformer(pipe, args.pictures, args.polish_steps, args.checkpoints / "polish.pt", polish=True)
+    train_transformer(pipe, args.images, args.steps, args.checkpoints / "transformer.pt", polish=False)
+    train_transformer(pipe, args.images, args.polish_steps, args.checkpoints / "polish.pt", polish=True)
     pipe.vae.to(memory_format=torch.contiguous_format)
     pipe.to(torch.float16).save_pretrained(args.out)
     # With no dtype given, diffusers loads in float32 and transformers in the config's. They must agree.

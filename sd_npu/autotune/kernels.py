@@ -20,7 +20,7 @@ from .results import Times
 
 DEFAULT = "default"
 LEAST_SIZE = 1 << 20  # values. A smaller call is over before the clock can tell
-_LEAD = 0.9  # the share of the default's time that a fastest kernel must be under, so that noise decides nothing
+_LEAD = 0.9  # the fraction of the default's time that a candidate must be under, so that noise decides nothing
 _ROUNDS, _ENOUGH_SECONDS = 3, 0.5
 
 
@@ -43,7 +43,7 @@ class KernelAutotuner:
         self._seen: set[Any] = set()
 
     def _candidates(self, operator: str) -> dict[str, Callable[..., Any]]:
-        """The kernels that may race for an operator, by name.
+        """The kernels that autotuning may try for an operator, by name.
 
         On Ascend plain torch is not among them: it may have no converter, or fall back to the host.
         """
@@ -79,7 +79,7 @@ class KernelAutotuner:
         self.times[key] = {name: so_far.get(name, 0) + x for name, x in times.items()}
 
     def timing_all(self, known: dict[str, Times]) -> Kernels:
-        """A table that autotuning runs each call before it answers it. What is `known` is not timed again."""
+        """A table that times the candidates for each call before it answers it. What is `known` is not timed again."""
 
         def enter(operator: str, _: Kernels, *arguments: Any) -> None:
             if (key := choice_key(operator, arguments)) in known:

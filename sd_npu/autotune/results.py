@@ -40,7 +40,7 @@ class TimingsFile:
         return {}
 
     def add(self, times: dict[str, Times]) -> None:
-        with suppress(OSError):  # a read-only home costs a race in each process
+        with suppress(OSError):  # a read-only home costs autotuning in each process
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
                 merged = (self.read() | times).items()

@@ -43,7 +43,7 @@ class FusedBlock(ABC):
     stock: ClassVar[type[nn.Module]]
     processor: ClassVar[type]
     parameters: ClassVar[tuple[str, ...]]  # of the stock forward, in order
-    latent: ClassVar[str]  # the stream of the picture's tokens
+    latent: ClassVar[str]  # the stream of the image's tokens
     streams: ClassVar[tuple[str, ...]]  # all that the block returns updated, in the order returned
     contexts: ClassVar[tuple[str, ...]] = ()  # tokens that it reads and does not update
     embedding: ClassVar[str]  # of the timestep

@@ -106,7 +106,7 @@ def bench(
     ] = None,
 ) -> None:
     """Time a step of eager diffusers, torch.compile and sd_npu."""
-    pins = flags.to_pins(pin or (None if warm else ["none"]))  # a race's times would be lost with the empty caches
+    pins = flags.to_pins(pin or (None if warm else ["none"]))  # autotuning's times would be lost with the empty caches
     options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention, pin=pins)
     width, height = to_size(size)
     if model is not None and family is not None:
@@ -156,9 +156,9 @@ def bench(
         elif source is None or knows_inputs(type(timed)):
             inputs = step_inputs(timed, height // pixels_per_token, width // pixels_per_token, latent_frames)
         else:  # only its pipeline knows them
-            picture = Image.new("RGB", (width, height)) if source.needs_picture else None
+            image = Image.new("RGB", (width, height)) if source.needs_image else None
             prompt = "a lighthouse at dusk" if "prompt" in source.arguments else None
-            request = build_request(source, (width, height), picture, prompt=prompt, num_frames=frames)
+            request = build_request(source, (width, height), image, prompt=prompt, num_frames=frames)
             inputs = first_step_inputs(pipe.to(where), timed, request)
 
         def announce(stage: str) -> None:

@@ -1,4 +1,4 @@
-"""The two pictures that `tune` draws."""
+"""The two images that `tune` saves."""
 
 import io
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def curve(trials: Sequence[Trial], min_psnr: float, device: str) -> bytes:
 
 
 def contact_sheet(trials: Sequence[Trial]) -> bytes:
-    """A PNG of the trials' pictures: a column for each setting, and a row for each of the first prompts."""
+    """A PNG of the trials' images: a column for each setting, and a row for each of the first prompts."""
     rows, (_, height, width) = min(_SHEET_ROWS, len(trials[0].stills)), trials[0].stills[0].shape
     figure = Figure(figsize=(2.4 * len(trials), 2.4 * rows * height / width + 0.6), layout="constrained")
     for column, trial in zip(figure.subplots(rows, len(trials), squeeze=False).T, trials, strict=True):

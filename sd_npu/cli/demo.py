@@ -23,7 +23,7 @@ from .terminal import progress_bars, quieten_libraries, warn
 def demo(
     model: flags.Model = None,
     hub: flags.Hub = "huggingface",
-    image: Annotated[bool, typer.Option("--image", help="Load the model's pipeline that takes a picture.")] = False,
+    image: Annotated[bool, typer.Option("--image", help="Load the model's pipeline that takes an image.")] = False,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The port. Default: the first free one from 7860.")
@@ -76,7 +76,7 @@ def demo(
         from ..switching import streaming_only
 
         where, precision = placement(device, dtype, Options())
-        source = ModelSource.inspect(name, hub, with_picture=image)
+        source = ModelSource.inspect(name, hub, with_image=image)
         source.require_stock("the demo")
         precision = source.runnable_dtype(precision, dtype)
         form = Form(source, where, precision, max_size, memory)

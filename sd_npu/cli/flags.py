@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 from ..errors import OptionError
-from ..generation.media import VIDEOS, read_mask, read_picture, read_video
+from ..generation.media import VIDEOS, read_image, read_mask, read_video
 from ..loading.hubs import HubChoice, local_or_hub
 from ..loading.lora import ExpertChoice, Lora
 from ..loading.schedulers import SchedulerChoice
@@ -30,7 +30,7 @@ Steps = Annotated[
 Scheduler = Annotated[SchedulerChoice | None, typer.Option(help="The scheduler. Default: the model's own.")]
 Guidance = Annotated[float | None, typer.Option(help="The guidance scale. Default: the pipeline's own.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="What not to generate.")]
-Pictures = Annotated[
+Images = Annotated[
     list[Path] | None,
     typer.Option(help="An input image to edit or to animate. Repeat the flag for several reference images."),
 ]
@@ -65,7 +65,7 @@ Mask = Annotated[Path | None, typer.Option(help="An inpainting mask, which is wh
 LastImage = Annotated[Path | None, typer.Option(help="An image for the video's last frame.")]
 Input = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="NAME=FILE", help="Any other picture or video, by the pipeline's name for it."),
+    typer.Option("--input", metavar="NAME=FILE", help="Any other image or video, by the pipeline's name for it."),
 ]
 Loras = Annotated[list[str] | None, typer.Option(help="A LoRA's .safetensors file, folder or hub id. Repeatable.")]
 LoraScale = Annotated[
@@ -200,7 +200,7 @@ def to_loras(names: Loras, scales: LoraScale, experts: LoraExpert) -> list[Lora]
 
 
 def input_files(mask: Mask, last_image: LastImage, named: Input) -> dict[str, Path]:
-    """The files of the pictures and videos besides --image, by the pipelines' names for them."""
+    """The files of the images and videos besides --image, by the pipelines' names for them."""
     files = {name: path for name, path in (("mask_image", mask), ("last_image", last_image)) if path is not None}
     for name, _, file in (text.partition("=") for text in named or ()):
         if not name.isidentifier() or not file or name in files:
@@ -213,7 +213,7 @@ def to_inputs(files: dict[str, Path]) -> dict[str, Any]:
     def read(name: str, file: Path) -> Any:
         if file.suffix.lower() in VIDEOS:
             return read_video(file)
-        return read_mask(file) if name in ("mask", "mask_image") else read_picture(file)
+        return read_mask(file) if name in ("mask", "mask_image") else read_image(file)
 
     return {name: read(name, file) for name, file in files.items()}
 

@@ -1,4 +1,4 @@
-"""`sd-npu generate`: a prompt or a list of them in, pictures or videos out."""
+"""`sd-npu generate`: a prompt or a list of them in, images or videos out."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import OptionError
 from ..generation.files import check_writable, read_lines, refuse_to_overwrite
-from ..generation.media import STILLS, VIDEOS, read_picture
+from ..generation.media import STILLS, VIDEOS, read_image
 from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options import Options
 from ..sizes import FPS, to_size
@@ -45,7 +45,7 @@ def generate(
     scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
-    image: flags.Pictures = None,
+    image: flags.Images = None,
     mask: flags.Mask = None,
     last_image: flags.LastImage = None,
     named_inputs: flags.Input = None,
@@ -109,7 +109,7 @@ def generate(
         Destination.of(output).check()
     elif is_first():
         check_writable(output or Path("out.png"), (*STILLS, *VIDEOS))
-    pictures = [read_picture(path) for path in image or ()]
+    images = [read_image(path) for path in image or ()]
     inputs = flags.to_inputs(files := flags.input_files(mask, last_image, named_inputs))
     given = [*(image or ()), *files.values()]
     if output is not None:
@@ -135,7 +135,7 @@ def generate(
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         settings |= {"prompt": lines[0] if lines else prompt, "strength": strength}
-        request = build_request(source, pixels, pictures, inputs, frames, chosen_fps, **settings)
+        request = build_request(source, pixels, images, inputs, frames, chosen_fps, **settings)
         if exported is not None:
             manifest.read(exported := exported.expanduser())
         if ranks > 1:

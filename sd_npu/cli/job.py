@@ -29,7 +29,7 @@ from .terminal import warn
 def _described(value: Any) -> Any:
     """A stand-in for `value` in the fingerprint's JSON.
 
-    A picture goes by its pixels, and files by their path, size and time: weights are too large to read for this.
+    An image goes by its pixels, and files by their path, size and time: weights are too large to read for this.
     """
     if isinstance(value, Image.Image):
         return [value.size, hashlib.sha256(value.tobytes()).hexdigest()]
@@ -54,7 +54,7 @@ class GenerateJob:
     offload: bool
     tile_vae: bool
     exported: Path | None
-    input_files: list[Path]  # of its pictures and videos, which no output may replace
+    input_files: list[Path]  # of its images and videos, which no output may replace
 
     @property
     def suffixes(self) -> tuple[str, ...]:

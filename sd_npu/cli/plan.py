@@ -54,9 +54,9 @@ def plan(
     target, source = Card.named(card), ModelSource.inspect(name, hub)
     usual = pick_dtype(torch.device("cpu")) if target.kind == "cpu" else torch.bfloat16
     precision = usual if dtype == "auto" else getattr(torch, DTYPE_NAMES.get(dtype, dtype))
-    picture = Image.new("RGB", pixels or source.default_size) if source.needs_picture else None
+    image = Image.new("RGB", pixels or source.default_size) if source.needs_image else None
     settings: dict[str, Any] = {"prompt": "" if "prompt" in source.arguments else None, "guidance_scale": guidance}
-    planner = Planner(source, build_request(source, pixels, picture, None, frames, **settings), precision)
+    planner = Planner(source, build_request(source, pixels, image, None, frames, **settings), precision)
     choices = list(planner.choices(target, cards, memory))
     best = best_of([x for x in choices if x.options.memory or memory is None])
     call = best and f"{best.options.as_call()}" + ('.to("npu")' if target.kind == "npu" else "")

@@ -62,7 +62,7 @@ def serve(
     model: flags.Model = None,
     transformer: flags.Transformers = None,
     hub: flags.Hub = "huggingface",
-    image: Annotated[bool, typer.Option("--image", help="Load and warm up the pipeline that takes a picture.")] = False,
+    image: Annotated[bool, typer.Option("--image", help="Load and warm up the pipeline that takes an image.")] = False,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
     api_key: Annotated[

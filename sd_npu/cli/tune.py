@@ -10,7 +10,7 @@ import typer
 from ..assets import TINY_FLUX_NOTICE
 from ..errors import Error, OptionError
 from ..generation.files import check_writable, read_lines, refuse_to_overwrite, save_file
-from ..generation.media import read_picture
+from ..generation.media import read_image
 from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options import QuantizeChoice
 from ..options.cache import Cache
@@ -19,7 +19,7 @@ from ..sizes import to_size
 from . import flags
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
-_UNCONDITIONAL_PICTURES = 4
+_UNCONDITIONAL_IMAGES = 4
 
 
 def tune(
@@ -40,7 +40,7 @@ def tune(
     scheduler: flags.Scheduler = None,
     guidance: flags.Guidance = None,
     negative_prompt: flags.NegativePrompt = None,
-    image: flags.Pictures = None,
+    image: flags.Images = None,
     mask: flags.Mask = None,
     last_image: flags.LastImage = None,
     named_inputs: flags.Input = None,
@@ -81,12 +81,12 @@ def tune(
         raise OptionError("--min-psnr, --guidance and --strength must be finite numbers")
     if prompts is None and model is None:
         raise typer.BadParameter("give a text file with one prompt a line", param_hint="PROMPTS")
-    lines: Sequence[str | None] = [None] * _UNCONDITIONAL_PICTURES if prompts is None else read_lines(prompts, encoding)
+    lines: Sequence[str | None] = [None] * _UNCONDITIONAL_IMAGES if prompts is None else read_lines(prompts, encoding)
     name, single_files = model_or_toy(model), [local_or_hub_file(file) for file in transformer or ()]
     loras = flags.to_loras(lora, lora_scale, lora_expert)
     check_writable(output := output.expanduser(), (".png",))
     check_writable(sheet := output.with_stem(f"{output.stem}.sheet"), (".png",))
-    pictures = [read_picture(path) for path in image or ()]
+    images = [read_image(path) for path in image or ()]
     inputs = flags.to_inputs(files := flags.input_files(mask, last_image, named_inputs))
     for path in (output, sheet):
         refuse_to_overwrite(path, [*(image or ()), *files.values()])
@@ -108,7 +108,7 @@ def tune(
         precision = source.runnable_dtype(precision, dtype)
         settings = {"num_inference_steps": steps, "guidance_scale": guidance, "negative_prompt": negative_prompt}
         settings |= {"prompt": lines[0], "strength": strength}
-        request = build_request(source, pixels, pictures, inputs, frames, fps=None, **settings)
+        request = build_request(source, pixels, images, inputs, frames, fps=None, **settings)
         pipe = ready_pipeline(source, where, precision, loras, offload, streaming_only(options), scheduler)
         with_sparse = attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens
         tried = settings_to_try(with_sparse, quantize, quantize_text_encoder)
@@ -128,8 +128,8 @@ def tune(
 
     if model is None:
         remarks.print(TINY_FLUX_NOTICE, style="dim")
-    drawn = "seeds" if prompts is None else f"prompts, of which the first is: {lines[0]}"
-    typer.echo(f"Measured on {device_name(where)}, on {len(lines)} {drawn}")
+    described = "seeds" if prompts is None else f"prompts, of which the first is: {lines[0]}"
+    typer.echo(f"Measured on {device_name(where)}, on {len(lines)} {described}")
     rows = [
         [
             *(trial.name, f"{trial.seconds:.2f} s", f"{trial.speedup:.2f}x"),
@@ -150,4 +150,4 @@ def tune(
     best = fastest_above(trials, min_psnr)
     if best is None or best.options is None:
         raise Error(f"no setting reaches {min_psnr:g} dB on every prompt. Lower --min-psnr")
-    typer.echo(f"The fastest with every picture at {min_psnr:g} dB or more:\n{best.options.as_call()}")
+    typer.echo(f"The fastest with every image at {min_psnr:g} dB or more:\n{best.options.as_call()}")

@@ -95,7 +95,7 @@ class Form:
         guidance = own.get("true_cfg_scale" if self._guides_in_two_passes else "guidance_scale")
         fields = {
             "prompt": ("prompt" in own, "a blue square left of a yellow triangle" if self.is_toy else ""),
-            "picture": (source.picture_argument, None),
+            "picture": (source.image_argument, None),
             "width": (not source.has_fixed_size, min(size[0], self.max_side) // step * step),
             "height": (not source.has_fixed_size, min(size[1], self.max_side) // step * step),
             "steps": ("num_inference_steps" in own, min(own.get("num_inference_steps") or _USUAL_STEPS, MAX_STEPS)),
@@ -147,16 +147,16 @@ class Form:
         numbers = {name: self._number(name, given[name]) for name in self.ranges if name in self.defaults}
         if numbers.get("steps", MAX_STEPS) * numbers.get("strength", 1) < 1:
             raise OptionError("at this strength no step is left: raise the strength or the steps")
-        picture = decode_file(upload, "that you uploaded", MAX_UPLOAD_PIXELS).on_white() if upload else None
-        if picture is None and self.source.needs_picture:
+        image = decode_file(upload, "that you uploaded", MAX_UPLOAD_PIXELS).on_white() if upload else None
+        if image is None and self.source.needs_image:
             if not is_for_code:
-                raise OptionError("this model starts from a picture: upload one")
-            picture = Image.new("RGB", (1, 1))
+                raise OptionError("this model starts from an image: upload one")
+            image = Image.new("RGB", (1, 1))
         size = (numbers["width"], numbers["height"]) if "width" in numbers else None
         request = build_request(
             self.source,
             size,
-            picture,
+            image,
             # Half a surrogate pair would stop a tokenizer.
             prompt=prompt.encode(errors="replace").decode() if "prompt" in self.defaults else None,
             negative_prompt=" " if self._guides_in_two_passes and numbers.get("guidance", 0) > 1 else None,

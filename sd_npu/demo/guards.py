@@ -31,7 +31,7 @@ def uploaded(payload: Any) -> Path | None:
     name = payload.get("path") if isinstance(payload, dict) else None
     path = Path(name).resolve() if isinstance(name, str) and "\0" not in name else None
     if path is None or not path.is_relative_to(Path(get_upload_folder()).resolve()):
-        raise OptionError("the picture must be uploaded: paths and URLs are not read")
+        raise OptionError("the image must be uploaded: paths and URLs are not read")
     return path
 
 

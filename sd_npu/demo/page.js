@@ -1,6 +1,6 @@
 // What Gradio's components lack. `BARRED` holds the selectors of the choices that cannot run here.
 
-const HANDLE = ".pictures [data-testid=slider]";
+const HANDLE = ".images [data-testid=slider]";
 const STEPS = { ArrowLeft: -5, ArrowDown: -5, ArrowRight: 5, ArrowUp: 5, Home: -100, End: 100 };
 
 // Gradio can neither disable one choice of several, nor give its slider to the keyboard.
@@ -8,7 +8,7 @@ new MutationObserver(() => {
   BARRED.forEach((selector) => document.querySelector(selector)?.toggleAttribute("disabled", true));
   const handle = document.querySelector(`${HANDLE}:not([tabindex])`);
   if (handle) {
-    Object.assign(handle, { tabIndex: 0, role: "slider", ariaLabel: "Share of stock's picture", ariaValueNow: 50 });
+    Object.assign(handle, { tabIndex: 0, role: "slider", ariaLabel: "Share of the stock image", ariaValueNow: 50 });
   }
   // What is announced must change inside an element that stays. The progress, which ticks, lies outside this one.
   document.querySelector("#status .html-container:not([aria-live])")?.setAttribute("aria-live", "polite");
@@ -38,11 +38,11 @@ addEventListener("keydown", (event) => {
   }
 });
 
-// Gradio takes every touch on the pictures. Here a sideways one moves the handle, and the browser scrolls for the rest.
+// Gradio takes every touch on the images. Here a sideways one moves the handle, and the browser scrolls for the rest.
 let firstTouch, isSideways;
 for (const type of ["touchstart", "touchmove", "touchend"]) {
   const follow = (event) => {
-    const handle = event.target.closest?.(".pictures [role=none]")?.closest(".block").querySelector(HANDLE);
+    const handle = event.target.closest?.(".images [role=none]")?.closest(".block").querySelector(HANDLE);
     if (!handle) return;
     event.stopPropagation();
     const touch = event.changedTouches[0];

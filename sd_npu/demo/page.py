@@ -17,8 +17,8 @@ from .form import CHOICES, MAX_PROMPT, MAX_UPLOAD_MB, MAX_UPLOAD_PIXELS, Form
 _EXAMPLES = ("a lighthouse at dusk, oil painting", "a red panda drinking tea in a bamboo forest")
 _VIDEO_EXAMPLES = ("a cat jumps onto a sunlit windowsill", "waves roll onto a black sand beach, seen from above")
 _EDIT_EXAMPLES = ("make it snow", "turn it into a watercolour")
-_SMALL = 64  # pixels a side, up to which a picture is enlarged without blur
-_HEIGHT = 380  # of the pictures, whatever their shape
+_SMALL = 64  # pixels a side, up to which an image is enlarged without blur
+_HEIGHT = 380  # of the images, whatever their shape
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
     "quantize": "Int8 products, or int8 or int4 weights alone. Lossy.",
@@ -39,7 +39,7 @@ class Page:
     stop: gr.Button
     status: gr.HTML
     caption: gr.HTML
-    pictures: Any
+    images: Any
     difference: gr.Image
     tiles: gr.HTML
     plot: gr.HTML
@@ -78,7 +78,7 @@ def _request(form: Form) -> tuple[dict[str, Any], gr.Button, gr.Button]:
                 example = gr.Button(text, size="sm", scale=0, min_width=0)
                 example.click(None, outputs=fields["prompt"], js=f"() => {json.dumps(text)}")
     if "picture" in form.defaults:
-        fields["picture"] = gr.Image(label="Input picture", type="filepath", sources=["upload"], height=220)
+        fields["picture"] = gr.Image(label="Input image", type="filepath", sources=["upload"], height=220)
     with gr.Row():
         go = gr.Button("Compare", variant="primary", scale=3, min_width=120)
         stop = gr.Button("Stop", scale=1, min_width=80)
@@ -123,12 +123,12 @@ def lay_out(form: Form, device_name: str, loras: Sequence[Lora], max_queue: int)
                 fields |= _settings(form, max_queue)
         with gr.Column(min_width=0, elem_id="results"):
             tiles, caption = gr.HTML(views.tiles()), gr.HTML(elem_id="caption")
-            with gr.Row(elem_classes="pictures toy" if max(form.source.default_size) <= _SMALL else "pictures"):
+            with gr.Row(elem_classes="images toy" if max(form.source.default_size) <= _SMALL else "images"):
                 shown: Any = {"label": "Stock | sd_npu", "interactive": False, "min_width": 240, "height": _HEIGHT}
                 if form.is_video:
-                    pictures: Any = gr.Video(autoplay=True, loop=True, scale=2, buttons=["download"], **shown)
+                    images: Any = gr.Video(autoplay=True, loop=True, scale=2, buttons=["download"], **shown)
                 else:
-                    pictures = gr.ImageSlider(format="png", buttons=["download", "fullscreen"], **shown)
+                    images = gr.ImageSlider(format="png", buttons=["download", "fullscreen"], **shown)
                 difference = gr.Image(
                     label="Difference", format="png", interactive=False, buttons=[], min_width=240, height=_HEIGHT
                 )
@@ -144,5 +144,5 @@ def lay_out(form: Form, device_name: str, loras: Sequence[Lora], max_queue: int)
                     doctor = gr.HTML("<p class='caption'>Examining the installation\u2026</p>")
     fields = {name: fields[name] for name in form.defaults}
     return Page(
-        fields, go, stop, status, caption, pictures, difference, tiles, plot, code, report, figures, doctor_tab, doctor
+        fields, go, stop, status, caption, images, difference, tiles, plot, code, report, figures, doctor_tab, doctor
     )

@@ -81,17 +81,17 @@ async def _outcome(runner: ComparisonRunner, job: Job) -> Any:
 
 def _build(form: Form, loaded: Loaded, runner: ComparisonRunner) -> gr.Blocks:
     measured_on = f"{device_name(loaded.device)} in {dtype_name(loaded.dtype)}"
-    names, decoder = list(form.defaults), ThreadPoolExecutor(1)  # one large picture at a time
+    names, decoder = list(form.defaults), ThreadPoolExecutor(1)  # one large image at a time
 
     def present(comparison: Comparison) -> tuple[Any, ...]:
         figures, (difference, label) = views.stats_of(comparison, measured_on), views.difference_map(comparison)
         if form.is_video:
-            pictures: Any = _video_file(comparison, page.pictures, form.source.fps)
+            images: Any = _video_file(comparison, page.images, form.source.fps)
         else:
-            pictures = tuple(run.generated.frames()[0] for run in (comparison.stock, comparison.ours))
+            images = tuple(run.generated.frames()[0] for run in (comparison.stock, comparison.ours))
         shown = views.tiles(figures, loaded.device.type == "cpu"), views.step_plot(figures), str(comparison.report)
         return (
-            pictures,
+            images,
             figures,
             gr.update(value=difference, label=label),
             *shown,
@@ -100,7 +100,7 @@ def _build(form: Form, loaded: Loaded, runner: ComparisonRunner) -> gr.Blocks:
 
     async def generate(request: gr.Request, values: tuple[Any, ...], replaces: bool = False) -> Any:
         given = dict(zip(names, values, strict=True))
-        runner.queue.require_room(request.session_hash if replaces else None)  # before a picture is decoded
+        runner.queue.require_room(request.session_hash if replaces else None)  # before an image is decoded
         demo_request = await asyncio.wrap_future(decoder.submit(form.read, given, uploaded(given.get("picture"))))
         return await _outcome(runner, runner.submit(demo_request, request.session_hash, present, replaces))
 
@@ -148,16 +148,16 @@ def _build(form: Form, loaded: Loaded, runner: ComparisonRunner) -> gr.Blocks:
         page = lay_out(form, measured_on, loaded.loras, runner.queue.limit)
         # The studio has the queue, so that a place in it is kept until the pipeline is really free.
         unchecked: Any = {"inputs": list(page.fields.values()), "preprocess": False, "concurrency_limit": None}
-        outputs = [page.pictures, page.figures, page.difference, page.tiles, page.plot, page.report]
+        outputs = [page.images, page.figures, page.difference, page.tiles, page.plot, page.report]
         asked = [page.go.click, *([page.fields["prompt"].submit] if "prompt" in page.fields else [])]
         gr.Button(visible=False).click(_taking(names, compare), outputs=outputs, **unchecked)
-        drawn = gr.Textbox(visible=False)
+        submitted = gr.Textbox(visible=False)
         on_the_page: Any = {"api_visibility": "private", "trigger_mode": "multiple", "show_progress_on": page.status}
-        outputs = [*outputs, page.caption, page.status, drawn]
+        outputs = [*outputs, page.caption, page.status, submitted]
         compared = gr.on(asked, _taking(names, compare_on_the_page), outputs=outputs, **on_the_page, **unchecked)
         changed = [app.load, *(field.change for field in page.fields.values())]
-        gr.on(changed[1:], None, [drawn, *page.fields.values()], js=_MARK_STALE)
-        compared.then(None, [drawn, *page.fields.values()], js=_MARK_STALE)
+        gr.on(changed[1:], None, [submitted, *page.fields.values()], js=_MARK_STALE)
+        compared.then(None, [submitted, *page.fields.values()], js=_MARK_STALE)
         compared.then(None, js=_SHOW_ON_A_PHONE)
         app.load(None, js=_FOLD_ON_A_PHONE)
         quietly: Any = {"show_progress": "hidden", "trigger_mode": "always_last", "queue": False}

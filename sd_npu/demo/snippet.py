@@ -67,7 +67,7 @@ def _placing(source: ModelSource, loaded: Loaded) -> list[str]:
     return ["manager = ComponentsManager()", *adding, f"manager.enable_auto_cpu_offload({device})"]
 
 
-def snippet(form: Form, loaded: Loaded, demo_request: DemoRequest, with_picture: bool) -> str:
+def snippet(form: Form, loaded: Loaded, demo_request: DemoRequest, with_image: bool) -> str:
     """The Python code that generates one request. Whatever a visitor has typed goes through `repr`."""
     source, request = form.source, {name: repr(value) for name, value in demo_request.arguments.items()}
     name = source.name if source.hub == "huggingface" else str(source.configs)
@@ -79,12 +79,10 @@ def snippet(form: Form, loaded: Loaded, demo_request: DemoRequest, with_picture:
     imports = ["import torch", f"from diffusers import {', '.join(classes)}"]
     if form.is_video:
         imports.append(f"from diffusers.utils import {'encode_video' if source.has_audio else 'export_to_video'}")
-    if with_picture or source.needs_picture:
+    if with_image or source.needs_image:
         imports += [] if source.edits else ["from PIL import ImageOps"]
-        picture = "sd_npu.read_picture('input.png')"
-        request[str(source.picture_argument)] = (
-            picture if source.edits else f"ImageOps.fit({picture}, {demo_request.size})"
-        )
+        image = "sd_npu.read_image('input.png')"
+        request[str(source.image_argument)] = image if source.edits else f"ImageOps.fit({image}, {demo_request.size})"
     lines = [*imports, "", "import sd_npu", ""]
     lines += _loading(source, model, loaded.dtype)
     if solver:

@@ -21,7 +21,7 @@ _CAPTIONED |= dict.fromkeys(("guidance_scale", "true_cfg_scale"), "guidance {}")
 
 
 def stats_of(comparison: Comparison, measured_on: str) -> dict[str, Any]:
-    """The comparison's figures, ready for JSON. `psnr_db` is None where the pictures are equal."""
+    """The comparison's figures, ready for JSON. `psnr_db` is None where the images are equal."""
 
     def of(run: Run) -> dict[str, Any]:
         times = {"total_s": run.generated.total_s, "warm_up_s": run.warm_up_s, "steps_s": run.generated.steps_s}

@@ -13,7 +13,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def psnr(got: Tensor, want: Tensor) -> float:
-    """The peak signal-to-noise ratio in decibels, for pictures in [0, 1]. Infinite if they are equal."""
+    """The peak signal-to-noise ratio in decibels, for images in [0, 1]. Infinite if they are equal."""
     pieces = zip(*(x.flatten().split(1 << 22) for x in (got, want)), strict=True)  # a video is large in float64
     mean_square = sum((x.cpu().double() - y.cpu().double()).square().sum().item() for x, y in pieces) / got.numel()
     return -10 * math.log10(mean_square) if mean_square else math.inf

@@ -117,7 +117,7 @@ def _wan(s: _Step) -> Inputs:
         inputs["encoder_hidden_states_image"] = s.noise(257, config.image_dim)
     if "vace_in_channels" in config:
         inputs["control_hidden_states"] = s.noise(config.vace_in_channels, s.frames, *sides)
-    if size := config.get("motion_encoder_size"):  # Animate: the first frame is the reference picture
+    if size := config.get("motion_encoder_size"):  # Animate: the first frame is the reference image
         inputs["pose_hidden_states"] = s.noise(config.latent_channels, s.frames - 1, *sides)
         inputs["face_pixel_values"] = s.noise(3, max(1, 4 * s.frames - 7), size, size)
     return inputs
@@ -125,7 +125,7 @@ def _wan(s: _Step) -> Inputs:
 
 def _hunyuan_video_15(s: _Step) -> Inputs:
     config, text = s.config, s.text or 1000
-    glyphs, picture = (256, 729) if s.text is None else (s.text, s.text)
+    glyphs, image = (256, 729) if s.text is None else (s.text, s.text)
     return {
         "hidden_states": s.noise(config.in_channels, s.frames, s.rows, s.columns),
         "timestep": s.constant(500.0).to(s.dtype),
@@ -133,7 +133,7 @@ def _hunyuan_video_15(s: _Step) -> Inputs:
         "encoder_attention_mask": s.padding(text, math.ceil(text / 8)).to(s.dtype),
         "encoder_hidden_states_2": s.noise(glyphs, config.text_embed_2_dim),
         "encoder_attention_mask_2": s.padding(glyphs, 0).to(s.dtype),
-        "image_embeds": s.noise(picture, config.image_embed_dim) * 0,
+        "image_embeds": s.noise(image, config.image_embed_dim) * 0,
     }
 
 

@@ -42,7 +42,7 @@ class Trial:
     worst_psnr: float
     ssim: float
     steps: dict[str, int] | None  # computed and skipped, over all prompts
-    stills: list[Tensor]  # for each prompt, its picture or its middle frame
+    stills: list[Tensor]  # for each prompt, its image or its middle frame
 
 
 def _with_prompt(request: dict[str, Any], prompt: str | None) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def run_trials(
     remark: Callable[[str], None],
     calibrates: bool = False,
 ) -> list[Trial]:
-    """Generates with stock, then each setting. `announce` is told of each picture, and `remark` of each warning."""
+    """Generates with stock, then each setting. `announce` is told of each image, and `remark` of each warning."""
     trials: list[Trial] = []
     stock: list[Tensor] = []
 
@@ -150,7 +150,7 @@ def run_trials(
 
 
 def fastest_above(trials: Sequence[Trial], min_psnr: float) -> Trial | None:
-    """The fastest trial whose every picture reaches `min_psnr`. A cache that skipped nothing wins only by noise."""
+    """The fastest trial whose every image reaches `min_psnr`. A cache that skipped nothing wins only by noise."""
     useful = [
         x for x in trials if x.options is not None and (x.options.cache is None or (x.steps or {}).get("skipped"))
     ]

@@ -60,7 +60,7 @@ class _FusedCall:
         if written := aten.written_inputs(plain):
             raise ExportError(f"{name} changes {call.input_names[written[0]]} in place, which an export would not")
         if random := [node for node in plain.graph.nodes if aten.is_random(node)]:
-            raise ExportError(f"{name} draws random numbers ({random[0].target}), so its export could not be checked")
+            raise ExportError(f"{name} uses random numbers ({random[0].target}), so its export could not be checked")
         config = DeviceConfig.of(call.like)
         self.kernels = session.kernels(config)
         session.announce(self.kernels)

@@ -37,7 +37,7 @@ class GenerationRequest:
     seed: int = 0
     cache: CacheChoice | Cache | None = None
     loras: tuple[Lora, ...] = ()
-    inputs: tuple[str, ...] = ()  # the pictures that it has, which may take a sibling of the pipeline
+    inputs: tuple[str, ...] = ()  # the images that it has, which may take a sibling of the pipeline
     flow_shift: float | None = None
     warms_up: bool = False
 
@@ -109,5 +109,5 @@ class Engine:
 
     def require_device(self) -> None:
         """Raises `LostError` if the device is gone."""
-        with suppress(RuntimeError):  # too full to tell: the probe after the next drawing will
+        with suppress(RuntimeError):  # too full to tell: the probe after the next request will
             require_alive(self.device)

@@ -1,19 +1,19 @@
-"""Reads a mask as paint programs save it. The result is white where the picture is to be redrawn."""
+"""Reads a mask as paint programs save it. The result is white where the image is to be repainted."""
 
 from PIL import Image, ImageChops, ImageOps
 
 from ..errors import OptionError
 
-_HALF = 128  # pipelines redraw where a mask is at least this bright
+_HALF = 128  # pipelines repaint where a mask is at least this bright
 _NEARLY = 24  # levels from black or white
 
 
-def _has_bright(picture: Image.Image) -> bool:
-    return any(picture.histogram()[_HALF:])
+def _has_bright(image: Image.Image) -> bool:
+    return any(image.histogram()[_HALF:])
 
 
 def has_hole(alpha: Image.Image | None) -> bool:
-    """Whether part of a picture is more transparent than not. A soft edge or a stray pixel of 254 is no hole."""
+    """Whether part of an image is more transparent than not. A soft edge or a stray pixel of 254 is no hole."""
     return alpha is not None and _has_bright(ImageOps.invert(alpha))
 
 
@@ -24,11 +24,11 @@ def require_selection(mask: Image.Image, name: str, advice: str) -> Image.Image:
 
 
 def white_part(colours: Image.Image, alpha: Image.Image | None, name: str) -> Image.Image:
-    """diffusers' meaning: what was painted white is redrawn. A transparent ground was not painted.
+    """diffusers' meaning: what was painted white is repainted. A transparent ground was not painted.
 
     Where other colours stand beside a hole, either part may be meant: OpenAI's masks look just so.
     """
-    grey, advice = colours.convert("L"), "paint the part to redraw in white, on black or on a transparent ground"
+    grey, advice = colours.convert("L"), "paint the part to repaint in white, on black or on a transparent ground"
     if alpha is not None and has_hole(alpha):
         painted = grey.histogram(alpha.point(lambda x: 255 * (x >= _HALF)))
         if 2 * sum(painted[_NEARLY : 256 - _NEARLY]) > sum(painted):
@@ -37,6 +37,6 @@ def white_part(colours: Image.Image, alpha: Image.Image | None, name: str) -> Im
 
 
 def transparent_part(colours: Image.Image, alpha: Image.Image | None, name: str) -> Image.Image:
-    """OpenAI's meaning: what is transparent is redrawn. In a mask with no hole, what is white."""
+    """OpenAI's meaning: what is transparent is repainted. In a mask with no hole, what is white."""
     mask = ImageOps.invert(alpha) if alpha is not None and has_hole(alpha) else colours
-    return require_selection(mask, name, "make the part to redraw transparent, or white on black")
+    return require_selection(mask, name, "make the part to repaint transparent, or white on black")

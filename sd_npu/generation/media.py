@@ -1,4 +1,4 @@
-"""Reads a picture as people have them, and encodes pictures and videos."""
+"""Reads an image as people have them, and encodes images and videos."""
 
 import io
 import math
@@ -34,43 +34,43 @@ class Audio:
     rate: int  # a second
 
 
-def _on_white(picture: Image.Image, alpha: Image.Image) -> Image.Image:
-    (ground := Image.new("RGB", picture.size, "white")).paste(picture, mask=alpha)
+def _on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    (ground := Image.new("RGB", image.size, "white")).paste(image, mask=alpha)
     return ground
 
 
-def _in_8_bits(picture: Image.Image) -> Image.Image:
-    """Scales a 16-bit or floating-point picture to 8 bits. Pillow's own conversion would clip it to white."""
-    if picture.mode != "F" and not picture.mode.startswith("I"):
-        return picture
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scales a 16-bit or floating-point image to 8 bits. Pillow's own conversion would clip it to white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
     import numpy as np
 
-    values = np.nan_to_num(np.asarray(picture, dtype=np.float32)) * (255 if picture.mode == "F" else 1 / 257)
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32)) * (255 if image.mode == "F" else 1 / 257)
     return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
 
 
-def _in_srgb(picture: Image.Image) -> Image.Image:
-    profile = picture.info.get("icc_profile")
-    if picture.mode not in ("L", "CMYK", "RGB", "RGBA"):
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+def _in_srgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode not in ("L", "CMYK", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # a broken profile is ignored, as viewers do
             srgb = ImageCms.createProfile("sRGB")
-            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-    return picture.convert("RGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGB")
 
 
-def _upright(picture: Image.Image) -> Image.Image:
-    """Turns the picture as its EXIF block says. A broken block is ignored, as viewers do."""
+def _upright(image: Image.Image) -> Image.Image:
+    """Turns the image as its EXIF block says. A broken block is ignored, as viewers do."""
     try:
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation))
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # Pillow's parser raises whatever the bytes lead it to
-        return picture
-    return picture if turn is None else picture.transpose(turn)
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 class Decoded(NamedTuple):
-    """A picture that is upright, and in 8-bit sRGB."""
+    """An image that is upright, and in 8-bit sRGB."""
 
     colours: Image.Image
     alpha: Image.Image | None
@@ -81,12 +81,12 @@ class Decoded(NamedTuple):
 
 def decode_file(path: Path, name: str, max_pixels: int = _MAX_PIXELS) -> Decoded:
     if not path.expanduser().is_file():
-        raise OptionError(f"cannot read the picture {name}: there is no such file")
-    return decode_picture(path.expanduser(), name, max_pixels)
+        raise OptionError(f"cannot read the image {name}: there is no such file")
+    return decode_image(path.expanduser(), name, max_pixels)
 
 
-def read_picture(path: str | os.PathLike[str]) -> Image.Image:
-    """Reads a picture as the commands and the demo do: upright, in 8-bit sRGB, and on white where it is transparent."""
+def read_image(path: str | os.PathLike[str]) -> Image.Image:
+    """Reads an image as the commands and the demo do: upright, in 8-bit sRGB, and on white where it is transparent."""
     return decode_file(Path(path), str(path)).on_white()
 
 
@@ -94,16 +94,16 @@ def read_mask(path: Path) -> Image.Image:
     return white_part(*decode_file(path, str(path)), str(path))
 
 
-def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int) -> Decoded:
-    too_large = OptionError(f"the picture {name} is too large: the limit is {max_pixels // 10**6} megapixels")
+def decode_image(file: Path | BinaryIO, name: str, max_pixels: int) -> Decoded:
+    too_large = OptionError(f"the image {name} is too large: the limit is {max_pixels // 10**6} megapixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with Image.open(file, formats=_READABLE) as picture:
-                if picture.width * picture.height > max_pixels:
+            with Image.open(file, formats=_READABLE) as image:
+                if image.width * image.height > max_pixels:
                     raise too_large
-                picture.load()
-                upright = _upright(picture)
+                image.load()
+                upright = _upright(image)
                 with_alpha = upright if upright.mode == "RGBA" else None
                 if with_alpha is None and upright.has_transparency_data:
                     with_alpha = upright.convert("RGBA")
@@ -113,9 +113,9 @@ def decode_picture(file: Path | BinaryIO, name: str, max_pixels: int) -> Decoded
     except Image.DecompressionBombError as error:
         raise too_large from error
     except UnidentifiedImageError as error:
-        raise OptionError(f"the picture {name} is damaged, or is none of {', '.join(_READABLE)}") from error
+        raise OptionError(f"the image {name} is damaged, or is none of {', '.join(_READABLE)}") from error
     except Exception as error:  # Pillow's readers raise whatever the bytes lead them to
-        raise OptionError(f"the picture {name} is damaged or unreadable: {one_line(error)}") from error
+        raise OptionError(f"the image {name} is damaged or unreadable: {one_line(error)}") from error
 
 
 def read_video(path: Path) -> list[Image.Image]:
@@ -138,10 +138,10 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> byt
     import av
 
     with av.open(encoded := io.BytesIO(), "w", "mp4") as video:
-        pictures = video.add_stream("libx264", fps, {"crf": "10"})
+        images = video.add_stream("libx264", fps, {"crf": "10"})
         # H.264 in 4:2:0, which every player takes, needs even sides.
-        pictures.width, pictures.height = (side + side % 2 for side in frames[0].size)
-        pictures.pix_fmt = "yuv420p"
+        images.width, images.height = (side + side % 2 for side in frames[0].size)
+        images.pix_fmt = "yuv420p"
         if audio is not None:
             layout, step = "mono" if audio.channels == 1 else "stereo", 2 * audio.channels
             sound = video.add_stream("aac", audio.rate, layout=layout)
@@ -152,7 +152,7 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> byt
             whole.sample_rate, whole.pts = audio.rate, 0
             video.mux([*sound.encode(whole), *sound.encode()])
         for frame in (*map(av.VideoFrame.from_image, frames), None):
-            video.mux(pictures.encode(frame))
+            video.mux(images.encode(frame))
     return encoded.getvalue()
 
 

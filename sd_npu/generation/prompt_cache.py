@@ -61,7 +61,7 @@ class PromptCache:
             del vars(pipe)["encode_prompt"]
 
     def _encode(self, pipe: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_text = all(isinstance(x, PLAIN_VALUES) for x in tree_leaves((args, kwargs)))  # not with a picture
+        is_text = all(isinstance(x, PLAIN_VALUES) for x in tree_leaves((args, kwargs)))  # not with an image
         if (key := (type(pipe), repr((args, kwargs))) if is_text else None) in self._kept:
             self.hits += 1
             return self._kept[key].output()

@@ -93,7 +93,7 @@ class Queue:
         return self.start(self.admit(owner, replaces), work)
 
     def _forget(self, job: Job) -> None:
-        job.work = None  # it holds the request's pictures
+        job.work = None  # it holds the request's images
         self._jobs.remove(job)
 
     def ahead_of(self, job: Job) -> int:

@@ -15,11 +15,11 @@ from .masks import require_selection
 
 _SETTINGS = ("prompt", "negative_prompt", "guidance_scale", "strength", "num_inference_steps")
 _INPUT_FIELDS = {"mask_image": "mask", "last_image": "last_image"}
-Inputs = dict[str, Image.Image | list[Image.Image]]  # further pictures and videos, by the pipeline's names
+Inputs = dict[str, Image.Image | list[Image.Image]]  # further images and videos, by the pipeline's names
 
 
 def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
-    """The further pictures and videos, under the pipeline's names for them.
+    """The further images and videos, under the pipeline's names for them.
 
     It refuses an input that the pipeline does not take, and a request that lacks one that it needs.
     """
@@ -28,7 +28,7 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     if unknown := [x for x in inputs if x not in own or x in _SETTINGS]:
         if field := _INPUT_FIELDS.get(unknown[0]):
             raise OptionError.naming(f"{name} takes no ${field}", field)
-        raise OptionError(f"{name} takes no picture or video named {unknown[0]}")
+        raise OptionError(f"{name} takes no image or video named {unknown[0]}")
     needed = [x for x, default in own.items() if default is inspect.Parameter.empty]
     needed += [x for x in ("mask_image", "control_video", "conditioning_frames") if x in own]
     needed += ["control_image"] * ("control_image" in own and "image" in own)
@@ -37,27 +37,27 @@ def _further_inputs(source: ModelSource, given: Inputs) -> Inputs:
     if {"background_video", "mask_video"} & set(inputs):  # together, they replace a character
         needed += [x for x in ("background_video", "mask_video") if x in own]
     needed += ["video"] * (source.declared.redraws_video and "mask" in inputs)
-    if lacking := [x for x in needed if x not in (*_SETTINGS, source.picture_argument, *inputs)]:
+    if lacking := [x for x in needed if x not in (*_SETTINGS, source.image_argument, *inputs)]:
         advice = f"{name} needs `{lacking[0]}`: give {{}} to generate, or call it from Python"
         if field := _INPUT_FIELDS.get(lacking[0]):
             raise UnsupportedError.naming(advice.format(f"${field}"), field)
         raise UnsupportedError(advice.format(f"--input {lacking[0]}=FILE"))
     if "layers" in own or (source.has_fixed_size and any(x.startswith("audio") for x in own)):
-        raise UnsupportedError(f"{name} makes no single picture: call it from Python, with sd_npu.accelerate")
+        raise UnsupportedError(f"{name} makes no single image: call it from Python, with sd_npu.accelerate")
     return inputs
 
 
-def _sized(source: ModelSource, size: tuple[int, int] | None, pictures: list[Image.Image]) -> dict[str, Any]:
-    """The arguments for the size and the pictures."""
+def _sized(source: ModelSource, size: tuple[int, int] | None, images: list[Image.Image]) -> dict[str, Any]:
+    """The arguments for the size and the images."""
     request: dict[str, Any] = {}
     if source.has_fixed_size and size not in (None, source.default_size):
         raise OptionError("this {} generates only at {}x{}".format(source.pipeline.__name__, *source.default_size))
-    if pictures:
+    if images:
         # An editing pipeline sizes its references itself, as does one with its own area. Others would stretch them.
         as_given = source.edits or (size is None and "target_size" in source.config)
-        size = size or source.size_at(pictures[0].width / pictures[0].height)
-        pictures = pictures if as_given else [ImageOps.fit(picture, size) for picture in pictures]
-        request[str(source.picture_argument)] = pictures if len(pictures) > 1 else pictures[0]
+        size = size or source.size_at(images[0].width / images[0].height)
+        images = images if as_given else [ImageOps.fit(image, size) for image in images]
+        request[str(source.image_argument)] = images if len(images) > 1 else images[0]
     if size := size or (source.default_size if source.is_toy else None):
         require_multiple(size, source.size_multiple)
         sizes = {"width": size[0], "height": size[1]}
@@ -128,20 +128,20 @@ def _with_guidance(source: ModelSource, request: dict[str, Any]) -> dict[str, An
     return request
 
 
-def _pictures(source: ModelSource, given: Image.Image | Sequence[Image.Image] | None) -> list[Image.Image]:
-    pictures = [given] if isinstance(given, Image.Image) else list(given or ())
-    if source.declared.takes_several_pictures:
-        return pictures
-    if any(picture != pictures[0] for picture in pictures[1:]):
-        message = f"$image takes one value with {source.pipeline.__name__}, and was given {len(pictures)}"
+def _images(source: ModelSource, given: Image.Image | Sequence[Image.Image] | None) -> list[Image.Image]:
+    images = [given] if isinstance(given, Image.Image) else list(given or ())
+    if source.declared.takes_several_images:
+        return images
+    if any(image != images[0] for image in images[1:]):
+        message = f"$image takes one value with {source.pipeline.__name__}, and was given {len(images)}"
         raise OptionError.naming(message, "image")
-    return pictures[:1]
+    return images[:1]
 
 
 def build_request(
     source: ModelSource,
     size: tuple[int, int] | None,
-    pictures: Image.Image | Sequence[Image.Image] | None,
+    images: Image.Image | Sequence[Image.Image] | None,
     inputs: Inputs | None = None,
     num_frames: int | None = None,
     fps: int | None = None,
@@ -151,12 +151,12 @@ def build_request(
 
     `given` has diffusers' usual names, and None leaves a default.
     """
-    name, pictures = source.pipeline.__name__, _pictures(source, pictures)
+    name, images = source.pipeline.__name__, _images(source, images)
     inputs = _further_inputs(source, inputs or {})
-    if pictures and source.picture_argument in inputs:
-        raise OptionError(f"--image and --input both give `{source.picture_argument}`")
-    if source.needs_picture and not pictures and source.picture_argument not in inputs:
-        raise OptionError.naming(f"this {name} starts from a picture: give $image", "image")
+    if images and source.image_argument in inputs:
+        raise OptionError(f"--image and --input both give `{source.image_argument}`")
+    if source.needs_image and not images and source.image_argument not in inputs:
+        raise OptionError.naming(f"this {name} starts from an image: give $image", "image")
     if "prompt" in source.arguments and given.get("prompt", "") is None:
         raise OptionError.naming(f"this {name} needs a prompt: say what to generate", "prompt")
     request = {argument: value for argument, value in given.items() if value is not None}
@@ -165,10 +165,10 @@ def build_request(
     if source.declared.redraws_video:
         inputs, size, num_frames = _following_the_video(source, inputs, size, num_frames)
     with about("size"):
-        request |= _sized(source, size, pictures)
+        request |= _sized(source, size, images)
     request |= _timed(source, num_frames, fps)
-    # What goes with the picture is cropped as that is, so that a mask stays in its place. So is a last frame alone.
-    fitted = getattr(request.get(source.picture_argument or ""), "size", None) if not source.edits else None
+    # What goes with the image is cropped as that is, so that a mask stays in its place. So is a last frame alone.
+    fitted = getattr(request.get(source.image_argument or ""), "size", None) if not source.edits else None
     fitted = fitted or (size if "last_image" in inputs else None)
     request |= {x: ImageOps.fit(y, fitted) if fitted and isinstance(y, Image.Image) else y for x, y in inputs.items()}
     for mask in (x for name in ("mask", "mask_image") if isinstance(x := request.get(name), Image.Image)):

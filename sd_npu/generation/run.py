@@ -70,7 +70,7 @@ class _StepClock(tqdm):
 
 
 def _pixels(batch: Any) -> torch.Tensor:
-    """The first picture or video, as (frames, channels, height, width)."""
+    """The first image or video, as (frames, channels, height, width)."""
     first = np.asarray(batch[0])
     pixels = torch.from_numpy(first).float() / (255 if first.dtype == np.uint8 else 1)
     pixels = pixels.reshape(-1, *pixels.shape[-3:]).permute(0, 3, 1, 2)
@@ -134,7 +134,7 @@ def generate(
     pixels, total = _pixels(batch), time.perf_counter() - start
     require_alive(device)
     if not pixels.isfinite().all():
-        raise Error(f"{label} gave a non-finite (black) picture; if this is fp16 overflow, load it in bf16 or fp32")
+        raise Error(f"{label} gave a non-finite (black) image; if this is fp16 overflow, load it in bf16 or fp32")
     return GenerationResult(
         pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label), tuple(told)
     )

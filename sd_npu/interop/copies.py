@@ -1,4 +1,4 @@
-"""Copies of modules that cost no memory, called shallow copies.
+"""Shallow copies of modules, which cost no memory.
 
 A shallow copy shares its original's parameters and buffers, and sees when they are replaced. Its children and its other
 attributes are its own, so they can be swapped without touching the user's model.

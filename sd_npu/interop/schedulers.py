@@ -118,7 +118,7 @@ class Loop(NamedTuple):
     def noise_levels(self) -> tuple[list[float], list[float]]:
         """Two coordinates of each step's start, and of the last one's end.
 
-        The first is the share of noise in the latent, which for a flow is its sigma. The second is the one in which
+        The first is the fraction of noise in the latent, which for a flow is its sigma. The second is the one in which
         the solver's step is a plain Euler step along the model's output.
         """
         scheduler, config = self.scheduler, self.scheduler.config

@@ -7,8 +7,8 @@ from ..sizes import FPS
 
 @dataclass(frozen=True)
 class Declaration:
-    takes_several_pictures: bool = False  # as references for one output. Elsewhere a list is a batch
-    image_to_video: str | None = None  # the pipeline that sets a picture in motion with the same weights
+    takes_several_images: bool = False  # as references for one output. Elsewhere a list is a batch
+    image_to_video: str | None = None  # the pipeline that sets an image in motion with the same weights
     redraws_video: bool = False  # its `video` must have the output's size and length
     tokens_per_side: int = 1  # what each side must be a multiple of, in tokens
     frames: int | None = None  # its default, where the signature has none
@@ -17,14 +17,14 @@ class Declaration:
 
 _DECLARATIONS = {
     "Flux2KleinInpaint": Declaration(),
-    "Flux2": Declaration(takes_several_pictures=True),
+    "Flux2": Declaration(takes_several_images=True),
     "HunyuanVideo15": Declaration(fps=24),
     "LTX2Pipeline": Declaration(image_to_video="LTX2ImageToVideoPipeline", frames=121),
     "LTX2": Declaration(frames=121),
-    "QwenImage21": Declaration(takes_several_pictures=True, tokens_per_side=2),
-    "QwenImageEditPlus": Declaration(takes_several_pictures=True),
+    "QwenImage21": Declaration(takes_several_images=True, tokens_per_side=2),
+    "QwenImageEditPlus": Declaration(takes_several_images=True),
     "WanAnimate": Declaration(fps=30),
-    "WanVACE": Declaration(takes_several_pictures=True, redraws_video=True),
+    "WanVACE": Declaration(takes_several_images=True, redraws_video=True),
 }
 
 

@@ -26,7 +26,7 @@ class Workflow:
             )
         self.empty = pipeline(blocks=blocks())  # type: ignore[misc]
         if not {output.name for output in self.empty.blocks.outputs} & set(PIXELS):
-            raise UnsupportedError(f"{name} makes no picture or video: call it from Python, with sd_npu.accelerate")
+            raise UnsupportedError(f"{name} makes no image or video: call it from Python, with sd_npu.accelerate")
         running = self.empty.blocks.get_execution_blocks(**dict.fromkeys(("prompt", *inputs), True))
         self.parameters = {x.name: _as_parameter(x) for x in running.inputs if x.name}
         self.components = [spec.name for spec in running.expected_components]

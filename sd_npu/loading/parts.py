@@ -35,7 +35,7 @@ def class_of(library: str, name: str) -> Any:
 
 
 def without_video(processor: Any) -> Any:
-    """A subclass of the processor for text and pictures alone. Its video part needs torchvision, and is never used."""
+    """A subclass of the processor for text and images alone. Its video part needs torchvision, and is never used."""
     attributes = [name for name in processor.get_attributes() if name != "video_processor"]
     members = {"get_attributes": classmethod(lambda _: attributes), "__module__": processor.__module__}
     return type(processor.__name__, (processor,), members)

@@ -11,7 +11,7 @@ from ..errors import OptionError
 from .declarations import declaration_of
 from .modular import Workflow
 
-PICTURES = ("image", "control_image", "reference_images")  # the names under which pipelines take --image
+IMAGES = ("image", "control_image", "reference_images")  # the names under which pipelines take --image
 
 # The modular pipelines whose own blocks do what a classic one does, without "ModularPipeline" and "Pipeline".
 _SAME_NAME = ("Flux", "FluxKontext", "Flux2", "QwenImage", "QwenImageEdit", "QwenImageEditPlus", "Wan", "ZImage")
@@ -23,26 +23,26 @@ def parameters_of(pipeline: Any, workflow: Workflow | None = None) -> Mapping[st
     return workflow.parameters if workflow else inspect.signature(pipeline.__call__).parameters
 
 
-def _takes_no_picture(pipeline: Any) -> OptionError:
+def _takes_no_image(pipeline: Any) -> OptionError:
     message = f"this {pipeline.__name__} takes no $image; use an image-to-video or editing model"
     return OptionError.naming(message, "image")
 
 
-def _taking_a_picture(pipeline: Any, index: dict[str, Any], with_mask: bool) -> Any:
-    """The pipeline itself, or its sibling for a picture or a mask, which loads from the same files."""
+def _taking_an_image(pipeline: Any, index: dict[str, Any], with_mask: bool) -> Any:
+    """The pipeline itself, or its sibling for an image or a mask, which loads from the same files."""
     name = pipeline.__name__
     if with_mask and not {"mask_image", "mask"} & set(parameters_of(pipeline)):
         if sibling := getattr(diffusers, re.sub("(Img2Img)?Pipeline", "InpaintPipeline", name), None):
             return sibling
         raise OptionError.naming(f"this {name} takes no $mask; use an inpainting model", "mask")
-    if any(argument in parameters_of(pipeline) for argument in PICTURES):
+    if any(argument in parameters_of(pipeline) for argument in IMAGES):
         return pipeline
     if index.get("expand_timesteps"):  # Wan's TI2V
         return diffusers.WanImageToVideoPipeline
     sibling = declaration_of(pipeline).image_to_video or name.replace("Pipeline", "Img2ImgPipeline")
     if hasattr(diffusers, sibling):
         return getattr(diffusers, sibling)
-    raise _takes_no_picture(pipeline)
+    raise _takes_no_image(pipeline)
 
 
 def choose_pipeline(saved: Any, index: dict[str, Any], inputs: Collection[str]) -> tuple[Any, Workflow | None]:
@@ -55,8 +55,8 @@ def choose_pipeline(saved: Any, index: dict[str, Any], inputs: Collection[str]) 
         classic = _CLASSIC.get(saved.__name__.removesuffix("ModularPipeline"))
         if classic is None or index.get("_blocks_class_name") not in (None, saved.default_blocks_name):
             workflow = Workflow(saved, index, inputs)
-            if "image" in inputs and not set(PICTURES) & set(workflow.parameters):
-                raise _takes_no_picture(saved)
+            if "image" in inputs and not set(IMAGES) & set(workflow.parameters):
+                raise _takes_no_image(saved)
             return saved, workflow
         pipeline = getattr(diffusers, f"{classic}Pipeline")
-    return _taking_a_picture(pipeline, index, "mask_image" in inputs) if "image" in inputs else pipeline, None
+    return _taking_an_image(pipeline, index, "mask_image" in inputs) if "image" in inputs else pipeline, None

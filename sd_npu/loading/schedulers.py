@@ -36,7 +36,7 @@ def choose_scheduler(source: "ModelSource", choice: SchedulerChoice) -> tuple[st
         return _FOR_FLOWS[choice], {"shift": shift} if choice == "euler" else as_flow
     if "beta_schedule" not in config:
         raise OptionError(f"--scheduler {choice} cannot follow the noise levels of this model's {own}")
-    # Euler's latents are on another scale. A pipeline that does not ask for it would draw noise.
+    # Euler's latents are on another scale. A pipeline that does not ask for it would return noise.
     if choice.startswith("euler") and "scale_model_input" not in inspect.getsource(source.pipeline):
         raise OptionError(f"{name} cannot use {choice}: choose ddim, dpm++ or unipc")
     return _FOR_NOISE[choice], {}

@@ -36,11 +36,11 @@ from .parts import (
     require_libraries,
     require_vocabulary,
 )
-from .pipeline_classes import PICTURES, choose_pipeline, parameters_of
+from .pipeline_classes import IMAGES, choose_pipeline, parameters_of
 from .single_files import assign_files, load_single_file, require_single_file_support
 
 _FRAMES = ("num_frames", "video_length")  # the names under which pipelines take --frames
-_NEEDS_A_PICTURE = re.compile(r"Edit|Img2Img|ImageToVideo|Control|Inpaint|Fill")
+_NEEDS_AN_IMAGE = re.compile(r"Edit|Img2Img|ImageToVideo|Control|Inpaint|Fill")
 
 
 def quieten_loaders() -> None:
@@ -73,13 +73,13 @@ class ModelSource:
         cls,
         name: str,
         hub: HubChoice,
-        with_picture: bool = False,
+        with_image: bool = False,
         inputs: Collection[str] = (),
         single_files: Sequence[str] = (),
     ) -> "ModelSource":
         """Fetches and checks a model's configs, and picks its pipeline, without loading any weights.
 
-        `inputs` names the further pictures and videos that requests will have.
+        `inputs` names the further images and videos that requests will have.
         """
         if folders.is_quantized(configs := fetch_configs(name, hub)):
             manifest.read(configs)
@@ -89,7 +89,7 @@ class ModelSource:
         class_name = str(index.get("_class_name"))
         if not isinstance(saved := getattr(diffusers, class_name, None), type):
             raise UnsupportedError(f"model {name!r} is a {class_name}, which diffusers {diffusers.__version__} lacks")
-        pipeline, workflow = choose_pipeline(saved, index, [*["image"] * with_picture, *inputs])
+        pipeline, workflow = choose_pipeline(saved, index, [*["image"] * with_image, *inputs])
         used = {part: x for part, x in folders.classes_in(index).items() if not workflow or part in workflow.components}
         classes = {part: class_of(*names) for part, names in used.items()}
         if not (denoisers := _denoisers(classes)):
@@ -113,14 +113,14 @@ class ModelSource:
         return cls(name, hub, configs, pipeline, denoisers[denoiser], denoiser, config, vae_config, workflow, files)
 
     def taking(self, inputs: Collection[str]) -> "ModelSource":
-        """A source with the same parts, for the pipeline that takes these pictures."""
+        """A source with the same parts, for the pipeline that takes these images."""
         if not inputs:
             return self
         pipeline, workflow = choose_pipeline(self.pipeline, folders.read_index(self.configs), inputs)
         sibling = replace(self, pipeline=pipeline, workflow=workflow)
         if lacking := sorted(sibling.parts.keys() - self.parts.keys()):
             raise OptionError(
-                f"a picture needs the {lacking[0]}, which is loaded only if the server starts with --image"
+                f"an image needs the {lacking[0]}, which is loaded only if the server starts with --image"
             )
         return sibling
 
@@ -176,31 +176,31 @@ class ModelSource:
         return getattr(self.workflow.empty, name, None) if self.workflow else None
 
     @property
-    def picture_argument(self) -> str | None:
-        return next((name for name in PICTURES if name in self.arguments), None)
+    def image_argument(self) -> str | None:
+        return next((name for name in IMAGES if name in self.arguments), None)
 
     @property
     def frames_argument(self) -> str | None:
         return next((name for name in _FRAMES if name in self.arguments), None)
 
     @property
-    def needs_picture(self) -> bool:
-        if self.picture_argument is None:
+    def needs_image(self) -> bool:
+        if self.image_argument is None:
             return False
-        annotation = parameters_of(self.pipeline, self.workflow)[self.picture_argument].annotation
+        annotation = parameters_of(self.pipeline, self.workflow)[self.image_argument].annotation
         is_optional = type(None) in get_args(annotation)
-        return not is_optional or bool(_NEEDS_A_PICTURE.search(self.pipeline.__name__))
+        return not is_optional or bool(_NEEDS_AN_IMAGE.search(self.pipeline.__name__))
 
     @property
     def edits(self) -> bool:
-        """Whether the picture is a reference, which the pipeline sizes itself."""
-        is_first_frame = self.picture_argument == "image" and self.frames_per_token is not None
-        is_optional = self.picture_argument is not None and not self.needs_picture
+        """Whether the image is a reference, which the pipeline sizes itself."""
+        is_first_frame = self.image_argument == "image" and self.frames_per_token is not None
+        is_optional = self.image_argument is not None and not self.needs_image
         return "Edit" in self.pipeline.__name__ or (is_optional and not is_first_frame)
 
     @property
     def has_fixed_size(self) -> bool:
-        return "width" not in self.arguments and self.picture_argument is None
+        return "width" not in self.arguments and self.image_argument is None
 
     @property
     def pixels_per_token(self) -> int:
@@ -210,18 +210,18 @@ class ModelSource:
 
     @property
     def size_multiple(self) -> int:
-        """What each side of a picture must be a multiple of."""
+        """What each side of an image must be a multiple of."""
         return self.pixels_per_token * self.declared.tokens_per_side
 
     @property
     def frames_per_token(self) -> int | None:
-        """The frames that one latent frame stands for. None for a model of still pictures."""
+        """The frames that one latent frame stands for. None for a model of still images."""
         takes_video = any(name == "video" or name.endswith("_video") for name in self.arguments)
         return frames_per_latent(self.vae_config) if self.frames_argument or takes_video else None
 
     @property
     def frame_rule(self) -> FrameRule | None:
-        """The rule for the numbers of frames that the model can generate. None for a model of still pictures."""
+        """The rule for the numbers of frames that the model can generate. None for a model of still images."""
         if (packed := self.frames_per_token) is None:
             return None
         seconds = self._constant("min_duration"), self._constant("max_duration")
@@ -288,7 +288,7 @@ class ModelSource:
         return size_at(ratio, area, self.size_multiple)
 
     def tokens(self, request: dict[str, Any]) -> int:
-        """The number of tokens in the picture or video that the request asks for."""
+        """The number of tokens in the image or video that the request asks for."""
         asked = {**self.arguments, **request}
         area = request["width"] * request["height"] if "width" in request else math.prod(self.default_size)
         frames = asked.get(self.frames_argument or "") or asked.get("segment_frame_length") or self.default_frames
@@ -321,7 +321,7 @@ class ModelSource:
         if dtype != torch.bfloat16 or "numpy" not in names or "float" in names:
             return dtype
         if flag != "auto":
-            raise OptionError(f"{self.pipeline.__name__} cannot return a picture in bfloat16: use --dtype fp32 or fp16")
+            raise OptionError(f"{self.pipeline.__name__} cannot return an image in bfloat16: use --dtype fp32 or fp16")
         return torch.float32
 
     def dtypes(self, dtype: torch.dtype | None) -> Any:

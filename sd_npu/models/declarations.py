@@ -30,9 +30,9 @@ def _embed_minimax(model: Any, embedder: Any, arguments: dict[str, Any], t: Tens
 
 
 def _grid_from_ids(config: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    """The token grid of the picture that is generated, from its position ids.
+    """The token grid of the image that is generated, from its position ids.
 
-    Those of reference pictures have a frame above 0.
+    Those of reference images have a frame above 0.
     """
     ids = arguments["img_ids"].flatten(0, -2)
     rows, columns = ((ids[:, 1:3] + 1) * (ids[:, :1] == 0)).amax(0).tolist()

@@ -127,7 +127,7 @@ class Block(FusedBlock):
     def forward(self, ctx: BlockContext, *streams: Tensor) -> tuple[Tensor, Tensor]:
         text, image = streams
         image_vectors = self.project_image(ctx).chunk(6, 1)
-        # When editing, the second half of the batch is timestep 0, for the tokens of the given pictures.
+        # When editing, the second half of the batch is timestep 0, for the tokens of the given images.
         text_vectors = self.project_text(ctx, len(ctx.embedding) // 2 if self.edits else None).chunk(6, 1)
         if ctx.rows is not None:
             is_noise = ctx.rows[..., None] == 0

@@ -30,12 +30,12 @@ class FusedLayer(NamedTuple):
 
 
 def pixels_per_latent(config: Mapping[str, Any]) -> int:
-    """How far a VAE shrinks each side of a picture. 1 if its config does not tell."""
+    """How far a VAE shrinks each side of an image. 1 if its config does not tell."""
     if ratio := config.get("spatial_compression_ratio") or config.get("scale_factor_spatial"):
         return ratio
     if factors := config.get("spatial_downsample_factors"):
         return math.prod(factors)
-    # Each level but the last halves the picture.
+    # Each level but the last halves the image.
     levels = config.get("block_out_channels") or config.get("dim_mult") or config.get("encoder_block_out_channels")
     patch = config.get("patch_size")
     return 2 ** (len(levels or [1]) - 1) * (patch if isinstance(patch, int) else 1)
@@ -139,7 +139,7 @@ def is_residual_block(module: nn.Module) -> bool:
 
 
 def run_residual_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | None:
-    """`ResnetBlock2D` without its division by 1 and its new tensors of the picture's size. None if it does more."""
+    """`ResnetBlock2D` without its division by 1 and its new tensors of the image's size. None if it does more."""
     is_plain = (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
     is_plain = is_plain and block.time_embedding_norm == "default" and (temb is None) == (block.time_emb_proj is None)
     is_watched = max(wrapping(block.conv1), wrapping(block.conv2)) > Wrapping.OUR_PATCH

@@ -20,7 +20,7 @@ from ..interop.known_code import is_unmodified, untrusted_code
 from ..interop.lazy import LazyTensor, Rows, compact_form
 from .family import Family, InputEmbedder
 
-_TEXT_TOKENS = 512  # stock takes whatever precedes these for the picture's tokens
+_TEXT_TOKENS = 512  # stock takes whatever precedes these for the image's tokens
 
 
 def _distinct(timestep: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class DistinctTimesteps(InputEmbedder):
 class _Attention:
     """Wan's attention, which normalises q and k across all heads.
 
-    Image to video attends to the text and to the picture, and adds the results.
+    Image to video attends to the text and to the image, and adds the results.
     """
 
     heads: int

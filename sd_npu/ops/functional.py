@@ -170,7 +170,7 @@ def attention(
     return chosen.attention(query, key, value, prepared, query.shape[-1] ** -0.5 if scale is None else scale)
 
 
-def _picture_tokens(grid: Sequence[int] | None, tokens: int) -> int:
+def _image_tokens(grid: Sequence[int] | None, tokens: int) -> int:
     if grid is None:
         return tokens
     is_grid = isinstance(grid, Sequence) and len(grid) == 3 and all(type(x) is int and x > 0 for x in grid)
@@ -199,18 +199,18 @@ def sparse_attention(
     check_number("density", density, 0, 1, low_is_open=True)
     if query.shape != key.shape:
         raise OptionError(f"sparse attention is self-attention, not of {query.shape[1]} queries to {key.shape[1]} keys")
-    picture, scale = _picture_tokens(grid, query.shape[1]), query.shape[-1] ** -0.5 if scale is None else scale
+    image, scale = _image_tokens(grid, query.shape[1]), query.shape[-1] ** -0.5 if scale is None else scale
     check_number("scale", scale, 0, math.inf, low_is_open=True)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
         raise UnsupportedError("sparse attention is for inference; use torch.no_grad()")
     dense, chosen = _kernels_for(kernels, query), select_sparse_kernels(kernels, query.device, query.dtype)
     if query.shape[-1] > largest_head(chosen):
         raise UnsupportedError(f"sparse attention takes heads of up to {largest_head(chosen)} on {chosen.name}")
-    if density == 1 or picture < 2 * BLOCK or query.numel() == 0:
+    if density == 1 or image < 2 * BLOCK or query.numel() == 0:
         return dense.attention(query, key, value, None, scale)
     if chosen.fallback is not None:
         warnings.warn(chosen.fallback, FallbackWarning, stacklevel=2)
-    tokens = sparse.Tokens.of(range(picture), query.shape[1], query.device)
+    tokens = sparse.Tokens.of(range(image), query.shape[1], query.device)
     return sparse.sparse_attention(chosen, dense, (query, key, value), None, scale, tokens, density).output
 
 

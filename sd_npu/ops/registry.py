@@ -95,7 +95,7 @@ def _at_size(least: int, run: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(eq=False)
 class KernelTable:
-    """The kernels that run in one device config. With no arguments, it is plain torch."""
+    """The kernels that run on one device and dtype. With no arguments, it is plain torch."""
 
     label: str = "torch"
     device: str = ""

@@ -15,7 +15,7 @@ from .native.build import build_fallback
 from .registry import register
 from .spatial import SpatialKernels, arrange_as_timed, least_rms, without_blank_taps
 
-_LARGE_PICTURE, _MANY_CHANNELS = 128 * 128, 64
+_LARGE_IMAGE, _MANY_CHANNELS = 128 * 128, 64
 
 
 def _is_built(dtype: torch.dtype) -> bool:
@@ -97,7 +97,7 @@ def _convolve_in_fp32(k: SpatialKernels, x: Tensor, weight: Tensor, bias: Tensor
 
 @_for_native_half("convolve", name="cpu Winograd")
 def _convolve_if_large(k: SpatialKernels, x: Tensor, weight: Tensor, *rest: Any) -> Tensor | None:
-    is_large = x.shape[-2] * x.shape[-1] >= _LARGE_PICTURE and min(weight.shape[:2]) >= _MANY_CHANNELS
+    is_large = x.shape[-2] * x.shape[-1] >= _LARGE_IMAGE and min(weight.shape[:2]) >= _MANY_CHANNELS
     return _convolve(k, x, weight, *rest) if is_large and not cpu.has_amx() else None
 
 

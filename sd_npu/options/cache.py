@@ -16,7 +16,7 @@ class Cache:
 
     Args:
         speedup: The aim: one step in this many is computed.
-        dense: The share of the steps, from the start, of which none is skipped.
+        dense: The fraction of the steps, from the start, of which none is skipped.
         tolerance: The forecast's relative error above which gaps are shortened, whatever that does to the aim.
         schedule: The steps to compute, from 0, in place of `speedup` and `dense`. `sd-npu tune --calibrate` finds one.
         steps: Those of the request that `schedule` is for. It is stretched to fit any other.

@@ -14,7 +14,7 @@ class Parallel:
         ring: Splits the tokens, and passes keys and values round while attention computes.
         batch: Splits the batch, or the two calls of classifier-free guidance.
         timeout: Seconds that a rank waits for another. It must cover a compile.
-        shard_weights: Each rank keeps a share of the weights, and gathers a block just ahead of its use.
+        shard_weights: Each rank keeps a shard of the weights, and gathers a block just ahead of its use.
     """
 
     ulysses: int = 1

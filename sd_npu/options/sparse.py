@@ -14,10 +14,10 @@ class Sparse:
     """How much `accelerate(pipe, attention=...)` may approximate. The defaults are those of "sparse".
 
     Args:
-        density: The share of the picture's query-key pairs that are computed exactly, at the least.
+        density: The fraction of the image's query-key pairs that are computed exactly, at the least.
         tolerance: The relative error of a head above which it gets more density. None leaves `density` as it is.
-        dense: The share of the steps, from the start, whose attention is dense.
-        dense_tokens: Attention over no more tokens of the picture than this is dense.
+        dense: The fraction of the steps, from the start, whose attention is dense.
+        dense_tokens: Attention over no more tokens of the image than this is dense.
     """
 
     density: float = 0.25

@@ -46,7 +46,7 @@ class DenoiserPatch(Patch):
 
     def warn_of(self, dtype: torch.dtype) -> None:
         if self.spec.overflows_in_fp16 and dtype == torch.float16:
-            advice = "overflows in float16, which gives black pictures: use bfloat16 or float32"
+            advice = "overflows in float16, which gives black images: use bfloat16 or float32"
             self.session.log.fall_back("float16", f"{self.family} {advice}")
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -69,7 +69,7 @@ class Lowered:
 
 
 def _config_of(graph: GraphModule, inputs: list[Any]) -> DeviceConfig:
-    """The device config of the graph's narrowest floats, on a card if it has any there."""
+    """The device and dtype of the graph's narrowest floats, on a card if it has any there."""
     values = [x for node in graph.graph.nodes if isinstance(x := node.meta.get("example_value"), Tensor)]
     floats = [x for x in values if x.dtype in FLOATS[:3]] or [torch.empty(0)]
     like = min(floats, key=lambda x: (x.device.type == "cpu", x.itemsize))
@@ -113,7 +113,7 @@ class FusedGraph:
         is_random = is_fused and any(map(aten.is_random, self._plain.graph.nodes))
         policy = CheckPolicy(cases=0) if is_random and session.options.verify else CheckPolicy()
         if not policy.cases:
-            session.log.note(f"{label} draws random numbers, so it cannot be checked against stock")
+            session.log.note(f"{label} uses random numbers, so it cannot be checked against stock")
         graph, autotunes = self._lower(inputs, frame) if is_fused else None, is_fused and not is_random
         self.chain = session.new_chain(label, self._config, self._traced_kernels, graph, policy, fast_gelu, autotunes)
         # This runs in its place for the modules that pass the check so. Random numbers rule a check out.

@@ -1,7 +1,7 @@
 """Runs the norms and convolutions of VAEs and UNets on the spatial kernels, layer by layer and uncompiled.
 
 Each layer is checked on its own. So the check never runs a model's code twice, which might move a causal cache on or
-draw noise, and no size costs a compile.
+use random numbers, and no size costs a compile.
 """
 
 import enum

@@ -164,7 +164,7 @@ class WholeModelPatch(DenoiserPatch):
                 chain.drop_graph("check", "some of its blocks run stock", VerificationError)
             return reference
 
-        sizes = tuple(leaf for leaf in tree_leaves(call.arguments) if type(leaf) is int)  # such as a picture's rows
+        sizes = tuple(leaf for leaf in tree_leaves(call.arguments) if type(leaf) is int)  # such as an image's rows
         key = CallKey(None, len(x) > 1, shapes, sizes)
         output = session.run(chain, CheckedCall(run, lambda: block_by_block(x), (), key, graph_reference=uncompiled))
         if chain.last_backend != "none" and (chain.checked or not session.options.verify or not config.has_values):

@@ -24,7 +24,7 @@ from ..loading.pipeline import accelerated_pipeline, placement
 from ..loading.schedulers import SchedulerChoice
 from ..loading.source import ModelSource
 from ..options import Options
-from ..runtime.discovery import named_modules
+from ..runtime.model_parts import named_modules
 from ..runtime.patch import patch_of
 from ..warming import WARM_UP_STEPS
 from .ranks import WorkerRanks
@@ -63,9 +63,9 @@ class Result:
 
 
 def warm_up_request(source: ModelSource, size: tuple[int, int] | None) -> dict[str, Any]:
-    picture = Image.new("RGB", size or source.default_size) if source.needs_picture else None
+    image = Image.new("RGB", size or source.default_size) if source.needs_image else None
     short: dict[str, Any] = {"prompt": "a", "num_inference_steps": source.own_steps or WARM_UP_STEPS, "strength": 1.0}
-    return build_request(source, size, picture, **{name: x for name, x in short.items() if name in source.arguments})
+    return build_request(source, size, image, **{name: x for name, x in short.items() if name in source.arguments})
 
 
 class Worker:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 # A distance below this passes outright. Above it, it must be explained by rounding (see Reference._noise).
 _SURELY_EQUAL = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 _SURELY_EQUAL_WIDE = 1e-4
-_VISIBLE = 0.1  # the share of an update that must show above the rounding of its stream
+_VISIBLE = 0.1  # the fraction of an update that must show above the rounding of its stream
 _TOKENS_AT_ONCE = 512
 
 
@@ -64,7 +64,7 @@ def _update_distance(got: Tensor, got_start: Tensor, want: Tensor, start: Tensor
 
 
 def _nudged(x: Tensor, step: float) -> Tensor:
-    """x with every other value about one rounding step off. It draws no random numbers."""
+    """x with every other value about one rounding step off. It uses no random numbers."""
     x = x.clone()
     x[..., ::2] *= 1 + step
     return x
@@ -142,7 +142,7 @@ class Reference:
         return self._noise
 
     def mismatch(self, output: Any, margin: float = 1) -> str | None:
-        """What is wrong with `output`, or None. `margin` is the share of the usual tolerance that it may use."""
+        """What is wrong with `output`, or None. `margin` is the fraction of the usual tolerance that it may use."""
         distance = self._distance(output, self._arguments)
         if math.isinf(sum(distance)):
             return "the result was non-finite, far off, or of another shape or dtype"

@@ -23,7 +23,7 @@ from .log import Log
 NON_FINITE = "non-finite values (if this is float16 overflow, use bfloat16 or float32)"
 UNCHECKED = "is unchecked: stock itself gives no usable result"
 _ELSEWHERE = "on another rank"
-_GELU_MARGIN = 0.8  # the share of the allowed error that fast_gelu may use. The rest is for a graph's own rounding
+_GELU_MARGIN = 0.8  # the fraction of the allowed error that fast_gelu may use. The rest is for a graph's own rounding
 _MOST_REMEMBERED = 4096
 
 

@@ -1,4 +1,4 @@
-"""After one failed launch a card computes nothing more, and says nothing. No picture may come of that."""
+"""After one failed launch a card computes nothing more, and says nothing. No image may come of that."""
 
 import os
 
@@ -59,7 +59,7 @@ def test_a_kernel_that_is_refused_on_the_callers_thread_leaves_the_card_alive(qu
 
 
 @pytest.mark.parametrize("error", [*ERRORS, "one that nobody was told of"])
-def test_the_server_sends_no_picture_and_counts_as_lost(queue, error, monkeypatch):
+def test_the_server_sends_no_image_and_counts_as_lost(queue, error, monkeypatch):
     ended, serve = [], Service.run
 
     def on_the_card(*arguments):

@@ -70,7 +70,7 @@ def test_accuracy_with_peaked_attention_and_outliers(chip, dtype, family, batch)
 
 
 @pytest.mark.parametrize("graph", ["none", "ge"])
-@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Qwen-Image Edit 2511", "Wan TI2V from a picture"])
+@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Qwen-Image Edit 2511", "Wan TI2V from an image"])
 def test_variants_with_a_lora_and_offload(case, graph):
     pipe, request = pipelines.make_case(case, num_layers=1)
     plain = denoise(pipe, **request)

@@ -93,7 +93,7 @@ class TestAuto:
         return sd_npu.warm_up(pipe, "48x32", **prompt)
 
     @pytest.mark.parametrize("faster", ["ge", "none"])
-    def test_the_first_picture_waits_for_nothing_and_a_named_shape_keeps_the_faster(self, fastest, faster):
+    def test_the_first_image_waits_for_nothing_and_a_named_shape_keeps_the_faster(self, fastest, faster):
         fastest(faster)
         pipe, want = self.pipeline(), denoise(make_pipeline("flux", transformer=one_kind()))
         models.assert_same_at_every_step(denoise(pipe), want)

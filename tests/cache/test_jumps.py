@@ -106,7 +106,7 @@ def test_an_edit_after_the_first_step_has_no_line_to_leave_and_is_seen_all_the_s
 @pytest.mark.parametrize("window", [(0, 0.05), (0, 0.4), (0.4, 0.5), (0.5, 1)], ids=str)
 def test_a_controlnet_starts_and_ends(window):
     def errors(start, end):
-        request = {"control_image": pipelines.PICTURE, "control_guidance_start": start, "control_guidance_end": end}
+        request = {"control_image": pipelines.IMAGE, "control_guidance_start": start, "control_guidance_end": end}
         want = denoise(sd_npu.restore(pipe), **request, num_inference_steps=STEPS)
         return error(denoise(accelerate(pipe, cache="balanced"), **request, num_inference_steps=STEPS)[-1], want[-1])
 

@@ -59,7 +59,7 @@ def assert_near(got, want):
         ("Qwen-Image, padded and guided", 2),
         ("Qwen-Image Edit 2511", 1),
         ("Wan", 2),
-        ("Wan TI2V from a picture", 2),
+        ("Wan TI2V from an image", 2),
     ],
 )
 def test_every_family_skips_half_and_with_nothing_skipped_equals_stock(case, branches):
@@ -118,7 +118,7 @@ def test_a_later_request_equals_that_request_on_a_fresh_pipeline():
 
 
 def test_img2img_starts_mid_schedule_in_a_pipeline_that_shares_the_transformer():
-    pipe, request = cached(), {"image": pipelines.PICTURE, "strength": 0.5, "num_inference_steps": 32}
+    pipe, request = cached(), {"image": pipelines.IMAGE, "strength": 0.5, "num_inference_steps": 32}
     denoise(pipe, num_inference_steps=12)
     redraw, stock = (diffusers.FluxImg2ImgPipeline(**x.components) for x in (pipe, stock_like()))
     redraw.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
@@ -136,7 +136,7 @@ def test_a_copy_caches_for_itself_and_restore_ends_it():
 def test_a_controlnet_still_steers():
     controlnet = models.randomise(diffusers.FluxControlNetModel(**models.FLUX), seed=5)
     pipe = make_pipeline("flux", diffusers.FluxControlNetPipeline, controlnet=controlnet)
-    request = {"control_image": pipelines.PICTURE, **STEPS}
+    request = {"control_image": pipelines.IMAGE, **STEPS}
     want, unsteered = denoise(pipe, **request), denoise(pipe, **request, controlnet_conditioning_scale=0.0)
     got = denoise(accelerate(pipe, cache=HALF), **request)
     assert summary(pipe)["cache"] == EVERY_OTHER
@@ -206,7 +206,7 @@ def test_non_finite_output_is_named_and_never_forecast():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("case", ["true CFG", "Wan TI2V from a picture", "Qwen-Image, padded and guided"])
+@pytest.mark.parametrize("case", ["true CFG", "Wan TI2V from an image", "Qwen-Image, padded and guided"])
 def test_at_most_one_host_sync_a_step(case, mode, monkeypatch):
     def reads_and_syncs(**options):
         reads.clear()

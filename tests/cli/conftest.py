@@ -6,7 +6,7 @@ import pytest
 
 from sd_npu.cli import main
 from tests import models, saved_pipelines, todays_pipelines
-from tests.server.test_pictures import CLEAN
+from tests.server.test_images import CLEAN
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_tune_needs_no_prompt_either(command, folder):
         ("unconditional", ["a cat"], "takes no prompt"),
         ("unconditional", ["--size", 16], "generates only at 8x8"),
         ("unconditional", ["--scheduler", "euler"], "cannot use euler"),
-        ("unconditional", ["--dtype", "bf16"], "cannot return a picture in bfloat16"),
+        ("unconditional", ["--dtype", "bf16"], "cannot return an image in bfloat16"),
         ("sd", [], "needs a prompt"),
         ("wan", ["a cat", "--scheduler", "ddim"], "is a flow model"),
     ],

@@ -39,20 +39,20 @@ def test_the_default_path_end_to_end(tmp_path):
     assert float(result.stdout.partition("PSNR against stock ")[2].split()[0]) > 30
 
 
-def test_seed_size_and_lora_change_the_picture(command, tmp_path):
+def test_seed_size_and_lora_change_the_image(command, tmp_path):
     lora = tmp_path / "my style.safetensors"
     save_file(make_lora(FluxTransformer2DModel.from_pretrained(sd_npu.tiny_flux_path() / "transformer"), 0), lora)
 
-    def picture(*arguments):
+    def image(*arguments):
         assert command("generate", "a [pink] circle", *QUICK, "--dtype", "fp32", *arguments)[0] == 0
         return np.asarray(Image.open("out.png"))
 
-    plain = picture()
-    assert np.array_equal(picture(), plain)
-    assert not np.array_equal(picture("--seed", 1), plain)
-    assert picture("--size", "96x32").shape == (32, 96, 3)
-    assert np.abs(picture("--lora", lora).astype(int) - plain).mean() > 2
-    assert np.abs(picture("--lora", lora, "--lora-scale", 0).astype(int) - plain).mean() < 0.5
+    plain = image()
+    assert np.array_equal(image(), plain)
+    assert not np.array_equal(image("--seed", 1), plain)
+    assert image("--size", "96x32").shape == (32, 96, 3)
+    assert np.abs(image("--lora", lora).astype(int) - plain).mean() > 2
+    assert np.abs(image("--lora", lora, "--lora-scale", 0).astype(int) - plain).mean() < 0.5
 
 
 def test_a_folder_and_every_option(command, toy):
@@ -141,7 +141,7 @@ def test_bad_loras_end_in_one_line(command, tmp_path):
         assert_refused(command("generate", "a red circle", *QUICK, "--lora", tmp_path / name), cause)
 
 
-def test_no_room_is_found_before_loading_and_spares_the_old_picture(tmp_path):
+def test_no_room_is_found_before_loading_and_spares_the_old_image(tmp_path):
     (tmp_path / "out.png").write_text("earlier")
     script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import sd_npu.__main__"
     result = subprocess.run(

@@ -15,7 +15,7 @@ from sd_npu.generation.request import build_request
 from sd_npu.loading.source import ModelSource
 from tests import commands
 from tests.commands import QUICK, assert_matches_stock, assert_refused, json_of
-from tests.server.test_pictures import CLEAN, VARIANTS
+from tests.server.test_images import CLEAN, VARIANTS
 
 SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
 
@@ -35,16 +35,16 @@ def test_image_to_video(command, folder, photo, name):
 
 
 def test_qwen_image_generates_and_redraws(command, folder, photo):
-    pictures = []
+    images = []
     for extra in ((), ("--negative-prompt", "blurred"), ("--image", photo, "--strength", 0.5)):
         assert_matches_stock(
             command("generate", "红色的圆", "--model", folder("qwen-image"), *SMALL, "--compare", *extra)
         )
-        pictures.append(Image.open("out.png").tobytes())
-    assert len(set(pictures)) == 3
+        images.append(Image.open("out.png").tobytes())
+    assert len(set(images)) == 3
 
 
-def test_a_turned_picture_gives_what_an_upright_one_gives(command, tmp_path):
+def test_a_turned_image_gives_what_an_upright_one_gives(command, tmp_path):
     stored, options, _ = VARIANTS["rotated left"]
     stored.save(tmp_path / "turned.png", exif=options["exif"])
     CLEAN.save(tmp_path / "upright.png")

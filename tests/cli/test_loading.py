@@ -1,4 +1,4 @@
-"""Any folder that diffusers runs is generated from, and a damaged one never is. Inputs go where they were meant."""
+"""Any folder that diffusers runs also runs here, and a damaged one never does. Inputs go where they were meant."""
 
 import json
 import shutil
@@ -26,10 +26,10 @@ def drawn(command, *arguments):
     return torch.tensor(np.asarray(Image.open("out.png")) / 255)
 
 
-def assert_shows(picture, pipe, **request):
+def assert_shows(image, pipe, **request):
     request |= {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "np"}
     want = pipe(prompt="a red circle", generator=torch.Generator().manual_seed(0), **request)[0]
-    assert (picture - torch.tensor(want).reshape(32, 32, 3)).abs().max() < 1 / 255
+    assert (image - torch.tensor(want).reshape(32, 32, 3)).abs().max() < 1 / 255
 
 
 def load(folder, cls=diffusers.FluxPipeline, **parts):
@@ -141,10 +141,10 @@ def test_the_second_expert_alone(command, tmp_path):
 
 
 def test_a_mask_picks_the_inpainting_pipeline(command, toy, tmp_path):
-    picture, mask = Image.new("RGB", (32, 32), "blue"), Image.linear_gradient("L").resize((32, 32))
-    picture.save(tmp_path / "picture.png"), mask.save(tmp_path / "mask.png")
-    got = drawn(command, "--image", tmp_path / "picture.png", "--mask", tmp_path / "mask.png")
-    assert_shows(got, load(toy, diffusers.FluxInpaintPipeline), image=picture, mask_image=mask)
+    image, mask = Image.new("RGB", (32, 32), "blue"), Image.linear_gradient("L").resize((32, 32))
+    image.save(tmp_path / "image.png"), mask.save(tmp_path / "mask.png")
+    got = drawn(command, "--image", tmp_path / "image.png", "--mask", tmp_path / "mask.png")
+    assert_shows(got, load(toy, diffusers.FluxInpaintPipeline), image=image, mask_image=mask)
 
 
 def test_a_last_frame_and_a_video(command, folder, photo, tmp_path):

@@ -86,7 +86,7 @@ def test_what_has_changed_is_generated_again_and_nothing_is_lost(command, listed
     assert set(aside.values()) == {b"retouched", *(before[f"100% {{x}}-000{number}.jpg"] for number in (2, 5))}
 
 
-def test_no_old_picture_is_left_among_new_ones(command, listed, work):
+def test_no_old_image_is_left_among_new_ones(command, listed, work):
     command(*ASK, *listed("a", "b"))
     work.stop = "b"
     command(*ASK, *listed("a", "b"), "--seed", 1)

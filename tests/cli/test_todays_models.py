@@ -1,4 +1,4 @@
-"""`generate` on the newest models: modular folders, guiders, several pictures, videos as input, and sound."""
+"""`generate` on the newest models: modular folders, guiders, several images, videos as input, and sound."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ from tests.cli.test_loading import edit_json
 from tests.commands import assert_refused
 from tests.loras import make_lora
 from tests.marks import slow
-from tests.todays_pipelines import ARGUMENTS, PIPELINES, picture, video
+from tests.todays_pipelines import ARGUMENTS, PIPELINES, image, video
 
 ASK = ("generate", "a red circle", "--dtype", "fp32", "--gelu", "exact", "--compile", "false")
 FLAGS = {"num_inference_steps": "--steps", "num_frames": "--frames", "last_image": "--last-image"}
@@ -56,7 +56,7 @@ def _only_the_command(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _small_references(monkeypatch):
-    """Qwen-Image 2.1 would enlarge every reference picture to a megapixel."""
+    """Qwen-Image 2.1 would enlarge every reference image to a megapixel."""
     name = "diffusers.pipelines.qwenimage21.pipeline_qwenimage21.calculate_dimensions"
     if hasattr(diffusers, "QwenImage21Pipeline"):
         monkeypatch.setattr(name, lambda *_: (64, 64, None))
@@ -97,7 +97,7 @@ FPS = {"minimax-h3": 24, "ltx-2": 24, "hunyuanvideo": 24, "wan vace": 16, "wan a
 @pytest.mark.parametrize("name", [*QUICKLY, *slow(*(x for x in PIPELINES if x not in QUICKLY))])
 def test_the_command_generates_what_python_generates(command, folder, outputs, tmp_path, monkeypatch, name):
     flags, arguments = as_flags({x: y for x, y in ARGUMENTS[name].items() if x not in DEFAULTS}, tmp_path)
-    # The folder for text, unless pictures have weights of their own.
+    # The folder for text, unless images have weights of their own.
     model = folder(name if "hunyuan" in name else name.split(" im")[0].split(" with")[0])
     status, _, err = command(*ASK, "--model", model, *flags)
     assert (status, err) == (0, "")
@@ -165,10 +165,10 @@ def test_what_a_request_implies(folder):
     assert qwen == {"prompt": "x", "negative_prompt": " ", "true_cfg_scale": 4}
     assert build_request(source_of(folder("ltx-2")), None, None, fps=30)["frame_rate"] == 30
     clips = dict.fromkeys(("pose_video", "face_video", "background_video", "mask_video"), video(0))
-    assert build_request(source_of(folder("wan animate")), None, picture(0), clips)["mode"] == "replace"
-    inputs = {"video": video(0, (90, 160), 7), "mask_image": picture(0)}
+    assert build_request(source_of(folder("wan animate")), None, image(0), clips)["mode"] == "replace"
+    inputs = {"video": video(0, (90, 160), 7), "mask_image": image(0)}
     with pytest.warns(sd_npu.FallbackWarning, match="first 5 of the video's 7 frames"):
-        vace = build_request(source_of(folder("wan vace")), None, [picture(1), picture(2)], inputs)
+        vace = build_request(source_of(folder("wan vace")), None, [image(1), image(2)], inputs)
     assert (vace["width"], vace["height"], vace["num_frames"], len(vace["reference_images"])) == (480, 848, 5, 2)
     assert [frame.size for frame in vace["video"] + vace["mask"]] == [(480, 848)] * 10
     with pytest.raises(sd_npu.OptionError, match="the video has only 7"):

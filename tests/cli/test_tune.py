@@ -65,7 +65,7 @@ def test_a_bad_prompt_file_ends_in_one_line(command, tmp_path, content, cause):
     assert_refused(command("tune", tmp_path / "prompts.txt"), cause)
 
 
-def test_it_generates_both_pictures_and_prints_a_line_that_meets_the_floor(command, tmp_path):
+def test_it_generates_both_images_and_prints_a_line_that_meets_the_floor(command, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a red circle\n")
     flags = ("--steps", 8, "--size", 32, "--compile", "false", "--dtype", "fp32")
     status, out, _ = command("tune", prompts, *flags, "--min-psnr", 120, "-o", "曲线.png")

@@ -67,9 +67,9 @@ def mask_on(ground, strokes):
 def test_masks_as_paint_programs_save_them(command, tmp_path):
     def with_mask(mask):
         mask.save(tmp_path / "mask.png")
-        return "--image", tmp_path / "picture.png", "--mask", tmp_path / "mask.png"
+        return "--image", tmp_path / "image.png", "--mask", tmp_path / "mask.png"
 
-    (picture := Image.new("RGB", (32, 32), "blue")).save(tmp_path / "picture.png")
+    (image := Image.new("RGB", (32, 32), "blue")).save(tmp_path / "image.png")
     cropped_off = Image.new("L", (96, 32))
     cropped_off.paste(255, (0, 0, 8, 32))
     for mask, cause in (
@@ -82,7 +82,7 @@ def test_masks_as_paint_programs_save_them(command, tmp_path):
         assert_refused(command(*ASK, *with_mask(mask)), cause)
     pipe, plain = load(sd_npu.tiny_flux_path(), diffusers.FluxInpaintPipeline), mask_on("black", "white").convert("L")
     for ground in ((0, 0, 0, 0), (255, 255, 255, 0), (0, 0, 0, 254)):
-        assert_shows(drawn(command, *with_mask(mask_on(ground, "white"))), pipe, image=picture, mask_image=plain)
+        assert_shows(drawn(command, *with_mask(mask_on(ground, "white"))), pipe, image=image, mask_image=plain)
 
 
 def test_no_output_replaces_an_input(command, photo, tmp_path):

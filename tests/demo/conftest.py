@@ -18,8 +18,8 @@ from tests.ranks import free_port
 
 
 @contextmanager
-def _served(model=None, with_picture=False, max_queue=8, loras=()):
-    source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_picture)
+def _served(model=None, with_image=False, max_queue=8, loras=()):
+    source = ModelSource.inspect(str(model or sd_npu.tiny_flux_path()), "huggingface", with_image)
     place = models.DEVICE, torch.float32
     runner = ComparisonRunner(ready_pipeline(source, *place, loras, False), source, models.DEVICE, max_queue)
     form = Form(source, *place, None)

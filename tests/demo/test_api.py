@@ -30,9 +30,9 @@ def connect(tmp_path):
 
 
 def compare(client, **fields):
-    """Stock's picture, ours, and the figures."""
-    pictures, figures, *_ = client.predict(api_name="/compare", **QUICK | fields)
-    return *(np.asarray(Image.open(x)) for x in pictures), figures
+    """Stock's image, ours, and the figures."""
+    images, figures, *_ = client.predict(api_name="/compare", **QUICK | fields)
+    return *(np.asarray(Image.open(x)) for x in images), figures
 
 
 def run_snippet(client, folder, monkeypatch, **fields):
@@ -47,7 +47,7 @@ def test_attention_is_offered_and_fields_that_a_client_leaves_out_take_their_def
 
 
 @pytest.mark.slow
-def test_eight_visitors_get_their_own_options_and_pictures(toy, connect):
+def test_eight_visitors_get_their_own_options_and_images(toy, connect):
     choices = [{}, {"quantize": "int8"}, {"gelu": "fast"}, {"offload_modulation": True}]
     requests = [choices[index % 4] | {"seed": index, "width": 16 + 8 * index} for index in range(8)]
     clients = [connect(toy) for _ in requests]
@@ -182,11 +182,11 @@ def test_another_web_page_is_refused(toy):
         assert (reply.status_code, "--allow-" in reply.text) == (403, True)
 
 
-def test_the_python_reads_a_picture_as_the_page_does(served, connect, tmp_path, monkeypatch):
-    picture = Image.effect_noise((40, 50), 60).convert("RGBA")
-    picture.paste((0, 0, 0, 0), (0, 0, 20, 50))
-    picture.save(upload := tmp_path / "input.png")
-    with served(with_picture=True) as server:
+def test_the_python_reads_an_image_as_the_page_does(served, connect, tmp_path, monkeypatch):
+    image = Image.effect_noise((40, 50), 60).convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 20, 50))
+    image.save(upload := tmp_path / "input.png")
+    with served(with_image=True) as server:
         client, fields = connect(server), {"picture": handle_file(upload), "steps": 4, "strength": 0.5}
         ours = compare(client, **fields)[1]
         run_snippet(client, tmp_path, monkeypatch, **fields)
@@ -203,19 +203,19 @@ def test_running_out_of_memory_is_a_message(toy, connect, device):
     assert np.array_equal(compare(client, quantize="int8")[1], want)
 
 
-def test_a_video_from_an_uploaded_picture(served, connect, tmp_path, monkeypatch):
+def test_a_video_from_an_uploaded_image(served, connect, tmp_path, monkeypatch):
     Image.effect_noise((50, 40), 60).convert("RGB").save(upload := tmp_path / "input.png")
-    (tmp_path / "fake.png").write_text("no picture")
+    (tmp_path / "fake.png").write_text("no image")
     (tmp_path / "large.png").write_bytes(bytes(21_000_000))
     with served(saved_pipelines.save("wan image to video", tmp_path / "<b>wan")) as server:
         client, fields = connect(server), QUICK | {"frames": 5, "prompt": "a red circle"}
-        video, figures, *_ = client.predict(api_name="/compare", picture=handle_file(upload), **fields)
+        video, figures, *_ = client.predict(api_name="/compare", image=handle_file(upload), **fields)
         assert next(imageio_ffmpeg.read_frames(video))["size"] == (66, 32)
         assert figures["psnr_db"] > 60
         assert "<b>wan" not in client.config["components"][0]["props"]["value"]
         run_snippet(client, tmp_path, monkeypatch, **fields)
         assert imageio_ffmpeg.count_frames_and_secs("out.mp4")[0] == 5
-        for picture, cause in [
+        for image, cause in [
             (None, "upload one"),
             (handle_file(tmp_path / "fake.png"), "you uploaded is damaged"),
             (handle_file(tmp_path / "large.png"), "exceeds the maximum file size"),
@@ -223,7 +223,7 @@ def test_a_video_from_an_uploaded_picture(served, connect, tmp_path, monkeypatch
             (handle_file(f"{server.address}favicon.ico"), "paths and URLs are not read"),
         ]:
             with pytest.raises((AppError, ValueError), match=cause):
-                client.predict(api_name="/compare", picture=picture, **fields)
+                client.predict(api_name="/compare", image=image, **fields)
         with pytest.raises(Error, match="Wan has no such"):
             server.form.read(server.form.defaults | {"offload_modulation": True}, upload)
 

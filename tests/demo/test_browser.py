@@ -78,13 +78,13 @@ def test_a_visit(server, page):
     assert skipped > 0
     expect(page.locator(".tiles")).to_contain_text(f"{skipped} of 12 skipped")
     expect(page.locator(".tiles")).not_to_contain_text("Compile")
-    expect(page.locator(".pictures img")).to_have_count(3)
+    expect(page.locator(".images img")).to_have_count(3)
     expect(page.locator("#code")).to_contain_text(prompt)
     expect(caption).to_contain_text(prompt)
     expect(caption).to_contain_text("The toy does not understand this")
     expect(page.locator(".stale")).to_be_hidden()
     expect(page.locator(".tiles")).to_contain_text("too small to compare")
-    handle = page.get_by_role("slider", name="Share of stock's picture")
+    handle = page.get_by_role("slider", name="Share of stock's image")
     middle = handle.bounding_box()["x"]
     for _ in range(2):
         handle.press("ArrowRight")
@@ -100,17 +100,17 @@ def test_a_visit(server, page):
     press("Stop")
     expect(status).to_contain_text("The request was stopped.")
     expect(page.locator("#results")).not_to_contain_text("Error")
-    expect(page.locator(".pictures img")).to_have_count(3)
+    expect(page.locator(".images img")).to_have_count(3)
 
     steps.fill("8")
     page.get_by_label("number input for Width").fill("16")
-    height = page.locator(".pictures").bounding_box()["height"]
+    height = page.locator(".images").bounding_box()["height"]
     press("a green circle above a purple square")
     press("Compare")
     expect(caption).to_contain_text("a green circle above a purple square\u201d, 16\u00d764, 8 steps")
     expect(page.locator(".tiles")).to_contain_text("0 of 8 skipped: the cache needs 10 steps")
     expect(page.locator(".stale")).to_be_hidden()
-    assert page.locator(".pictures").bounding_box()["height"] == height
+    assert page.locator(".images").bounding_box()["height"] == height
 
     page.set_viewport_size({"width": 380, "height": 800})
     page.reload()
@@ -150,7 +150,7 @@ def test_on_a_phone(toy, page):
     expect(page.locator("#caption")).to_contain_text("一只在雪地里奔跑的红色狐狸" * 15)
     expect(page.locator("#results")).to_contain_text("The prompt was cut short")
 
-    handle, device = page.get_by_role("slider", name="Share of stock's picture"), page.context.new_cdp_session(page)
+    handle, device = page.get_by_role("slider", name="Share of stock's image"), page.context.new_cdp_session(page)
 
     def swipe(across, down):
         """From the handle. Returns how far the handle and the page have moved."""
@@ -186,7 +186,7 @@ def test_a_video_from_an_upload_with_a_lora(served, page, tmp_path):
         expect(page.locator("img[src*='input.png']")).to_be_visible()
         page.get_by_role("button", name="Compare").click()
         expect(page.locator("#caption")).to_contain_text("5 frames")
-        page.wait_for_function("document.querySelector('.pictures video')?.videoWidth == 66")
+        page.wait_for_function("document.querySelector('.images video')?.videoWidth == 66")
         expect(page.locator(".stale")).to_be_hidden()
         expect(page.locator("#code")).to_contain_text("load_lora_weights")
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests import models
 from tests.models import accelerate, assert_differs, assert_same_at_every_step, denoise, make_model, make_pipeline
-from tests.pipelines import CASES, CONTROLNETS, PICTURE, make_case, with_controlnet
+from tests.pipelines import CASES, CONTROLNETS, IMAGE, make_case, with_controlnet
 
 
 def assert_equal_to_stock(pipe, **request):
@@ -30,7 +30,7 @@ def test_wans_two_transformers_each_use_their_own_weights():
 @pytest.mark.parametrize(("case", "blocks"), zip(CONTROLNETS, (8, 6, 6, 4), strict=True))
 def test_a_controlnet_is_accelerated_too_and_still_steers(case, blocks):
     pipe = with_controlnet(case)
-    want = denoise(pipe, control_image=PICTURE)
-    assert_differs(want, denoise(pipe, control_image=PICTURE, controlnet_conditioning_scale=0.0))
-    assert_same_at_every_step(denoise(accelerate(pipe), control_image=PICTURE), want)
+    want = denoise(pipe, control_image=IMAGE)
+    assert_differs(want, denoise(pipe, control_image=IMAGE, controlnet_conditioning_scale=0.0))
+    assert_same_at_every_step(denoise(accelerate(pipe), control_image=IMAGE), want)
     assert sum(group["count"] for group in models.summary(pipe)["blocks"] if group["checked"]) == blocks

@@ -29,9 +29,9 @@ def test_stable_diffusion_with_a_controlnet_then_a_lora_then_the_cache():
         base, controlnet=models.randomise(controlnet, 5), scheduler=scheduler
     )
     pipe = accelerate(copy.deepcopy(stock), cache=STEADY)
-    steered = generate(stock, image=pipelines.PICTURE)
-    assert_differs(generate(stock, image=pipelines.PICTURE, controlnet_conditioning_scale=0.0), steered)
-    assert models.error(generate(pipe, image=pipelines.PICTURE), steered) < 1e-4
+    steered = generate(stock, image=pipelines.IMAGE)
+    assert_differs(generate(stock, image=pipelines.IMAGE, controlnet_conditioning_scale=0.0), steered)
+    assert models.error(generate(pipe, image=pipelines.IMAGE), steered) < 1e-4
     result = summary(pipe)
     assert all("norms with SiLU" in result["components"][name] for name in ("unet", "controlnet", "vae.decoder"))
     assert result["left_stock"] == []
@@ -39,7 +39,7 @@ def test_stable_diffusion_with_a_controlnet_then_a_lora_then_the_cache():
     lora = {name.replace("transformer.", "unet.", 1): x for name, x in make_lora(stock.unet, 1).items()}
     for each in (pipe, stock):
         each.load_lora_weights(dict(lora))
-    halved = {"image": pipelines.PICTURE, "cross_attention_kwargs": {"scale": 0.5}}
+    halved = {"image": pipelines.IMAGE, "cross_attention_kwargs": {"scale": 0.5}}
     assert_differs(generate(stock, **halved), steered)
     assert models.error(generate(pipe, **halved), generate(stock, **halved)) < 1e-4
     generate(pipe, **halved, num_inference_steps=12)

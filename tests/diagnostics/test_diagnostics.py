@@ -15,7 +15,7 @@ def test_psnr_is_computed_in_floating_point():
     assert metrics.psnr(black, black) == math.inf
 
 
-def test_ssim_on_pictures_whose_score_is_known():
+def test_ssim_on_images_whose_score_is_known():
     grey, noisy = torch.full((3, 16, 16), 0.5), torch.rand(3, 16, 16)
     assert metrics.ssim(noisy, noisy) == pytest.approx(1)
     assert metrics.ssim(grey, grey / 2) == pytest.approx((2 * 0.5 * 0.25 + 1e-4) / (0.5**2 + 0.25**2 + 1e-4))

@@ -42,15 +42,11 @@ def test_convolutions_of_any_size(kernels, dtype, seed):
     weight = noise(outputs, inputs, 3, 3, 3, dtype=dtype, scale=0.1)
     bias = noise(outputs, dtype=dtype) if seed % 3 else None
 
-    picture, flat = x[:, :, 0], weight[:, :, 0]
-    assert_close(
-        kernels.convolve(picture, flat, bias, (1, 1), (1, 1)), F.conv2d(*wide(picture, flat, bias), 1, 1), dtype
-    )
-    assert_close(
-        kernels.convolve(picture, flat, bias, (2, 2), (1, 1)), F.conv2d(*wide(picture, flat, bias), 2, 1), dtype
-    )
-    doubled = picture.repeat_interleave(2, 2).repeat_interleave(2, 3)
-    assert_close(kernels.convolve_doubled(picture, flat, bias), F.conv2d(*wide(doubled, flat, bias), 1, 1), dtype)
+    image, flat = x[:, :, 0], weight[:, :, 0]
+    assert_close(kernels.convolve(image, flat, bias, (1, 1), (1, 1)), F.conv2d(*wide(image, flat, bias), 1, 1), dtype)
+    assert_close(kernels.convolve(image, flat, bias, (2, 2), (1, 1)), F.conv2d(*wide(image, flat, bias), 2, 1), dtype)
+    doubled = image.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    assert_close(kernels.convolve_doubled(image, flat, bias), F.conv2d(*wide(doubled, flat, bias), 1, 1), dtype)
 
     video = F.conv3d(*wide(F.pad(x, (1, 1, 1, 1, 2, 0)), weight, bias))
     for start, end in ((0, 1), (0, 3), (1, 2), (1, 3), (2, 3)):
@@ -59,7 +55,7 @@ def test_convolutions_of_any_size(kernels, dtype, seed):
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 130, 127), (2, 208, 5, 6), (3, 144, 27, 29)], ids=str)
-def test_a_large_picture_or_many_channels(kernels, dtype, shape):
+def test_a_large_image_or_many_channels(kernels, dtype, shape):
     x, weight = noise(*shape, dtype=dtype), noise(shape[1], shape[1], 3, 3, dtype=dtype, scale=0.1)
     assert_close(kernels.convolve(x, weight, None, (1, 1), (1, 1)), F.conv2d(*wide(x, weight), None, 1, 1), dtype)
 

@@ -84,7 +84,7 @@ def test_any_tokens_text_length_heads_and_batch(layout):
 @pytest.mark.slow
 def test_every_pipeline_and_controlnet(layout):
     cases = {case: pipelines.make_case(case) for case in pipelines.CASES}
-    cases |= {x: (pipelines.with_controlnet(x), {"control_image": pipelines.PICTURE}) for x in pipelines.CONTROLNETS}
+    cases |= {x: (pipelines.with_controlnet(x), {"control_image": pipelines.IMAGE}) for x in pipelines.CONTROLNETS}
     if layout.batch > 1:
         cases = {name: x for name, x in cases.items() if name in ("Flux", "SD3") or "Edit" in name or "TI2V" in name}
     wanted = {name: denoise(pipe, **request) for name, (pipe, request) in cases.items()}

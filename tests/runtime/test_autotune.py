@@ -52,11 +52,11 @@ def test_the_fastest_kernel_is_checked_remembered_shown_and_can_be_pinned(candid
     model = warmed(accelerate(make_model("flux")))
     assert summary(model)["kernel_choices"] == {"attention 2^12": "candidate"}
     assert "For attention 2^12, candidate is kept. Measured here: default 1000.00 ms" in str(sd_npu.report(model))
-    assert_same(picture := run(model), run(make_model("flux")))
+    assert_same(image := run(model), run(make_model("flux")))
     assert all(x["checked"] for x in summary(model)["blocks"])
 
     candidate.calls = candidate.timings = 0
-    assert torch.equal(run(accelerate(make_model("flux"))), picture)  # as a later process would
+    assert torch.equal(run(accelerate(make_model("flux"))), image)  # as a later process would
     warmed(accelerate(model))
     assert (candidate.calls > 0, candidate.timings) == (True, 0)
     candidate.calls = 0
@@ -67,7 +67,7 @@ def test_the_fastest_kernel_is_checked_remembered_shown_and_can_be_pinned(candid
     (file,) = tmp_path.glob("races-v1/*.json")
     assert json.loads(file.read_text())["format_version"] == 1
     file.unlink()
-    assert torch.equal(run(accelerate(model, pin={"attention 2^12": "candidate"})), picture)
+    assert torch.equal(run(accelerate(model, pin={"attention 2^12": "candidate"})), image)
 
 
 @pytest.mark.parametrize(

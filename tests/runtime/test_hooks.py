@@ -103,7 +103,7 @@ def test_it_works_in_either_order_and_survives_restore(attachment, order):
 
 
 @pytest.mark.parametrize("attachment", ["sequential offload", "group offload", "leaf offload", "layerwise casting"])
-@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Wan TI2V from a picture"])
+@pytest.mark.parametrize("case", ["Qwen-Image, padded and guided", "Wan TI2V from an image"])
 def test_qwen_image_and_wan_under_offload(case, attachment):
     pipe, request = pipelines.make_case(case)
     ATTACHMENTS[attachment](pipe)
@@ -175,7 +175,7 @@ def test_a_users_processor_keeps_running_and_is_reported():
 @pytest.mark.parametrize("family", ["flux", "sd3.5"])
 def test_ip_adapter(family):
     model, stock = make_pair(family)
-    picture = noise(1, 4, 16)
+    image = noise(1, 4, 16)
     for target in (model, stock):
         for block in target.transformer_blocks:
             if family == "flux":
@@ -184,16 +184,12 @@ def test_ip_adapter(family):
                 processor = SD3IPAdapterJointAttnProcessor2_0(models.WIDTH, 16, models.HEAD_SIZE, timesteps_emb_dim=16)
             block.attn.set_processor(models.randomise(processor))
 
-    def prompted(target, picture):
-        extras = (
-            {"ip_hidden_states": [picture]}
-            if family == "flux"
-            else {"ip_hidden_states": picture, "temb": picture[:, 0]}
-        )
+    def prompted(target, image):
+        extras = {"ip_hidden_states": [image]} if family == "flux" else {"ip_hidden_states": image, "temb": image[:, 0]}
         return run(target, joint_attention_kwargs=extras)
 
-    assert_differs(prompted(stock, picture), prompted(stock, -picture))
-    assert_same(prompted(model, picture), prompted(stock, picture))
+    assert_differs(prompted(stock, image), prompted(stock, -image))
+    assert_same(prompted(model, image), prompted(stock, image))
 
 
 def test_an_attention_backend_that_the_user_chose_is_kept():

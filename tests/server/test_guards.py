@@ -21,7 +21,7 @@ from tests.servers import KEY, SMALL, command, generate, held, png, served, unti
 
 GENERATE, EDIT = "/v1/images/generations", "/v1/images/edits"
 QUICK = SMALL | {"num_inference_steps": 1}
-PICTURE = Image.effect_noise((32, 32), 60).convert("RGB")
+IMAGE = Image.effect_noise((32, 32), 60).convert("RGB")
 
 
 @pytest.fixture(scope="module")
@@ -79,32 +79,32 @@ def nested(depth):
 
 
 def test_forms_of_a_request_that_clients_send(toy):
-    def picture(**how):
+    def image(**how):
         reply = toy.http.post(GENERATE, **how).json()
         return reply["data"][0]["b64_json"], reply["ignored"]
 
-    want, as_form = picture(json=QUICK | {"seed": 3}), {"Content-Type": "application/x-www-form-urlencoded"}
-    assert picture(data=QUICK | {"seed": 3}) == want
-    assert picture(content=json.dumps(QUICK | {"seed": 3}), headers=as_form) == want  # as curl -d does
-    assert picture(json=SMALL | {"extra_body": {"seed": 3, "num_inference_steps": 1}}) == want
-    assert picture(data=QUICK | {"extra_body": '{"seed": 3}'}) == want
+    want, as_form = image(json=QUICK | {"seed": 3}), {"Content-Type": "application/x-www-form-urlencoded"}
+    assert image(data=QUICK | {"seed": 3}) == want
+    assert image(content=json.dumps(QUICK | {"seed": 3}), headers=as_form) == want  # as curl -d does
+    assert image(json=SMALL | {"extra_body": {"seed": 3, "num_inference_steps": 1}}) == want
+    assert image(data=QUICK | {"extra_body": '{"seed": 3}'}) == want
 
 
 def test_a_full_queue_refuses_before_anything_is_decoded(toy, monkeypatch):
-    decoded, decode = [], parser.decode_picture
-    monkeypatch.setattr(parser, "decode_picture", lambda *x: decoded.append(x) or decode(*x))
+    decoded, decode = [], parser.decode_image
+    monkeypatch.setattr(parser, "decode_image", lambda *x: decoded.append(x) or decode(*x))
     with ThreadPoolExecutor(4) as pool, held(toy):
         waiting = [pool.submit(generate, toy) for _ in range(4)]
         until(lambda: len(toy.service.queue.jobs) == 4)
-        assert toy.http.post(EDIT, data=QUICK, files={"image": png(PICTURE)}).status_code == 429
+        assert toy.http.post(EDIT, data=QUICK, files={"image": png(IMAGE)}).status_code == 429
     assert (decoded, len([x.result() for x in waiting])) == ([], 4)
-    assert toy.http.post(EDIT, data=QUICK, files={"image": b"no picture"}).status_code == 400
+    assert toy.http.post(EDIT, data=QUICK, files={"image": b"no image"}).status_code == 400
     assert (len(decoded), toy.service.queue.jobs) == (1, [])
 
 
 def test_waiting_requests_hold_only_so_many_pixels(toy, monkeypatch):
     def edit():
-        return toy.http.post(EDIT, data=QUICK | {"strength": 1}, files={"image": png(PICTURE)}).status_code
+        return toy.http.post(EDIT, data=QUICK | {"strength": 1}, files={"image": png(IMAGE)}).status_code
 
     monkeypatch.setattr(handler, "_MOST_WAITING_PIXELS", 32 * 32)
     with ThreadPoolExecutor(1) as pool, held(toy) as entered:
@@ -141,10 +141,10 @@ def test_under_a_cap_on_memory_and_time_each_limit_refuses_and_memory_comes_back
     ]
     with command("--compile", "false", "--dtype", "fp32", "--warm-up", 32, log=tmp_path / "log") as server:
 
-        def edit(picture):
-            return server.http.post(EDIT, data=QUICK | {"strength": 1}, files={"image": picture}).status_code
+        def edit(image):
+            return server.http.post(EDIT, data=QUICK | {"strength": 1}, files={"image": image}).status_code
 
-        assert edit(png(PICTURE)) == 200
+        assert edit(png(IMAGE)) == 200
         process = psutil.Process(server.process.pid)
         before, seconds = process.memory_info(), int(sum(process.cpu_times()[:2]))
         process.rlimit(resource.RLIMIT_DATA, (before.data + 1000 * 10**6, resource.RLIM_INFINITY))
@@ -208,10 +208,10 @@ def damaged(rng, content):
     return bytes(content[: rng.choice([None, None, rng.randrange(len(content) + 1)])])
 
 
-def random_picture(rng):
+def random_image(rng):
     format, mode = rng.choice([("PNG", "RGBA"), ("PNG", "P"), ("JPEG", "L"), ("GIF", "P"), ("TIFF", "I;16")])
-    picture = PICTURE.resize((rng.choice([1, 9, 32]), 16)).convert("L").convert(mode)
-    picture.save(file := io.BytesIO(), format)
+    image = IMAGE.resize((rng.choice([1, 9, 32]), 16)).convert("L").convert(mode)
+    image.save(file := io.BytesIO(), format)
     return "a", damaged(rng, file.getvalue())
 
 
@@ -224,7 +224,7 @@ def random_request(rng):
     if way == "form":
         return urlencode(texts, errors="surrogatepass").encode(), "application/x-www-form-urlencoded"
     texts = {name.encode(errors="replace").decode(): x.encode(errors="surrogatepass") for name, x in texts.items()}
-    files = [(name, random_picture(rng)) for name in ("image", *rng.choices(FILES, k=rng.randrange(2)))]
+    files = [(name, random_image(rng)) for name in ("image", *rng.choices(FILES, k=rng.randrange(2)))]
     request = httpx.Request("POST", "/", data=texts, files=files)
     return request.read(), request.headers["content-type"]
 

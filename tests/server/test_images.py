@@ -1,4 +1,4 @@
-"""The pictures' routes on the toy, through OpenAI's client. The reference is stock diffusers."""
+"""The images' routes on the toy, through OpenAI's client. The reference is stock diffusers."""
 
 import base64
 import io
@@ -37,7 +37,7 @@ from tests.test_tiny_flux import shows
 GENERATE = "/v1/images/generations"
 FILE_PART = b'--a\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=a"}
-PICTURE = Image.effect_noise((32, 32), 60).convert("RGB")
+IMAGE = Image.effect_noise((32, 32), 60).convert("RGB")
 
 
 def stock(cls=diffusers.FluxPipeline):
@@ -118,8 +118,8 @@ def test_an_edit_with_either_kind_of_mask(toy):
         extra = {"seed": 1, "num_inference_steps": 4, "strength": 0.5}
         return pixels(toy.client.images.edit(image=image, extra_body=extra, **SMALL, **fields).data[0])
 
-    request = {"image": PICTURE, "num_inference_steps": 4, "strength": 0.5}
-    for image in (png(PICTURE), [png(PICTURE)]):
+    request = {"image": IMAGE, "num_inference_steps": 4, "strength": 0.5}
+    for image in (png(IMAGE), [png(IMAGE)]):
         assert_alike(edit(image), by_stock(stock(diffusers.FluxImg2ImgPipeline), **request))
     white, clear = Image.new("L", (32, 32)), Image.new("RGBA", (32, 32), "white")
     white.paste(255, (0, 0, 16, 32))
@@ -128,11 +128,11 @@ def test_an_edit_with_either_kind_of_mask(toy):
     nearly_opaque.putpixel((31, 31), (0, 0, 0, 254))
     want = by_stock(inpainting := stock(diffusers.FluxInpaintPipeline), mask_image=white, **request)
     for mask in (white, clear, nearly_opaque):
-        assert_alike(edit(png(PICTURE), mask=png(mask)), want)
+        assert_alike(edit(png(IMAGE), mask=png(mask)), want)
 
     def post(**masks):
         fields = SMALL | {"seed": 1, "num_inference_steps": 4, "strength": 0.5}
-        return toy.http.post("/v1/images/edits", data=fields, files={"image": png(PICTURE)} | masks).json()
+        return toy.http.post("/v1/images/edits", data=fields, files={"image": png(IMAGE)} | masks).json()
 
     assert_alike(pixels(SimpleNamespace(**post(mask_image=png(painted))["data"][0])), want)
     for name in ("mask", "mask_image"):
@@ -140,7 +140,7 @@ def test_an_edit_with_either_kind_of_mask(toy):
         assert (error["param"], "selects nothing" in error["message"]) == (name, True)
     assert "not both" in post(mask=png(white), mask_image=png(white))["error"]["message"]
 
-    holed, on_white = PICTURE.convert("RGBA"), PICTURE.copy()
+    holed, on_white = IMAGE.convert("RGBA"), IMAGE.copy()
     holed.putalpha(ImageOps.invert(white))
     on_white.paste("white", mask=white)
     assert_alike(edit(png(holed)), by_stock(inpainting, mask_image=white, **request | {"image": on_white}))
@@ -194,7 +194,7 @@ def test_loras_equal_stock_and_only_a_few_stay_loaded(toy, folder):
 def test_a_lora_in_a_form_and_a_file_that_was_replaced(toy, folder):
     def edit(lora):
         extra = {"seed": 1, "num_inference_steps": 2, "lora": lora}
-        return pixels(toy.client.images.edit(image=png(PICTURE), extra_body=extra, **SMALL).data[0])
+        return pixels(toy.client.images.edit(image=png(IMAGE), extra_body=extra, **SMALL).data[0])
 
     want = edit('{"name": "a", "scale": 0.5}')
     assert np.array_equal(edit({"name": "a", "scale": 0.5}), want)
@@ -271,7 +271,7 @@ def test_a_prompt_is_encoded_once_within_a_limit(toy):
         ({"lora": {"path": "a.safetensors"}}, "lora"),
         ({"lora": [{"name": "a"}] * 5}, "lora"),
         ({"lora": {"name": "a", "expert": "low"}}, "lora"),
-        ({"image": "picture.png"}, "image"),
+        ({"image": "image.png"}, "image"),
         ({"reference_url": "x"}, "reference_url"),
     ],
     ids=lambda x: ascii(x)[:40],
@@ -293,9 +293,9 @@ def test_other_refusals_have_the_same_shape(toy):
         (toy.http.get("/v1/videos/video_1"), 404, "no such video"),
         (toy.http.get("/v1/videos?limit=0"), 400, "limit"),
         (toy.http.post("/v1/videos", json=SMALL), 400, "makes no videos"),
-        (toy.http.post(edits, json=SMALL), 400, "upload the picture"),
+        (toy.http.post(edits, json=SMALL), 400, "upload the image"),
         (toy.http.post(edits, data=SMALL, files={"image": b"text"}), 400, "damaged"),
-        (toy.http.post(edits, data=SMALL | {"url": toy.address}, files={"image": png(PICTURE)}), 400, "not read"),
+        (toy.http.post(edits, data=SMALL | {"url": toy.address}, files={"image": png(IMAGE)}), 400, "not read"),
         (toy.http.post(edits, data=SMALL, files={"image": png(Image.new("1", (8000, 8000)))}), 400, "megapixels"),
         (toy.http.post(edits, data=SMALL, files={"image": large}), 413, "1 MB"),
         (toy.http.post(GENERATE, content=iter([large])), 413, "256 kB"),

@@ -1,4 +1,4 @@
-"""Pictures as people have them read like a clean one, and videos play as asked."""
+"""Images as people have them read like a clean one, and videos play as asked."""
 
 import io
 import struct
@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageCms
 
 import sd_npu
-from sd_npu.generation.media import encode, read_picture
+from sd_npu.generation.media import encode, read_image
 
 # Blocks of flat colour, which JPEG keeps, and no symmetry, so that a wrong turn shows.
 PIXELS = np.kron(np.random.default_rng(0).integers(0, 256, (3, 4, 3)), np.ones((16, 16, 1))).astype(np.uint8)
@@ -30,8 +30,8 @@ def with_a_hole(mode):
     hidden = (PIXELS[0, 0] == PIXELS).all(-1)
     want = np.where(hidden[..., None], 255, PIXELS)
     if mode == "P":
-        picture = CLEAN.quantize(12)
-        return picture, {"transparency": picture.getpixel((0, 0))}, want
+        image = CLEAN.quantize(12)
+        return image, {"transparency": image.getpixel((0, 0))}, want
     return Image.fromarray(np.dstack([PIXELS, np.where(hidden, 0, 255).astype(np.uint8)])), {}, want
 
 
@@ -68,9 +68,9 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_it_reads_like_a_clean_one(name, tmp_path):
-    picture, options, want = VARIANTS[name]
-    picture.save(file := tmp_path / "照片 1.png", **options)
-    got = read_picture(file)
+    image, options, want = VARIANTS[name]
+    image.save(file := tmp_path / "照片 1.png", **options)
+    got = read_image(file)
     assert (got.mode, got.size) == ("RGB", CLEAN.size)
     assert np.abs(np.asarray(got).astype(int) - want).max() <= 2
 
@@ -97,7 +97,7 @@ def png_claiming(side):
 def test_a_bad_one_is_refused_by_name(content, cause, tmp_path):
     (file := tmp_path / "bad.png").write_bytes(content)
     with pytest.raises(sd_npu.OptionError, match=f"bad.png.*{cause}"):
-        read_picture(file)
+        read_image(file)
 
 
 FRAMES = [Image.fromarray(np.roll(PIXELS, 16 * shift, 1)) for shift in range(4)] * 3

@@ -104,7 +104,7 @@ def test_a_lora_goes_to_the_expert_that_is_named(wan, tmp_path):
             assert distances.pop(index) < min(distances) / 3, lora
 
 
-def test_a_reference_picture(tmp_path):
+def test_a_reference_image(tmp_path):
     with video_server(saved_pipelines.save("wan image to video", tmp_path / "wan"), tmp_path / "videos") as server:
         videos = server.client.videos
         red, blue = (

@@ -21,13 +21,13 @@ VIDEO = {"height": 256, "width": 256, "num_frames": 5}
 
 
 @pytest.fixture
-def pictures(monkeypatch):
-    """The places of the picture's queries and keys, in each sparse call."""
+def images(monkeypatch):
+    """The places of the image's queries and keys, in each sparse call."""
     seen, attend = [], feature.sparse_attention
 
     def spy(*arguments):
         tokens = arguments[5]
-        seen.append([x[: tokens.picture].tolist() for x in (tokens.queries, tokens.keys)])
+        seen.append([x[: tokens.image].tolist() for x in (tokens.queries, tokens.keys)])
         return attend(*arguments)
 
     monkeypatch.setattr(feature, "sparse_attention", spy)
@@ -38,11 +38,11 @@ def pictures(monkeypatch):
     ("family", "calls", "first", "tokens"),
     [("wan", 2, 0, 1056), ("flux", 4, 7, 528), ("sd3.5", 4, 0, 528), ("qwen-image", 2, 7, 528)],
 )
-def test_a_family_is_sparse_on_its_picture_alone(pictures, family, calls, first, tokens):
+def test_a_family_is_sparse_on_its_image_alone(images, family, calls, first, tokens):
     model, stock = models.make_pair(family, attention=FIXED)
     inputs = make_inputs(stock, batch=2, **LARGE)  # for Qwen-Image, with a padded prompt
     assert 1e-4 < error(first_result := run(model, inputs), run(stock, inputs)) < 0.3
-    assert pictures == [[list(range(first, first + tokens))] * 2] * calls
+    assert images == [[list(range(first, first + tokens))] * 2] * calls
     assert torch.equal(run(model, inputs), first_result)  # so the check's dense result was not used
     report = summary(model)
     assert all(x["checked"] for x in report["blocks"])
@@ -57,17 +57,17 @@ def test_a_family_is_sparse_on_its_picture_alone(pictures, family, calls, first,
 
 
 @pytest.mark.parametrize(
-    ("name", "latent", "picture"),
+    ("name", "latent", "image"),
     [("HunyuanVideo", (16, 2, 32, 32), range(7, 512)), ("PixArt", (4, 32, 64), range(512))],
 )
-def test_a_model_with_no_family(pictures, name, latent, picture):
+def test_a_model_with_no_family(images, name, latent, image):
     stock, inputs = other_models.make(name)
     inputs["hidden_states"] = torch.randn(
         len(inputs["hidden_states"]), *latent, generator=torch.Generator().manual_seed(0)
     ).to(stock.device)
     model = accelerate(copy.deepcopy(stock), attention=FIXED)
     assert 1e-5 < error(run(model, inputs), run(stock, inputs)) < 0.3
-    assert pictures[0] == [list(picture)] * 2
+    assert images[0] == [list(image)] * 2
     assert all(x["checked"] for x in summary(model)["blocks"])
     assert error(run(accelerate(model, attention=GUARDED), inputs), run(stock, inputs)) < 1e-5
 
@@ -81,7 +81,7 @@ def test_a_short_sequence_stays_dense_and_the_report_says_why():
 
 
 @pytest.mark.parametrize(
-    ("rows", "why"), [(slice(None), "a mask for each query"), (slice(500, 501), "covers tokens of the picture")]
+    ("rows", "why"), [(slice(None), "a mask for each query"), (slice(500, 501), "covers tokens of the image")]
 )
 def test_a_mask_that_the_kernels_cannot_take_stays_dense(rows, why):
     model, stock = models.make_pair("flux", attention=FIXED)
@@ -138,7 +138,7 @@ def test_with_the_cache_int8_and_a_lora():
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("family", ["wan", "qwen-image"])
-def test_ulysses_takes_the_same_tokens_for_the_picture(family):
+def test_ulysses_takes_the_same_tokens_for_the_image(family):
     stock = make_model(family)
     inputs = make_inputs(stock, batch=2, rows=17, columns=31)  # so that the pieces are padded
     alone, want = run(accelerate(copy.deepcopy(stock), attention=FIXED), inputs), run(stock, inputs)

@@ -14,10 +14,10 @@ from tests.operators import noise
 from tests.sparse.inputs import clustered, dense
 
 
-def attend(qkv, density, tolerance=None, mask=None, picture=None, **more):
+def attend(qkv, density, tolerance=None, mask=None, image=None, **more):
     query = qkv[0]
     kernels = devices.select_sparse_kernels("auto", query.device, query.dtype)
-    tokens = Tokens.of(picture or range(query.shape[1]), query.shape[1], query.device)
+    tokens = Tokens.of(image or range(query.shape[1]), query.shape[1], query.device)
     return sparse_attention(kernels, TORCH, qkv, mask, query.shape[-1] ** -0.5, tokens, density, tolerance, **more)
 
 
@@ -106,8 +106,8 @@ def test_the_means_make_up_for_what_is_dropped():
 
 @pytest.mark.parametrize("tokens", [1024, 1000])
 def test_the_density_counts_every_pair_that_is_exact(tokens):
-    picture = tokens // BLOCK
-    dropped = (picture**2 - picture**2 // 4) * BLOCK**2
+    image = tokens // BLOCK
+    dropped = (image**2 - image**2 // 4) * BLOCK**2
     assert attend(clustered(tokens), 0.25).density.tolist() == pytest.approx([1 - dropped / tokens**2] * 2)
 
 
@@ -128,7 +128,7 @@ def test_text_is_exact_as_a_query_and_as_a_key():
 def test_a_masked_key_never_counts(device, is_additive, tolerance):
     query, key, value = clustered(1040, batch=2)
     keeps = torch.ones(2, 1, 1, 1040, dtype=torch.bool, device=device)
-    keeps[0, ..., 3:9] = keeps[1, ..., 500:503] = False  # in the text, and in the picture
+    keeps[0, ..., 3:9] = keeps[1, ..., 500:503] = False  # in the text, and in the image
     value[~keeps[:, 0, 0]] = 1e4
     mask = keeps.float().log() if is_additive else keeps
     got = attend((query, key, value), 0.5, tolerance, mask, range(16, 1040)).output

@@ -155,7 +155,7 @@ class FusedInterpreter(Interpreter):
         if node.op == "output":  # the caller was traced against stock's layouts
             self._prepared.clear()
             return torch.fx.map_arg(node.args[0], lambda x: self._as_in_stock(self.env[x], x))
-        if calls(node, aten.view_as_complex) and self._free_layouts:  # the one view that has no copying shallow copy
+        if calls(node, aten.view_as_complex) and self._free_layouts:  # the one view that has no copying counterpart
             self.env[node.all_input_nodes[0]] = self.env[node.all_input_nodes[0]].contiguous()
         if not is_fused(node):
             return super().run_node(node)

@@ -59,10 +59,10 @@ def _pipeline(source: str, size: tuple[int, int]) -> tuple[list[nn.Module], Run]
             parts[name] = entry[0] and _component(_class(*entry), source, name)
     pipe = cls(**parts)
     pipe.set_progress_bar_config(disable=True)
-    picture = Image.new("RGB", size)
+    image = Image.new("RGB", size)
     request = {"prompt": "a red circle", "width": size[0], "height": size[1], "num_inference_steps": 2}
     request |= {"output_type": "pt", "generator": torch.Generator(), "num_frames": 5, "strength": 1.0}
-    request |= {"image": picture, "mask_image": picture, "control_image": picture}
+    request |= {"image": image, "mask_image": image, "control_image": image}
     request = {name: x for name, x in request.items() if name in inspect.signature(pipe.__call__).parameters}
     return [x for x in parts.values() if isinstance(x, nn.Module)], lambda: pipe(**request)
 

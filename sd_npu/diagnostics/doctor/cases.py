@@ -145,7 +145,7 @@ def quantized(format: WeightFormat, device: torch.device, dtype: torch.dtype) ->
 def sparse_blocks(device: torch.device, dtype: torch.dtype) -> Blocks:
     """Inputs for sparse attention, with rows of queries that keep no block, some, and all."""
     qkv = [x[0].transpose(0, 1) for x in _inputs("heads heads heads", device, dtype)]
-    picture, summaries = [x[:, :_IMAGE].contiguous() for x in qkv], [x[:, _IMAGE:].contiguous() for x in qkv[1:]]
+    image, summaries = [x[:, :_IMAGE].contiguous() for x in qkv], [x[:, _IMAGE:].contiguous() for x in qkv[1:]]
     kept = torch.arange(_IMAGE // BLOCK) < torch.tensor([0, 1, 3, 4])[:, None]
     bias = 16 * qkv[0][:, : len(kept), :_TEXT]
-    return Blocks._make([*picture, kept.repeat(_HEADS, 1, 1).to(device), *summaries, bias])
+    return Blocks._make([*image, kept.repeat(_HEADS, 1, 1).to(device), *summaries, bias])

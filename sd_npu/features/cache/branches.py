@@ -75,7 +75,7 @@ class Branch:
         """Follows the branch to this call, and says whether an input has jumped.
 
         `roughness` is how much further the model's own output can turn an input.
-        `drift` is the share of the latents by which paying a miss back can have moved them.
+        `drift` is the fraction of the latents by which paying a miss back can have moved them.
         """
         self._given, spec, jumps = list(map(weakref.ref, inputs.conditioning())), inputs.spec, []
         for name, tensors in inputs.tensors.items():

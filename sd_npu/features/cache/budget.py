@@ -63,7 +63,7 @@ class StepBudget:
             return 1
         if latest >= self._last:
             return self._steps - latest
-        # Rounding down puts the shorter gaps first, where the picture's layout is decided.
+        # Rounding down puts the shorter gaps first, where the image's layout is decided.
         return min((self._last - latest) // max(1, self._budget - len(computed)), self._longest)
 
     def next_step(self, error: float) -> int:

@@ -27,7 +27,7 @@ class InputHistory:
     ) -> bool:
         """Adds a reading, and says whether it leaves the line. With no `slack`, any change does.
 
-        `drift` is a further share of the input by which it may have been moved on purpose.
+        `drift` is a further fraction of the input by which it may have been moved on purpose.
         """
         reading = np.nan_to_num(reading.astype(np.float64), posinf=1e4, neginf=-1e4)
         points, self._points = self._points, [*self._points[-1:], (level, reading)]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 # How much of an error in the latent the model's output takes out again, over the noise that is left. It is 1 where the
-# clean picture ignores that error, and 0 where the picture follows it. Guidance magnifies it.
+# clean image ignores that error, and 0 where the image follows it. Guidance magnifies it.
 _PULL, _PULL_PER_GUIDANCE = 0.75, 1.25
-_LEAD = 0.25  # the share of the first rule's squared miss that another must be under: one miss is weak evidence
+_LEAD = 0.25  # the fraction of the first rule's squared miss that another must be under: one miss is weak evidence
 
 
 def lagrange(known: Sequence[float], level: float) -> list[float]:
@@ -16,7 +16,7 @@ def lagrange(known: Sequence[float], level: float) -> list[float]:
 
 class NoiseSchedule:
     def __init__(self, levels: list[float], solver_levels: list[float]) -> None:
-        """Takes the share of noise at each step, and the coordinate in which the solver's step is Euler's."""
+        """Takes the fraction of noise at each step, and the coordinate in which the solver's step is Euler's."""
         self.levels, self._solver_levels = levels, solver_levels
         steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.

@@ -23,7 +23,7 @@ _WEIGHTS_READ = 8  # of each layer
 
 @functools.lru_cache(maxsize=64)
 def _mixture(length: int, device: torch.device) -> Tensor:
-    """Uneven weights for a row's sum, so that a reordering shows. They draw no random numbers."""
+    """Uneven weights for a row's sum, so that a reordering shows. They use no random numbers."""
     return (1 + torch.arange(length, dtype=torch.float64).square().cos()).float().to(device)
 
 

@@ -23,7 +23,7 @@ class _Future(LazyTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Editing pipelines cut the given picture's tokens off the first result, before the second call.
+        # Editing pipelines cut the given image's tokens off the first result, before the second call.
         if name_of(func) == "__getitem__" and type(args[1]) is tuple and all(type(x) is slice for x in args[1]):
             return args[0].then(lambda x: x[args[1]], torch.empty(args[0].shape, device="meta")[args[1]].shape)
         return super().__torch_function__(func, types, args, kwargs)
@@ -84,5 +84,5 @@ class CfgParallel:
     def nothing_to_split(self) -> None:
         self._note(
             f"batch={self._group.size()} had nothing to split: a step was one call for one sample. "
-            "Generate several pictures at once, or give those ranks to ulysses"
+            "Generate several images at once, or give those ranks to ulysses"
         )

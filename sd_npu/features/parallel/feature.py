@@ -77,9 +77,7 @@ class SeveralRanks(Feature):
             changes.append(Change(partial(self._connect, settings, devices), lambda: None))
         for vae in parts.vaes:
             if self.is_on and not can_share_tiles(vae):
-                self.log.note(
-                    f"Every rank decodes the whole picture: the tiles of a {type(vae).__name__} are not shared"
-                )
+                self.log.note(f"Every rank decodes the whole image: the tiles of a {type(vae).__name__} are not shared")
             wanted, before = settings if self.is_on else None, tile_sharing(vae)
             changes.append(Change(partial(set_tile_sharing, vae, wanted), partial(set_tile_sharing, vae, before)))
         return changes
@@ -148,5 +146,5 @@ class SeveralRanks(Feature):
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         is_untiled = any(tile_sharing(module) and not module.use_tiling for module in modules)
-        advice = "Every rank decodes the whole picture: vae.enable_tiling() gives them tiles to share"
+        advice = "Every rank decodes the whole image: vae.enable_tiling() gives them tiles to share"
         return self.log.notes + [advice] * is_untiled

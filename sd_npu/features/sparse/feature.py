@@ -27,7 +27,7 @@ from ...verify.fallback import CheckPolicy, FallbackChain
 from ..base import Change, Feature
 from .node import SPARSE, running
 from .stats import SparsityStats
-from .tokens import masks_the_picture, text_and_picture, tokens_of
+from .tokens import masks_the_image, text_and_image, tokens_of
 
 _BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all
 
@@ -82,7 +82,7 @@ class SparseSelfAttention(Feature):
         self._step = timesteps, step or 0
         is_early = step is not None and step < math.ceil(round(self._settings.dense * len(timesteps), 6))  # type: ignore[arg-type]
         has_family = patch_of(call.module).has_family  # type: ignore[union-attr]
-        token = _forward.set(_Forward(is_early, *text_and_picture(call, reads_grid=not has_family)))
+        token = _forward.set(_Forward(is_early, *text_and_image(call, reads_grid=not has_family)))
         try:
             return inner(call)
         finally:
@@ -109,12 +109,12 @@ class SparseSelfAttention(Feature):
     def _unsupported_reason(
         self, call: BlockCall, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, chain: FallbackChain
     ) -> str | None:
-        if tokens.picture <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
-            return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the picture"
+        if tokens.image <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
+            return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the image"
         if mask is not None and mask.sdpa.shape[1:] != (1, 1, len(tokens.keys)):
             return "it has a mask for each query or head"
-        if mask is not None and masks_the_picture(call, mask.sdpa, tokens):
-            return "its mask covers tokens of the picture, and the sparse kernels take none"
+        if mask is not None and masks_the_image(call, mask.sdpa, tokens):
+            return "its mask covers tokens of the image, and the sparse kernels take none"
         if query.shape[-1] > largest_head(chain.kernels) or scale <= 0:
             return f"the {chain.kernels.name} kernel does not take its head size or scale"
         return None

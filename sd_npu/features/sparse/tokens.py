@@ -1,4 +1,4 @@
-"""Tells the picture's tokens from the text's, in the sequence that a block's attention is given."""
+"""Tells the image's tokens from the text's, in the sequence that a block's attention is given."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ...ops.sparse.attention import Tokens
 from ...runtime.calls import BlockCall, DenoiserCall
 
 
-def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
+def text_and_image(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
     """The number of tokens in all prompts, and that in the latent or 0. Some models' grids take a host sync to read."""
     prompts = (tree_leaves(call.arguments.get(name)) for name in call.spec.prompts)
     lengths = (
@@ -25,25 +25,25 @@ def text_and_picture(call: DenoiserCall, reads_grid: bool) -> tuple[int, int]:
     return sum(max(x, default=0) for x in lengths), packed if grid is None else math.prod(grid)
 
 
-def _picture_first(positions: Tensor, picture: range) -> Tensor:
-    is_picture = (positions >= picture.start) & (positions < picture.stop)
-    return torch.where(is_picture, positions, picture.stop).argsort(stable=True)
+def _image_first(positions: Tensor, image: range) -> Tensor:
+    is_image = (positions >= image.start) & (positions < image.stop)
+    return torch.where(is_image, positions, image.stop).argsort(stable=True)
 
 
-def _on_ranks(ranks: Any, lengths: Sequence[int], picture: range, device: torch.device) -> Tokens:
+def _on_ranks(ranks: Any, lengths: Sequence[int], image: range, device: torch.device) -> Tokens:
     """The order of the tokens after Ulysses' exchange.
 
     The ranks' shards then follow each other, and the queries still have their padding.
     """
     positions = ranks.attended_positions(lengths)
-    queries, keys = (_picture_first(x, picture).to(device) for x in (positions, positions[positions >= 0]))
-    return Tokens(queries, keys, len(picture))
+    queries, keys = (_image_first(x, image).to(device) for x in (positions, positions[positions >= 0]))
+    return Tokens(queries, keys, len(image))
 
 
 def _between_texts(total: int, text: int, latent: int) -> range:
-    """The range of tokens that must be the picture's.
+    """The range of tokens that must be the image's.
 
-    Models join their text before the picture or after it, so as many tokens stay dense at both ends.
+    Models join their text before the image or after it, so as many tokens stay dense at both ends.
     """
     ends = max(0, min(text, total - latent))
     return range(ends, total - ends)
@@ -56,20 +56,20 @@ def _streams(fused: Any, arguments: dict[str, Any], role: str) -> tuple[list[int
     return lengths, range(sum(lengths[:place]), sum(lengths[: place + 1]))
 
 
-def masks_the_picture(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
+def masks_the_image(call: BlockCall, mask: Tensor, tokens: Tokens) -> bool:
     """Whether a mask over the keys reaches beyond the text. The answer takes a host sync, once in each forward."""
 
     def read() -> bool:
-        own = mask.flatten(1).index_select(1, tokens.keys[: tokens.picture])
+        own = mask.flatten(1).index_select(1, tokens.keys[: tokens.image])
         return bool((~own if own.dtype == torch.bool else own).any())
 
     return DeviceConfig.of(mask).has_values and call.forward.once(
-        ("masks the picture", mask.shape, tokens.picture), (), read
+        ("masks the image", mask.shape, tokens.image), (), read
     )
 
 
 def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int, latent: int) -> Tokens | None:
-    """The order of an attention's tokens with the picture's first, or None if it is no self-attention.
+    """The order of an attention's tokens with the image's first, or None if it is no self-attention.
 
     `text` and `latent` are token counts, which serve a block that has no fused form.
     """
@@ -78,12 +78,12 @@ def tokens_of(call: BlockCall, role: str, query: Tensor, key: Tensor, text: int,
         streams = _streams(call.patch.roles, shard.whole, role)
         return call.forward.once(("tokens", role, shard.sizes), (), lambda: _on_ranks(shard, *streams, device))
     if call.ranks is not None and (joined := call.ranks.attending):
-        picture = _between_texts(sum(joined), text, latent)
-        return call.forward.once(("tokens", *joined), (), lambda: _on_ranks(call.ranks, joined, picture, device))
+        image = _between_texts(sum(joined), text, latent)
+        return call.forward.once(("tokens", *joined), (), lambda: _on_ranks(call.ranks, joined, image, device))
     if key.shape[1] != total or call.ranks is not None:
         return None
     if arguments := call.arguments:
-        lengths, picture = _streams(call.patch.roles, arguments, role)
+        lengths, image = _streams(call.patch.roles, arguments, role)
         if sum(lengths) == total:
-            return Tokens.of(picture, total, device)
+            return Tokens.of(image, total, device)
     return Tokens.of(_between_texts(total, text, latent), total, device)

@@ -1,4 +1,4 @@
-// The kernels of VAEs and UNets, for x86 CPUs with AVX2 or AVX-512. Pictures are channels-last: [row][column][channel].
+// The kernels of VAEs and UNets, for x86 CPUs with AVX2 or AVX-512. Images are channels-last: [row][column][channel].
 #include <vector>
 
 #include "fp32.h"
@@ -49,10 +49,10 @@ inline void both_axes(const Vector* in, Vector* out) {
 
 // The products run over (frame tap, channel) in chunks of at most DEPTH channels.
 struct Plan {
-  i64 height, width, taps, inputs, outputs, zoom, across, in_picture, total, chunks, tiles;
-  Plan(i64 pictures, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom)
+  i64 height, width, taps, inputs, outputs, zoom, across, in_image, total, chunks, tiles;
+  Plan(i64 images, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom)
       : height(height), width(width), taps(taps), inputs(inputs), outputs(outputs), zoom(zoom), across(ceil_div(width, 4)),
-        in_picture(across * ceil_div(height, 4)), total(pictures * in_picture), chunks(taps * ceil_div(inputs, DEPTH)),
+        in_image(across * ceil_div(height, 4)), total(images * in_image), chunks(taps * ceil_div(inputs, DEPTH)),
         tiles(has_few() ? ceil_div(total, ROWS) * ROWS : chunks > 4 || (LANES == 16 && chunks <= 2) ? 48 : 96) {}
   bool has_few() const { return total <= FEW_TILES; }
   // Each point's block is a cache line longer than it need be, or all 36 would share one cache set.
@@ -90,9 +90,9 @@ void transform_panel(const Plan& plan, const T* weight, i64 output, float* packe
 
 // The input around tile `index`, to row `t` of each point's block. A tile past the last one is zeros.
 inline void transform_tile(const Plan& plan, const T* const* frames, const T* zeros, i64 tap, i64 index, i64 t, float* spread) {
-  const i64 at = index % plan.in_picture, top = at / plan.across * 4 - 1, left = at % plan.across * 4 - 1;
+  const i64 at = index % plan.in_image, top = at / plan.across * 4 - 1, left = at % plan.across * 4 - 1;
   const i64 stride = plan.input_stride();
-  const T *frame = index < plan.total ? frames[index / plan.in_picture * plan.taps + tap] : nullptr, *pixels[POINTS];
+  const T *frame = index < plan.total ? frames[index / plan.in_image * plan.taps + tap] : nullptr, *pixels[POINTS];
   for (i64 p = 0; p < POINTS; p++) {
     const i64 y = top + p / 6, x = left + p % 6;
     const bool inside = frame && y >= 0 && y < plan.height && x >= 0 && x < plan.width;
@@ -109,10 +109,10 @@ inline void transform_tile(const Plan& plan, const T* const* frames, const T* ze
 
 // Tile `index` of a panel of outputs, from its 36 sums.
 inline void write_tile(const Plan& plan, const float* sums, const T* bias, T* out, i64 index, i64 output) {
-  const i64 at = index % plan.in_picture, top = at / plan.across * 4, left = at % plan.across * 4;
+  const i64 at = index % plan.in_image, top = at / plan.across * 4, left = at % plan.across * 4;
   const i64 stride = plan.sum_stride(), width = plan.width, outputs = plan.outputs;
   const i64 rows = std::min<i64>(4, plan.height - top), columns = std::min<i64>(4, width - left);
-  T* corner = out + ((index / plan.in_picture * plan.height + top) * width + left) * outputs + output;
+  T* corner = out + ((index / plan.in_image * plan.height + top) * width + left) * outputs + output;
   for (i64 lane = 0; lane < COLS; lane += LANES) {
     Vector m[POINTS], y[16];
     for (int p = 0; p < POINTS; p++) m[p] = load_vector(sums + p * stride + lane);
@@ -186,17 +186,17 @@ inline __m256 silu(__m256 x) { return gelu(x, 1, 0); }
 
 extern "C" {
 
-i64 convolve_scratch(i64 pictures, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom, i64 threads) {
-  const Plan plan(pictures, height, width, taps, inputs, outputs, zoom);
+i64 convolve_scratch(i64 images, i64 height, i64 width, i64 taps, i64 inputs, i64 outputs, i64 zoom, i64 threads) {
+  const Plan plan(images, height, width, taps, inputs, outputs, zoom);
   return plan.shared_floats() + threads * plan.thread_floats();
 }
 
-// A 3x3 convolution with a border of zeros. Output picture n is computed from frames[n * taps ...], where null is a
+// A 3x3 convolution with a border of zeros. Output image n is computed from frames[n * taps ...], where null is a
 // frame of zeros. With `zoom` = 1 the input is half the size, and is read as if each pixel were doubled.
 // The weight is [output][input][tap][3][3]. Inputs are a multiple of 16, and outputs of COLS.
-void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i64 pictures, i64 height, i64 width, i64 taps,
+void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i64 images, i64 height, i64 width, i64 taps,
               i64 inputs, i64 outputs, i64 zoom, float* scratch, i64 threads) {
-  const Plan plan(pictures, height, width, taps, inputs, outputs, zoom);
+  const Plan plan(images, height, width, taps, inputs, outputs, zoom);
   const std::vector<T> zeros(inputs);
 #pragma omp parallel num_threads(threads)
   {
@@ -205,10 +205,10 @@ void convolve(const T* const* frames, const T* weight, const T* bias, T* out, i6
   }
 }
 
-// SiLU of GroupNorm, for one picture. Channels are a multiple of 8.
+// SiLU of GroupNorm, for one image. Channels are a multiple of 8.
 void group_norm_silu(const T* x, const float* weight, const float* bias, T* out, i64 pixels, i64 channels, i64 groups,
                      float eps, i64 threads) {
-  // Sums are taken about a pivot and in short runs, so that neither a large mean nor a large picture costs precision.
+  // Sums are taken about a pivot and in short runs, so that neither a large mean nor a large image costs precision.
   constexpr i64 RUN = 64;
   std::vector<float> pivot(channels), scale(channels), mean(channels);
   std::vector<double> moments(threads * 2 * channels);

@@ -57,8 +57,8 @@ def convolve(clips: Sequence[Tensor], frames: int, weight: Tensor, bias: Tensor 
 def group_norm_silu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     x, weight, bias, kernels = _pixels(x), weight.float().contiguous(), bias.float().contiguous(), library(x.dtype)
     out, sizes = with_huge_pages(torch.empty_like(x), kernels), (x[0].numel() // len(weight), len(weight), groups)
-    for picture, result in zip(x, out, strict=True):
-        kernels.group_norm_silu(*map(address, (picture, weight, bias, result)), *sizes, eps, torch.get_num_threads())
+    for image, result in zip(x, out, strict=True):
+        kernels.group_norm_silu(*map(address, (image, weight, bias, result)), *sizes, eps, torch.get_num_threads())
     return out.movedim(-1, 1)
 
 

@@ -21,21 +21,21 @@ _VALUES_ON_A_CARD, _VALUES_ON_A_CPU = 1 << 27, 1 << 22
 
 
 class Tokens(NamedTuple):
-    """The indices of all queries and of all keys, with those of the `picture` first. The others stay dense."""
+    """The indices of all queries and of all keys, with those of the `image` first. The others stay dense."""
 
     queries: Tensor
     keys: Tensor
-    picture: int
+    image: int
 
     @classmethod
-    def of(cls, picture: range, total: int, device: torch.device) -> "Tokens":
-        order = torch.arange(total, device=device).roll(-picture.start)
-        return cls(order, order, len(picture))
+    def of(cls, image: range, total: int, device: torch.device) -> "Tokens":
+        order = torch.arange(total, device=device).roll(-image.start)
+        return cls(order, order, len(image))
 
 
 class Attended(NamedTuple):
     output: Tensor
-    density: Tensor  # for each sample and head: the share of all query-key pairs that were computed exactly
+    density: Tensor  # for each sample and head: the fraction of all query-key pairs that were computed exactly
     error: Tensor | None  # and the error of its sampled queries, if there was a tolerance
 
 
@@ -48,7 +48,7 @@ def _key_bias(mask: Tensor, tokens: Tensor) -> Tensor:
 def _importance(query: Tensor, means: Tensor, weights: Tensor, key_scores: Tensor, scale: float) -> Tensor:
     """(heads, query blocks, key blocks): how wrong a block's means would be.
 
-    That is its share of attention times the variance of its groups' scores. Some keys of a wide group score well above
+    That is its fraction of attention times the variance of its groups' scores. Some keys of a wide group score well above
     its mean, which the share allows for.
     """
     groups = key_scores.unflatten(1, (-1, GROUP))
@@ -80,8 +80,8 @@ class _Sample:
         self.query, self.key, self.value, self.bias, self.tokens = query, key, value, bias, tokens
 
     def _ordered(self, kernels: SparseKernels, heads: slice, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The picture's queries and keys in clusters, as places in `tokens`; and those keys' scores."""
-        queries, keys, count = self.tokens.queries, self.tokens.keys, self.tokens.picture
+        """The image's queries and keys in clusters, as places in `tokens`; and those keys' scores."""
+        queries, keys, count = self.tokens.queries, self.tokens.keys, self.tokens.image
         query, key, probed = self.query[:, heads], self.key[:, heads], spread_over(count, _PROBES, queries.device)
         query_probes, key_probes = (
             (query[queries[probed]] * scale).permute(1, 2, 0),
@@ -109,16 +109,16 @@ class _Sample:
         if self.bias is None:
             means = [x.mean(2) for x in groups]
             weights = key_scores.new_full(means[0].shape[:2], math.log(GROUP))
-            others = weights.new_zeros(len(key), len(tokens.keys) - tokens.picture)
+            others = weights.new_zeros(len(key), len(tokens.keys) - tokens.image)
         else:
             own = self.bias[key_order].unflatten(1, (-1, GROUP))
             means = [(own.softmax(-1).to(dtype)[:, :, None] @ x)[:, :, 0] for x in groups]
-            weights, others = own.logsumexp(-1), self.bias[tokens.picture :].expand(len(key), -1)
+            weights, others = own.logsumexp(-1), self.bias[tokens.image :].expand(len(key), -1)
         importance = _importance(query, means[0], weights, key_scores, scale)
         if self.bias is not None:  # the kernels take no mask, so a block with a masked key counts through its means
             importance = importance.masked_fill(own.view(len(key), 1, -1, BLOCK).ne(0).any(-1), -1)
 
-        other_rows = tokens.keys[tokens.picture :] * width + numbers
+        other_rows = tokens.keys[tokens.image :] * width + numbers
         summaries = Keys(
             torch.cat([means[0], _rows(self.key, other_rows)], 1),
             torch.cat([means[1], _rows(self.value, other_rows)], 1),
@@ -148,16 +148,16 @@ def sparse_attention(
     tolerance: float | None = None,
     attend: Callable[[Blocks, float], Tensor] | None = None,
 ) -> Attended:
-    """Attention on (batch, tokens, heads, head size), with `density` of the picture's pairs computed exactly.
+    """Attention on (batch, tokens, heads, head size), with `density` of the image's pairs computed exactly.
 
     `mask` is over the keys: (batch or 1, 1, 1, keys). With a `tolerance`, a head that errs by more keeps more blocks.
-    The picture must have a block or more. Those of its tokens that fill no block stay dense.
+    The image must have a block or more. Those of its tokens that fill no block stay dense.
     """
     query, key, value = (x.contiguous() for x in qkv)
     batch, queries, heads, head_size = query.shape
-    tokens = tokens._replace(picture=tokens.picture // BLOCK * BLOCK)
+    tokens = tokens._replace(image=tokens.image // BLOCK * BLOCK)
     biases = None if mask is None else _key_bias(mask, tokens.keys).expand(batch, -1)
-    largest = max(tokens.picture * head_size, (tokens.picture // GROUP) ** 2)
+    largest = max(tokens.image * head_size, (tokens.image // GROUP) ** 2)
     at_once = max(1, (_VALUES_ON_A_CPU if query.is_cpu else _VALUES_ON_A_CARD) // largest)
 
     output, kept, errors = torch.empty_like(query), [], []
@@ -171,8 +171,8 @@ def sparse_attention(
                 kept.append(blocks.kept.float().mean((1, 2)))
                 errors += [] if error is None else [error]
                 del blocks, attended  # a lower peak
-    if len(others := tokens.queries[tokens.picture :]):
+    if len(others := tokens.queries[tokens.image :]):
         prepared = None if mask is None else dense.prepare_mask(mask, query, len(others), key.shape[1])
         output.index_copy_(1, others, dense.attention(query.index_select(1, others), key, value, prepared, scale))
-    dropped = (1 - torch.cat(kept)) * (tokens.picture**2 / (queries * key.shape[1]))
+    dropped = (1 - torch.cat(kept)) * (tokens.image**2 / (queries * key.shape[1]))
     return Attended(output, 1 - dropped, torch.cat(errors) if errors else None)

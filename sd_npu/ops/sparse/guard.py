@@ -9,7 +9,7 @@ from .kernels import BLOCK, GROUP
 from .sampling import spread_over
 
 _QUERIES = 64
-# Errors are relative to a head's output, or to this share of its values if that is more. An output that averages out to
+# Errors are relative to a head's output, or to this fraction of its values if that is more. An output that averages out to
 # nearly nothing adds nearly nothing to the stream.
 _LEAST_OUTPUT = 0.25
 
@@ -36,16 +36,16 @@ def _output(sums: Tensor) -> Tensor:
 
 
 def least_enough(
-    choices: Tensor, query: Tensor, picture: Keys, summaries: Keys, scale: float, tolerance: float
+    choices: Tensor, query: Tensor, image: Keys, summaries: Keys, scale: float, tolerance: float
 ) -> tuple[Tensor, Tensor]:
     """For each head, the first of `choices` of kept blocks that is within the tolerance, or the last; and its error."""
     blocks, sampled = choices.shape[-1], spread_over(query.shape[1], _QUERIES, query.device)
-    sample, means = query.index_select(1, sampled) * scale, picture.keys.shape[1] // GROUP
-    scores, summary_scores = picture.scores(sample), summaries.scores(sample)
+    sample, means = query.index_select(1, sampled) * scale, image.keys.shape[1] // GROUP
+    scores, summary_scores = image.scores(sample), summaries.scores(sample)
     top = torch.maximum(scores.amax(2, keepdim=True), summary_scores.amax(2, keepdim=True))
     summary_weights = (summary_scores - top).exp()
 
-    exact = _by_block(scores.sub_(top).exp_(), picture.values, blocks)
+    exact = _by_block(scores.sub_(top).exp_(), image.values, blocks)
     dense = exact.sum(2, keepdim=True)
     if summaries.keys.shape[1] > means:
         dense = dense + _by_block(summary_weights[..., means:], summaries.values[:, means:], 1)
@@ -53,7 +53,7 @@ def least_enough(
     dropped = ~choices.index_select(2, sampled // BLOCK).permute(1, 2, 0, 3)
     wanted, outputs = _output(dense), _output(dense + dropped.float() @ misses)
 
-    least = _LEAST_OUTPUT * picture.values.index_select(1, sampled).float().norm(dim=(1, 2))
+    least = _LEAST_OUTPUT * image.values.index_select(1, sampled).float().norm(dim=(1, 2))
     size = torch.maximum(wanted.flatten(1).norm(dim=1), least).clamp_min(1e-30)
     errors = (outputs - wanted).norm(dim=(1, 3)) / size[:, None]
     # Earlier choices rank higher, since `argmax` on a card need not return the first of equals.

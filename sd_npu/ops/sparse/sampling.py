@@ -1,4 +1,4 @@
-"""Picks tokens without random numbers, so that a request generates the same picture each time."""
+"""Picks tokens without random numbers, so that a request generates the same image each time."""
 
 import torch
 from torch import Tensor

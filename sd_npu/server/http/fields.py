@@ -14,13 +14,13 @@ from ...loading.lora import ExpertChoice
 from ...options.cache import CacheChoice
 from .errors import ApiError
 
-MAX_PROMPT, MAX_N, MAX_LORAS, MAX_PICTURES, MAX_SEED = 8000, 10, 4, 16, 2**63 - 1
+MAX_PROMPT, MAX_N, MAX_LORAS, MAX_IMAGES, MAX_SEED = 8000, 10, 4, 16, 2**63 - 1
 MAX_FIELDS, MAX_NAME, MAX_DEPTH = 100, 128, 8
 MAX_TEXT_BYTES = 256_000  # of a body without files, or one field of a form. Parsing it holds up every other thread
 Uploads = dict[str, list[UploadFile]]
 Scale = Annotated[float, Field(ge=0, le=30)]
 _ALIASES = {"image[]": "image", "input_reference": "image"}
-_PICTURES = ("image", "mask", "mask_image", "last_image")
+_IMAGES = ("image", "mask", "mask_image", "last_image")
 _NOT_READ = ("image", "images", "mask", "mask_image", "last_image", "url", "path")
 _NOT_READ_ENDINGS = ("_reference", "_url", "_path")
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
@@ -118,7 +118,7 @@ def _from_form(form: FormData) -> tuple[dict[str, Any], Uploads]:
     for name, value in form.multi_items():
         _require_name(name)
         if isinstance(value, UploadFile):
-            if (known := _ALIASES.get(name, name)) not in _PICTURES:
+            if (known := _ALIASES.get(name, name)) not in _IMAGES:
                 raise ApiError(f"{name} takes no file", name)
             uploads.setdefault(known, []).append(value)
         elif part := _LORA_PART.fullmatch(name):
@@ -135,7 +135,7 @@ async def _text_of(request: Request) -> bytes:
     body = b""
     async for chunk in request.stream():
         if len(body := body + chunk) > MAX_TEXT_BYTES:
-            advice = "Pictures are uploaded as files, in a multipart form"
+            advice = "Images are uploaded as files, in a multipart form"
             raise ApiError(f"a request's text is over {MAX_TEXT_BYTES // 1000} kB. {advice}", None, 413, "over_limit")
     return body
 
@@ -167,7 +167,7 @@ def _validated(given: dict[str, Any], kind: type[Kind]) -> Kind:
         _require_name(name)
         _require_plain(value, name)
         if (stem := name.partition("[")[0]) in _NOT_READ or stem.endswith(_NOT_READ_ENDINGS):
-            raise ApiError(f"{name}: a picture must be uploaded as a file. Paths and URLs are not read", name)
+            raise ApiError(f"{name}: an image must be uploaded as a file. Paths and URLs are not read", name)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -186,7 +186,7 @@ async def read_fields(request: Request, kind: type[Kind]) -> tuple[Kind, Uploads
         body = await _text_of(request)
         return await asyncio.to_thread(lambda: _validated(_from_text(body, content_type), kind)), {}
     try:
-        form = await request.form(max_files=MAX_PICTURES + 2, max_fields=MAX_FIELDS, max_part_size=MAX_TEXT_BYTES)
+        form = await request.form(max_files=MAX_IMAGES + 2, max_fields=MAX_FIELDS, max_part_size=MAX_TEXT_BYTES)
     except (ValueError, LookupError) as error:
         raise ApiError(f"the form is damaged: {error}") from None
     given, uploads = _from_form(form)

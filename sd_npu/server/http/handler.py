@@ -22,7 +22,7 @@ from .fields import Kind, Uploads, read_fields
 from .metrics import Metrics
 from .parser import RequestParser
 
-_MOST_WAITING_PIXELS = 4 * MAX_UPLOAD_PIXELS  # of the pictures that queued requests hold: 800 MB
+_MOST_WAITING_PIXELS = 4 * MAX_UPLOAD_PIXELS  # of the images that queued requests hold: 800 MB
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,17 @@ class RequestHandler:
     _decoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _pixels: dict[Job, int] = field(default_factory=dict)
 
-    async def accept(self, request: Request, kind: type[Kind], needs_picture: bool = False) -> Accepted[Kind]:
+    async def accept(self, request: Request, kind: type[Kind], needs_image: bool = False) -> Accepted[Kind]:
         """Reads, admits, decodes and queues a request, in that order: what is refused has cost next to nothing."""
         self.service.require_room()
         try:
             fields, uploads = await read_fields(request, kind)
-            if needs_picture and "image" not in uploads:
-                raise ApiError("upload the picture to edit as `image`, in a multipart form", "image")
+            if needs_image and "image" not in uploads:
+                raise ApiError("upload the image to edit as `image`, in a multipart form", "image")
             job = self.service.queue.admit()
             try:
-                gen_requests = await self._prepared(lambda: self.parser.of(fields, uploads, needs_picture), uploads)
-                self._hold_pictures(job, gen_requests[0])
+                gen_requests = await self._prepared(lambda: self.parser.of(fields, uploads, needs_image), uploads)
+                self._hold_images(job, gen_requests[0])
             except BaseException:
                 job.stop()
                 raise
@@ -72,18 +72,18 @@ class RequestHandler:
             try:
                 return prepare()
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # which hold the pictures
+                traceback.clear_frames(error.__traceback__)  # which hold the images
                 raise
             finally:
                 trim_heap()
 
         return await (asyncio.wrap_future(self._decoder.submit(decode)) if uploads else asyncio.to_thread(prepare))
 
-    def _hold_pictures(self, job: Job, gen_request: GenerationRequest) -> None:
+    def _hold_images(self, job: Job, gen_request: GenerationRequest) -> None:
         if not (pixels := _pixels_in(gen_request)):
             return
         if pixels + sum(list(self._pixels.values())) > _MOST_WAITING_PIXELS:
-            raise QueueFullError("the queue is full of large pictures: try again in a moment, or send a smaller one")
+            raise QueueFullError("the queue is full of large images: try again in a moment, or send a smaller one")
         self._pixels[job] = pixels
         job.result.add_done_callback(lambda _: self._pixels.pop(job))
 

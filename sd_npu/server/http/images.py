@@ -18,19 +18,19 @@ from .handler import RequestHandler, result_of
 
 
 async def _unless_the_client_leaves(request: Request, job: Job) -> Result:
-    drawn, left = asyncio.ensure_future(result_of(job)), asyncio.ensure_future(request.receive())
+    finished, left = asyncio.ensure_future(result_of(job)), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([drawn, left], return_when=asyncio.FIRST_COMPLETED)
-        if not drawn.done():
+        await asyncio.wait([finished, left], return_when=asyncio.FIRST_COMPLETED)
+        if not finished.done():
             raise ClientDisconnect
-        return drawn.result()
+        return finished.result()
     finally:
-        drawn.cancel()
+        finished.cancel()
         left.cancel()
 
 
 def _reply(fields: ImageFields, gen_requests: list[GenerationRequest], result: Result) -> Response:
-    """Encodes the pictures in OpenAI's reply. A URL holds the picture itself, so the server keeps nothing."""
+    """Encodes the images in OpenAI's reply. A URL holds the image itself, so the server keeps nothing."""
     format, data = fields.output_format.replace("jpg", "jpeg"), []
     for gen_request, generated in zip(gen_requests, result.outputs, strict=True):
         text = base64.b64encode(encode(generated.frames(), f".{format}", 1, quality=fields.output_compression)).decode()
@@ -46,8 +46,8 @@ def _reply(fields: ImageFields, gen_requests: list[GenerationRequest], result: R
 def image_routes(handler: RequestHandler) -> APIRouter:
     routes = APIRouter(prefix="/v1/images")
 
-    async def generate(request: Request, needs_picture: bool) -> Response:
-        accepted = await handler.accept(request, ImageFields, needs_picture)
+    async def generate(request: Request, needs_image: bool) -> Response:
+        accepted = await handler.accept(request, ImageFields, needs_image)
         result = await _unless_the_client_leaves(request, accepted.job)
         request.state.remark += "".join(f" warning={x!r}" for x in result.warnings)
         return await asyncio.to_thread(
@@ -56,10 +56,10 @@ def image_routes(handler: RequestHandler) -> APIRouter:
 
     @routes.post("/generations")
     async def generations(request: Request) -> Response:
-        return await generate(request, needs_picture=False)
+        return await generate(request, needs_image=False)
 
     @routes.post("/edits")
     async def edits(request: Request) -> Response:
-        return await generate(request, needs_picture=True)
+        return await generate(request, needs_image=True)
 
     return routes

@@ -13,7 +13,7 @@ from ...errors import Error, about
 from ...generation.engine import GenerationRequest
 from ...generation.lora_cache import loras_in
 from ...generation.masks import has_hole, transparent_part, white_part
-from ...generation.media import MAX_UPLOAD_PIXELS, Decoded, decode_picture
+from ...generation.media import MAX_UPLOAD_PIXELS, Decoded, decode_image
 from ...generation.request import build_request
 from ...loading.lora import EXPERTS, Lora, expert_in_name, experts_for
 from ...loading.schedulers import require_shift
@@ -51,10 +51,10 @@ def _decoded(uploads: Uploads) -> dict[str, list[Decoded]]:
             raise ApiError(f"{name} takes one file", name)
         for upload in files:
             with about(name):
-                decoded.setdefault(name, []).append(picture := decode_picture(upload.file, f"in {name}", left))
-            left -= math.prod(size := picture.colours.size)
+                decoded.setdefault(name, []).append(image := decode_image(upload.file, f"in {name}", left))
+            left -= math.prod(size := image.colours.size)
             if max(size) > _MOST_OBLONG * min(size):
-                raise ApiError(f"the picture in {name} is over {_MOST_OBLONG} times as long as it is wide", name)
+                raise ApiError(f"the image in {name} is over {_MOST_OBLONG} times as long as it is wide", name)
     return decoded
 
 
@@ -123,37 +123,37 @@ class RequestParser:
         return usual | guidance | {"strength": fields.strength}, literal
 
     def _inpaints(self) -> bool:
-        """Whether the model redraws part of a picture, and does not take it as a reference."""
+        """Whether the model repaints part of an image, and does not take it as a reference."""
         try:
             plain, masked = self._taking(("image",)), self._taking(("image", "mask_image"))
         except Error:
             return False
-        return not plain.edits and plain.picture_argument == "image" and "control_image" not in masked.arguments
+        return not plain.edits and plain.image_argument == "image" and "control_image" not in masked.arguments
 
-    def _pictures(self, uploads: Uploads, is_edit: bool) -> tuple[list[Image.Image], dict[str, Any]]:
-        """The pictures of `image`, and the others by the pipelines' names for them."""
+    def _images(self, uploads: Uploads, is_edit: bool) -> tuple[list[Image.Image], dict[str, Any]]:
+        """The images of `image`, and the others by the pipelines' names for them."""
         decoded, further = _decoded(uploads), {}
-        pictures = decoded.pop("image", [])
-        is_alone = is_edit and len(pictures) == 1 and decoded.keys().isdisjoint(_MASKS)
-        if is_alone and has_hole(pictures[0].alpha) and self._inpaints():  # as OpenAI's clients expect
-            decoded["mask"] = pictures
-        for name, (picture,) in sorted(decoded.items()):
+        images = decoded.pop("image", [])
+        is_alone = is_edit and len(images) == 1 and decoded.keys().isdisjoint(_MASKS)
+        if is_alone and has_hole(images[0].alpha) and self._inpaints():  # as OpenAI's clients expect
+            decoded["mask"] = images
+        for name, (image,) in sorted(decoded.items()):
             with about(name):
-                read = _MASKS[name](*picture, f"in {name}") if name in _MASKS else picture.on_white()
+                read = _MASKS[name](*image, f"in {name}") if name in _MASKS else image.on_white()
             further["mask_image" if name in _MASKS else name] = read
-        return [picture.on_white() for picture in pictures], further
+        return [image.on_white() for image in images], further
 
     def of(self, fields: Fields, uploads: Uploads, is_edit: bool = False) -> list[GenerationRequest]:
-        """One request for each of `n` pictures. Each has the next seed, so it equals a request with that seed."""
-        pictures, further = self._pictures(uploads, is_edit)
-        inputs = ("image",) * bool(pictures) + tuple(further)
+        """One request for each of `n` images. Each has the next seed, so it equals a request with that seed."""
+        images, further = self._images(uploads, is_edit)
+        inputs = ("image",) * bool(images) + tuple(further)
         source, seed = self._taking(inputs), secrets.randbits(32) if fields.seed is None else fields.seed
         size, frames, fps = self._size(fields, source), self._frames(fields, source), getattr(fields, "fps", None)
         if size is None and not source.has_fixed_size:
-            own = source.size_at(pictures[0].width / pictures[0].height) if pictures else source.default_size
+            own = source.size_at(images[0].width / images[0].height) if images else source.default_size
             _at_most(max(own), self.limits.side, "size", "pixels a side, as the model's own size,")
         settings, literal = self._settings(fields, source)
-        request = build_request(source, size, pictures, further, frames, fps, **settings) | literal
+        request = build_request(source, size, images, further, frames, fps, **settings) | literal
         if fields.flow_shift is not None:
             with about("flow_shift"):
                 require_shift(source)

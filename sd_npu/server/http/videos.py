@@ -24,7 +24,7 @@ _EXPIRE_EVERY_S = 60
 
 
 class Videos:
-    """The /v1/videos routes and their unfinished jobs. A model of still pictures has no store, and so no jobs."""
+    """The /v1/videos routes and their unfinished jobs. A model of still images has no store, and so no jobs."""
 
     def __init__(self, handler: RequestHandler, store: VideoStore | None) -> None:
         self._handler, self._store = handler, store
