@@ -6,12 +6,13 @@ BIN := $(VENV)/bin
 # The release that the Ascend rig's torch_npu is built for.
 PINS := torch==2.13.0
 OLDEST := torch==2.9.1 diffusers==0.40.0
+SHORT_RUN := tests/test_api.py tests/runtime tests/ops tests/quantize tests/cache tests/memory tests/cli/test_cli.py
 
 # Without bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n 2 --dist worksteal $(TESTFLAGS)
 
-.PHONY: run demo serve test test-main test-ascend test-full test-oldest lint bench upstream dist
+.PHONY: run demo serve test test-main test-ascend test-full test-oldest test-torch-2.7 lint bench upstream dist
 
 run: $(VENV)/ready
 	$(BIN)/sd-npu generate "$$PROMPT" --compare -o out.png
@@ -35,6 +36,9 @@ test-full:
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"
+
+test-torch-2.7:
+	$(MAKE) test-main VENV=.venv-2.7 PINS="torch==2.7.1 diffusers==0.40.0" TESTFLAGS="$(SHORT_RUN)"
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ def _key_bias(mask: Tensor, tokens: Tensor) -> Tensor:
 def _importance(query: Tensor, means: Tensor, weights: Tensor, key_scores: Tensor, scale: float) -> Tensor:
     """(heads, query blocks, key blocks): how wrong a block's means would be.
 
-    That is its fraction of attention times the variance of its groups' scores. Some keys of a wide group score well above
+    That is its attention mass times the variance of its groups' scores. Some keys of a wide group score well above
     its mean, which the share allows for.
     """
     groups = key_scores.unflatten(1, (-1, GROUP))

@@ -9,7 +9,7 @@ from .kernels import BLOCK, GROUP
 from .sampling import spread_over
 
 _QUERIES = 64
-# Errors are relative to a head's output, or to this fraction of its values if that is more. An output that averages out to
+# Errors are relative to a head's output, or to this part of its values if that is more. An output that averages out to
 # nearly nothing adds nearly nothing to the stream.
 _LEAST_OUTPUT = 0.25
 
