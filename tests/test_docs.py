@@ -10,12 +10,14 @@ import diffusers
 import pytest
 import torch
 import typer
+from safetensors.torch import save_file
 
 import sd_npu
 from sd_npu.cli import app
 from sd_npu.models import flux
 from tests import models, saved_pipelines
 from tests.docs import PAGES, ROOT, examples
+from tests.loras import make_lora
 from tests.marks import slow
 from tests.ranks import on_ranks
 
@@ -56,6 +58,8 @@ def test_python_examples(page):
     pipe = diffusers.FluxPipeline.from_pretrained(sd_npu.tiny_flux_path()).to(models.DEVICE)
     del pipe.transformer.transformer_blocks[1:], pipe.transformer.single_transformer_blocks[1:]  # less to trace
     pipe.transformer.register_to_config(num_layers=1, num_single_layers=1)
+    for seed, name in enumerate(("style", "detail")):
+        save_file(make_lora(pipe.transformer, seed), f"{name}.safetensors")
     inputs, scheduler = models.make_inputs(pipe.transformer), pipe.scheduler
 
     def model(x, sigma):
