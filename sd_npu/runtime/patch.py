@@ -60,6 +60,10 @@ class Patch(ABC):
         """The module's entry among the report's blocks. None if it is no block."""
         return None
 
+    def record(self, outcome: Outcome) -> None:
+        """Notes how the module ran, for the report."""
+        self.last = outcome
+
     def forget_module(self) -> None:  # noqa: B027
         """Lets go of whatever it has kept of its module."""
 

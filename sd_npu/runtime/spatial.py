@@ -78,8 +78,8 @@ def with_fused_layers(patch: Patch, model: nn.Module, x: Any, forward: Callable[
 
     The outputs of a fused run come back contiguous. `views` is whether the model may take views of its activations.
     """
-    patch.last = Outcome(why_layers_run_stock(x))
-    if patch.last.left_stock:
+    patch.record(Outcome(why := why_layers_run_stock(x)))
+    if why:
         return forward()
     is_known = is_unmodified(model, allowing=Wrapping.OTHER)  # its own wrappers run above this
     if not (is_known and is_unmodified(*_outside_blocks(model)[1:], allowing=Wrapping.LIBRARY_HOOKS)):

@@ -169,5 +169,5 @@ class WholeModelPatch(DenoiserPatch):
         output = session.run(chain, CheckedCall(run, lambda: block_by_block(x), (), key, graph_reference=uncompiled))
         if chain.last_backend != "none" and (chain.checked or not session.options.verify or not config.has_values):
             for patch, block, binder in bound.values():
-                patch.last = Outcome(None, block.kind, binder.fusions, binder.called, [chain])
+                patch.record(Outcome(None, block.kind, binder.fusions, binder.called, [chain]))
         return output

@@ -1,1 +1,1 @@
-"""The first-call check, and the fallback chain that a path falls back when it fails."""
+"""The first-call check, and what runs when it fails."""

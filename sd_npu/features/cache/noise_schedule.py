@@ -15,14 +15,16 @@ def lagrange(known: Sequence[float], level: float) -> list[float]:
 
 
 class NoiseSchedule:
-    def __init__(self, levels: list[float], solver_levels: list[float]) -> None:
+    def __init__(
+        self, levels: list[float], solver_levels: list[float], of_sound: "NoiseSchedule | None" = None
+    ) -> None:
         """Takes the fraction of noise at each step, and the coordinate in which the solver's step is Euler's."""
         self.levels, self._solver_levels = levels, solver_levels
         steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.
         self._rules = (levels, 1.0), (steps, 1.0), (logarithms, 1.0), (levels, 0.5)
         self.rule, self.guidance = 0, 1.0
-        self.of_sound = self  # for a second output, which may have noise levels of its own
+        self.of_sound = of_sound or self  # for a second output, which may have noise levels of its own
 
     def stride(self, step: int) -> float:
         return self._solver_levels[step + 1] - self._solver_levels[step]

@@ -35,9 +35,12 @@ class Request:
     def __init__(self, settings: Cache, loop: Loop, start: int, all_reduce_max: AllReduceMax) -> None:
         self._all_reduce_max = all_reduce_max
         self.timesteps, self.thread = loop.scheduler.timesteps, threading.current_thread()
-        self._schedule = NoiseSchedule(*(levels[start:] for levels in loop.noise_levels()))
-        if loop.sound is not None:
-            self._schedule.of_sound = NoiseSchedule(*(levels[start:] for levels in Loop(loop.sound).noise_levels()))
+
+        def schedule_of(loop: Loop, of_sound: NoiseSchedule | None = None) -> NoiseSchedule:
+            levels, solver_levels = loop.noise_levels()
+            return NoiseSchedule(levels[start:], solver_levels[start:], of_sound)
+
+        self._schedule = schedule_of(loop, None if loop.sound is None else schedule_of(Loop(loop.sound)))
         self._levels = self._schedule.levels
         # The last level may repeat the one before it, and is no step's own.
         self._steps = len(self._levels) - 1

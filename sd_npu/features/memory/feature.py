@@ -116,7 +116,8 @@ class Memory(Feature):
             return inner(call)
         pool = self._pool(call.latent.device)
         if self.options.memory == AUTO and not self._is_budget_agreed:  # or ranks would cut different VAE tiles
-            pool.budget, self._is_budget_agreed = int(-self.session.all_reduce_max([-pool.budget])[0]), True
+            pool.agree_on_budget(self.session.all_reduce_max)
+            self._is_budget_agreed = True
         try:
             if call.spec.is_convolutional or stage not in self.inventory.members.values():
                 config, x = cast(Any, call.module.config), call.latent

@@ -64,7 +64,11 @@ class OffloadGroup:
         self._known = self._identities()
         return True
 
-    def placed(self, is_resident: bool) -> None:
+    def shard_over(self, process_group: Any) -> None:
+        self.shard = WeightShard(self.module, self.tensors, self.device, process_group)
+
+    def placed(self, is_resident: bool, packed: Tensor | None) -> None:
+        self.packed = packed
         self.is_resident, self.is_placed, self._known = is_resident, True, self._identities()
 
     def install(self) -> None:

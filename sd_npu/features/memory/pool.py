@@ -18,7 +18,6 @@ from . import transfer
 from .inventory import Inventory
 from .offload_group import OffloadGroup, offload_group_of
 from .plan import Plan, Stage, plan_for
-from .weight_shard import WeightShard
 
 USABLE = 0.95  # of what is free: the allocator's blocks have gaps, and the runtime wants some too
 
@@ -121,14 +120,16 @@ class Pool:
         for group in sorted(moving, key=lambda x: x.module in plan.resident):  # those that leave go first
             if self._process_group is not None and group.shard is None:
                 self._on_sharding()
-                group.shard = WeightShard(group.module, group.tensors, group.device, self._process_group)
-            self._transfer.place(
-                group, group.module in plan.resident, self._inventory.members[group.module].is_denoiser
-            )
-            group.placed(group.module in plan.resident)
+                group.shard_over(self._process_group)
+            is_resident, runs_often = group.module in plan.resident, self._inventory.members[group.module].is_denoiser
+            group.placed(is_resident, self._transfer.place(group, is_resident, runs_often))
         self._measure()
         self._transfer.reserve(stage.slot([module for module in stage.sizes if module in plan.resident]))
         self._stage, self.step = stage, (stage, plan) if stage.is_denoiser else self.step
+
+    def agree_on_budget(self, all_reduce_max: Callable[[list[float]], list[float]]) -> None:
+        """Takes the smallest budget of all ranks."""
+        self.budget = int(-all_reduce_max([-self.budget])[0])
 
     def make_room(self, stage: Stage, activations: int, is_stale: bool = False) -> None:
         """Lets the stage take over, if it has not, with that much room for activations or what it has had so far."""

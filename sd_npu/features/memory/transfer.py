@@ -24,8 +24,11 @@ class WeightTransfer(ABC):
     fetches_early = True
 
     @abstractmethod
-    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
-        """Puts the offload group's weights on the device for good, or takes them off it."""
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> Tensor | None:
+        """Puts the offload group's weights on the device for good, or takes them off it.
+
+        Returns the pinned buffer that they are now packed in, if there is one.
+        """
 
     @abstractmethod
     def reserve(self, nbytes: int) -> None:
@@ -59,9 +62,10 @@ class Paging(WeightTransfer):
             raise UnsupportedError("on a CPU, memory= needs Linux's /proc/self/pagemap, which this system lacks")
         self._reading: Future[None] | None = None
 
-    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> Tensor | None:
         if not is_resident:
             to_disk(group.tensors)
+        return None
 
     def reserve(self, nbytes: int) -> None:
         pages.trim_heap()
@@ -123,7 +127,7 @@ class Slots(WeightTransfer):
     def _main(self) -> Any:
         return self._runtime.current_stream(self._device)
 
-    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> None:
+    def place(self, group: OffloadGroup, is_resident: bool, runs_often: bool) -> Tensor | None:
         if group.shard is not None:
             shared = set(group.shard.tensors)
             self._bring([x for x in group.tensors if x not in shared] + [group.shard.values] * is_resident)
@@ -133,9 +137,9 @@ class Slots(WeightTransfer):
                 self._stow([group.shard.values], runs_often)
         elif is_resident:
             self._bring(group.tensors)
-            group.packed = None
         else:
-            group.packed = self._stow(group.tensors, runs_often)
+            return self._stow(group.tensors, runs_often)
+        return None
 
     def _bring(self, tensors: list[Tensor]) -> None:
         for x in tensors:
