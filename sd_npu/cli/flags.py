@@ -128,7 +128,7 @@ Memory = Annotated[
     str | None,
     typer.Option(
         metavar="SIZE",
-        help="The device memory budget, such as 30GB or auto. Other weights stream from the host (lossless).",
+        help="The device memory budget, such as 30GB or auto. Other weights stream in, and the VAE may tile.",
         rich_help_panel=_ACCELERATE,
     ),
 ]

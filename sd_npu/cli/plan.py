@@ -22,8 +22,15 @@ def _row(choice: Any) -> list[str]:
     return [choice.flags or "(no flag)", *amounts, seconds, fits]
 
 
+def _call(options: Options, quantized_folder: str | None, kind: str) -> str:
+    call = options.as_call() + ('.to("npu")' if kind == "npu" else "")
+    return call if quantized_folder is None else f"pipe = sd_npu.load_quantized({quantized_folder!r}); {call}"
+
+
 def plan(
-    model: Annotated[str | None, typer.Argument(help="A hub id or a folder. Only its configs are read.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id or a folder, whose configs are read. Default: the toy Flux.")
+    ] = None,
     card: Annotated[
         str, typer.Option(help="The device: 910B4 (32 GB), 910B3 (64 GB), A3, cpu, or a size like 48GB.")
     ] = "910B4",
@@ -59,7 +66,7 @@ def plan(
     planner = Planner(source, build_request(source, pixels, image, None, frames, **settings), precision)
     choices = list(planner.choices(target, cards, memory))
     best = best_of([x for x in choices if x.options.memory or memory is None])
-    call = best and f"{best.options.as_call()}" + ('.to("npu")' if target.kind == "npu" else "")
+    call = best and _call(best.options, name if source.is_quantized else None, target.kind)
 
     if as_json:
         rows = [asdict(x) | {"options": x.options.to_dict(), "flags": x.flags} for x in choices]
@@ -75,6 +82,9 @@ def plan(
             typer.echo(
                 "--quantize is lossy, and keeps the originals on the host too, unless `sd-npu quantize` has run."
             )
+    if best is None and memory is not None:
+        least = spelt(min(x.device_bytes for x in choices if x.options.memory))
+        raise Error(f"no choice fits in --memory {memory}: the smallest needs {least}")
     if best is None:
         raise Error("no choice fits: ask for a smaller size or fewer frames, or use more cards")
     if not as_json:

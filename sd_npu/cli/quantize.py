@@ -13,8 +13,10 @@ from .terminal import progress_bars, quieten_libraries
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A hub id, or the folder of a pipeline or of one model.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The new folder.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id, or the folder of a pipeline or one model. Default: the toy Flux.")
+    ] = None,
     quantize: Annotated[QuantizeChoice, typer.Option(help="The format of the blocks' weights.")] = "int8",
     quantize_text_encoder: flags.QuantizeTextEncoder = False,
     dtype: Annotated[
@@ -25,7 +27,7 @@ def quantize(
 ) -> None:
     """Convert a model to int8 or int4, and save it.
 
-    It works one layer at a time, on the CPU and in little memory. Pass the new folder to other commands as --model.
+    It works one layer at a time, on the CPU and in little memory. generate, serve and plan take the new folder.
     """
     name, folder = model_or_toy(model), output.expanduser().absolute()
     quieten_libraries()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..assets import tiny_flux_path
 from ..checkpoint import folders
 from ..checkpoint.skeletons import is_model_class
 from ..loading.lora import Lora, adapter_name, experts_for
@@ -71,7 +72,7 @@ def snippet(form: Form, loaded: Loaded, demo_request: DemoRequest, with_image: b
     """The Python code that generates one request. Whatever a visitor has typed goes through `repr`."""
     source, request = form.source, {name: repr(value) for name, value in demo_request.arguments.items()}
     name = source.name if source.hub == "huggingface" else str(source.configs)
-    model = "sd_npu.tiny_flux_path()" if form.is_toy else repr(name)
+    model = "sd_npu.tiny_flux_path()" if source.configs == tiny_flux_path() else repr(name)
     solver = loaded.scheduler and choose_scheduler(source, loaded.scheduler)
     classes = [source.pipeline.__name__, *(solver[:1] if solver else ())]
     classes += ["ModularPipeline"] * (folders.is_modular(source.configs) and not source.workflow)

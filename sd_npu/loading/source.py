@@ -254,9 +254,11 @@ class ModelSource:
                 f"{work} needs the stock model, and {self.name} is quantised: give the one that it came from"
             )
 
-    @property
+    @cached_property
     def is_toy(self) -> bool:
-        return self.configs == tiny_flux_path()
+        """Whether this is the bundled toy, or a copy of it such as a quantised one."""
+        toy = read_json(tiny_flux_path() / "transformer" / "config.json")
+        return all(self.config.get(key) == value for key, value in toy.items() if not key.startswith("_"))
 
     @property
     def label(self) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from sd_npu.cli import main
 from tests import models, saved_pipelines, todays_pipelines
-from tests.server.test_images import CLEAN
+from tests.server.test_media import CLEAN
 
 
 @pytest.fixture

@@ -173,6 +173,15 @@ def test_a_plan_that_cannot_be_made(cardless):
     assert_refused(cardless("plan", "--card", "910Z"), "unknown card '910Z'")
     status, out, err = cardless("plan", "--card", "1MB")
     assert (status, "no choice fits" in err, " no" in out) == (1, True, True)
+    assert "no choice fits in --memory 5MB: the smallest needs" in cardless("plan", "--memory", "5MB")[2]
+
+
+def test_the_quantised_toy_keeps_its_size_and_is_planned_as_it_loads(cardless):
+    assert cardless("quantize", "-o", "toy")[0] == 0
+    plan = json.loads(cardless("plan", "toy", "--card", "48GB", "--json")[1])
+    names = {"sd_npu": sd_npu}
+    exec(plan["call"], names)
+    assert (plan["size"], summary(names["pipe"])["quantize"]["kept_bytes"]) == ([64, 64], 0)
 
 
 def test_running_out_of_memory_ends_with_flags_that_work(command, monkeypatch):

@@ -26,6 +26,7 @@ import sd_npu
 from sd_npu.generation.prompt_cache import PromptCache
 from sd_npu.loading.lora import Lora
 from sd_npu.loading.source import ModelSource
+from sd_npu.server import worker
 from sd_npu.server.http.fields import ImageFields
 from sd_npu.server.http.parser import Limits, RequestParser
 from tests import models
@@ -352,3 +353,20 @@ def test_a_lost_device_ends_the_service():
         server.engine.device = torch.device("meta")  # whose tensors cannot be read either
         until(lambda: server.http.get("/health").json() == {"status": "lost"})
         assert server.http.post(GENERATE, json=SMALL).status_code == 503
+
+
+@pytest.mark.parametrize(
+    ("lora", "ignored"), [("ink", []), ({"name": "ink", "weight": 0.1, "path": "x"}, ["lora.weight"])]
+)
+def test_a_lora_may_be_a_name_and_its_unknown_keys_are_listed(lora, ignored):
+    fields = ImageFields(lora=lora)
+    assert ([(x.name, x.scale) for x in fields.lora], fields.ignored) == ([("ink", 1)], ignored)
+
+
+def test_the_report_is_built_only_when_it_is_asked_for(toy, monkeypatch):
+    built, build = [], worker.report
+    monkeypatch.setattr(worker, "report", lambda pipe: built.append(pipe) or build(pipe))
+    generate(toy, num_inference_steps=12, cache="fast")
+    assert not built
+    assert toy.get("/report").json()["cache"]["skipped"] > 0
+    assert len(built) == 1

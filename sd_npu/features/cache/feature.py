@@ -15,6 +15,7 @@ from ...runtime.model_parts import ModelParts
 from ...runtime.session import Session
 from ...verify.fallback import FallbackChain
 from ..base import Change, Feature
+from .budget import FEWEST_STEPS
 from .request import Request
 
 _UNFORESEEN_STEPS = 4  # as many as a second transformer, or a change of guidance, accounts for
@@ -80,4 +81,6 @@ class StepCache(Feature):
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         forecast = "Skipped steps are forecast: an approximation. `sd-npu tune` measures what it costs"
-        return self.log.notes + [forecast] * bool(self.counts["skipped"])
+        too_short = f"The cache skips no step of a request with fewer than {FEWEST_STEPS}"
+        is_short = 0 < sum(self.counts.values()) < FEWEST_STEPS
+        return self.log.notes + ([forecast] if self.counts["skipped"] else [too_short] * is_short)

@@ -55,7 +55,7 @@ def _parsed(text: str, name: str) -> Any:
 class LoraField(BaseModel):
     """One LoRA of a request. A `path` is never read: the name alone decides."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     name: str = Field(max_length=255)
     scale: float = Field(1.0, ge=-10, le=10)
@@ -87,12 +87,14 @@ class Fields(BaseModel):
     @field_validator("lora", mode="before")
     @classmethod
     def _as_a_list(cls, given: Any) -> Any:
-        given = _parsed(given, "lora") if isinstance(given, str) else given
+        if isinstance(given, str):
+            given = _parsed(given, "lora") if given.lstrip().startswith(("{", "[")) else {"name": given}
         return given if isinstance(given, list) else [given]
 
     @property
     def ignored(self) -> list[str]:
-        return sorted(self.model_extra or ())
+        of_loras = {f"lora.{name}" for lora in self.lora for name in lora.model_extra or () if name != "path"}
+        return sorted([*(self.model_extra or ()), *of_loras])
 
 
 class ImageFields(Fields):

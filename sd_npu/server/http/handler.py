@@ -62,7 +62,8 @@ class RequestHandler:
         finally:
             await request.close()
         loras = "".join(f" lora={x.name!r}" for x in fields.lora)
-        request.state.remark = f"seed={gen_requests[0].seed} n={len(gen_requests)} cache={gen_requests[0].cache}{loras}"
+        first = gen_requests[0]
+        request.state.remark = f"seed={first.seed} n={len(gen_requests)} cache={first.cache or 'off'}{loras}"
         return Accepted(fields, gen_requests, self.metrics.watch(self.service.start(job, gen_requests)))
 
     async def _prepared(
