@@ -15,7 +15,7 @@ from sd_npu.generation.request import build_request
 from sd_npu.loading.source import ModelSource
 from tests import commands
 from tests.commands import QUICK, assert_matches_stock, assert_refused, json_of
-from tests.server.test_images import CLEAN, VARIANTS
+from tests.server.test_media import CLEAN, VARIANTS
 
 SMALL = ("--size", "64x32", "--dtype", "fp32", *QUICK)
 
