@@ -26,10 +26,10 @@ def drawn(command, *arguments):
     return torch.tensor(np.asarray(Image.open("out.png")) / 255)
 
 
-def assert_shows(image, pipe, **request):
+def assert_shows(got, pipe, **request):
     request |= {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "np"}
     want = pipe(prompt="a red circle", generator=torch.Generator().manual_seed(0), **request)[0]
-    assert (image - torch.tensor(want).reshape(32, 32, 3)).abs().max() < 1 / 255
+    assert (got - torch.tensor(want).reshape(32, 32, 3)).abs().max() < 1 / 255
 
 
 def load(folder, cls=diffusers.FluxPipeline, **parts):

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 import sd_npu
 from sd_npu.cli import runs
-from sd_npu.cli.job import Job
+from sd_npu.cli.job import GenerateJob
 from sd_npu.generation import engine
 from sd_npu.generation.media import encode, read_video
 from sd_npu.generation.request import build_request
@@ -50,7 +50,7 @@ def outputs(monkeypatch):
 def _only_the_command(request, monkeypatch):
     """Tracing each new model would take most of the time, and has its own tests. --full does it here too."""
     if not request.config.getoption("--full"):
-        monkeypatch.setattr(Job, "accelerate", lambda *_: None)
+        monkeypatch.setattr(GenerateJob, "accelerate", lambda *_: None)
         monkeypatch.setattr(runs, "report", lambda _: "")
 
 

@@ -209,7 +209,7 @@ def test_a_video_from_an_uploaded_image(served, connect, tmp_path, monkeypatch):
     (tmp_path / "large.png").write_bytes(bytes(21_000_000))
     with served(saved_pipelines.save("wan image to video", tmp_path / "<b>wan")) as server:
         client, fields = connect(server), QUICK | {"frames": 5, "prompt": "a red circle"}
-        video, figures, *_ = client.predict(api_name="/compare", image=handle_file(upload), **fields)
+        video, figures, *_ = client.predict(api_name="/compare", picture=handle_file(upload), **fields)
         assert next(imageio_ffmpeg.read_frames(video))["size"] == (66, 32)
         assert figures["psnr_db"] > 60
         assert "<b>wan" not in client.config["components"][0]["props"]["value"]
@@ -223,7 +223,7 @@ def test_a_video_from_an_uploaded_image(served, connect, tmp_path, monkeypatch):
             (handle_file(f"{server.address}favicon.ico"), "paths and URLs are not read"),
         ]:
             with pytest.raises((AppError, ValueError), match=cause):
-                client.predict(api_name="/compare", image=image, **fields)
+                client.predict(api_name="/compare", picture=image, **fields)
         with pytest.raises(Error, match="Wan has no such"):
             server.form.read(server.form.defaults | {"offload_modulation": True}, upload)
 

@@ -84,7 +84,7 @@ def test_a_visit(server, page):
     expect(caption).to_contain_text("The toy does not understand this")
     expect(page.locator(".stale")).to_be_hidden()
     expect(page.locator(".tiles")).to_contain_text("too small to compare")
-    handle = page.get_by_role("slider", name="Share of stock's image")
+    handle = page.get_by_role("slider", name="Share of the stock image")
     middle = handle.bounding_box()["x"]
     for _ in range(2):
         handle.press("ArrowRight")
@@ -150,7 +150,7 @@ def test_on_a_phone(toy, page):
     expect(page.locator("#caption")).to_contain_text("一只在雪地里奔跑的红色狐狸" * 15)
     expect(page.locator("#results")).to_contain_text("The prompt was cut short")
 
-    handle, device = page.get_by_role("slider", name="Share of stock's image"), page.context.new_cdp_session(page)
+    handle, device = page.get_by_role("slider", name="Share of the stock image"), page.context.new_cdp_session(page)
 
     def swipe(across, down):
         """From the handle. Returns how far the handle and the page have moved."""

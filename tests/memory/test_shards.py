@@ -119,9 +119,9 @@ def test_a_lora_loads_and_what_needs_whole_weights_is_refused(tmp_path):
             model.transformer_blocks.half,
             pipe.fuse_lora,
         ):
-            with pytest.raises(sd_npu.UnsupportedError, match="only a share"):
+            with pytest.raises(sd_npu.UnsupportedError, match="only a shard"):
                 refused()
-        with pytest.raises(sd_npu.ExportError, match="only a share"):
+        with pytest.raises(sd_npu.ExportError, match="only a shard"):
             sd_npu.export(model, tmp_path / "export", kwargs=make_inputs(stock.transformer))
         assert model.state_dict()["transformer_blocks.0.attn.to_q.weight"].is_meta
         pipe.load_lora_weights(dict(lora))

@@ -54,7 +54,7 @@ def test_kernels_that_two_fallback_chains_have_dropped_both_stay_out():
     session, config = Session(Options()), DeviceConfig.of(torch.empty(0))
     chains = [session.chain(name, config) for name in ("one", "another")]
     for chain in chains:
-        chain.on_drop(chain.kernels.without([chain.label]))
+        chain._on_drop(chain.kernels.without([chain.label]))
     assert session.kernels(config).dropped == ("one", "another")
 
 

@@ -368,5 +368,5 @@ def test_the_report_is_built_only_when_it_is_asked_for(toy, monkeypatch):
     monkeypatch.setattr(worker, "report", lambda pipe: built.append(pipe) or build(pipe))
     generate(toy, num_inference_steps=12, cache="fast")
     assert not built
-    assert toy.get("/report").json()["cache"]["skipped"] > 0
+    assert toy.http.get("/report").json()["cache"]["skipped"] > 0
     assert len(built) == 1

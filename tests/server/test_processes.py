@@ -146,7 +146,7 @@ def test_a_replica_is_unhealthy_when_it_is_stuck_or_its_idle_card_is_dead(monkey
             monkeypatch.setattr(replicas, "_STUCK_S", 0)
             with pytest.raises(LostError, match="no step"):
                 await replica.check_health()
-        assert [x async for x in stream][-1].outputs
+        assert [x async for x in stream][-1][0].outputs
         await replica.check_health()
         engine.device = torch.device("meta")  # whose tensors cannot be read either
         with pytest.raises(LostError):
