@@ -13,8 +13,9 @@ from sd_npu.features.cache.noise_schedule import NoiseSchedule
 from sd_npu.options.cache import PRESETS
 
 
-def computed(settings, steps, error_at=lambda step: 0.0):
+def computed(settings, steps, error_at=lambda step: 0.0, guidance=1):
     plan = StepBudget(settings, steps)
+    plan.allow_for(guidance)
     plan.computed.append(0)
     while (step := plan.next_step(error_at(plan.computed[-1]))) < steps:
         plan.computed.append(step)
@@ -31,6 +32,16 @@ def test_a_preset_meets_its_aim_with_a_dense_start_and_gaps_that_never_shrink(pr
         assert len(chosen) == int(steps / settings.speedup)
         assert gaps == sorted(gaps)
         assert max(*gaps, steps - chosen[-1]) - min(gaps) <= 1
+
+
+def test_strong_guidance_moves_steps_to_where_the_layout_is_decided():
+    assert computed(PRESETS["fast"], 28, lambda step: 0.7, guidance=4) == [0, 3, 5, 7, 9, 11, 14, 17, 20, 23, 26]
+    assert len(computed(PRESETS["fast"], 28, lambda step: 9.0, guidance=4)) > 20
+    for settings in (PRESETS["quality"], PRESETS["balanced"], sd_npu.Cache(speedup=3, schedule=[0, 4, 9], steps=15)):
+        assert computed(settings, 28, guidance=4) == computed(settings, 28)
+    for steps in range(10, 120):
+        plain, guided = (len(computed(PRESETS["fast"], steps, guidance=x)) for x in (1.5, 7))
+        assert plain <= guided <= plain + 2
 
 
 def test_a_schedule_is_followed_stretched_and_still_guarded():

@@ -8,6 +8,7 @@ from ...options.cache import Cache
 FEWEST_STEPS = 10
 _FEWEST_COMPUTED = 6
 _GOOD_STEPS = 3  # in a row, by which a forecast earns its gaps again after a jump
+_STRONG_GUIDANCE, _MORE_IF_GUIDED, _ROUGHER_IF_GUIDED = 2, 2, 3
 
 
 class StepBudget:
@@ -17,11 +18,8 @@ class StepBudget:
         self._steps, self._tolerance = steps, settings.tolerance
         self._dense = max(1, round(settings.dense * steps))
         budget = max(_FEWEST_COMPUTED, self._dense + 2, int(steps / settings.speedup))
-        self._budget = steps if steps < FEWEST_STEPS else min(steps, budget)
-        # The last computed step has a gap after it too, as it would have with fewer steps.
-        self._last = steps - steps // max(1, self._budget)
-        # So that a step which the guard adds is not won back by longer gaps.
-        self._longest = math.ceil((steps - self._dense) / max(1, self._budget - self._dense))
+        self._is_guided = False
+        self._spread(steps if steps < FEWEST_STEPS else min(steps, budget))
         self._schedule = None
         if settings.schedule is not None and steps >= FEWEST_STEPS:
             given, stretch = settings.schedule, steps / (settings.steps or steps)
@@ -31,6 +29,29 @@ class StepBudget:
         self._usual_error = self._tolerance  # of a forecast of one step, as last seen before any jump
         self._jumped_at: int | None = None
         self._good_steps = _GOOD_STEPS
+
+    def _spread(self, budget: int) -> None:
+        self._budget = budget
+        # The last computed step has a gap after it too, as it would have with fewer steps.
+        self._last = self._steps - self._steps // max(1, budget)
+        # So that a step which the guard adds is not won back by longer gaps.
+        self._longest = math.ceil((self._steps - self._dense) / max(1, budget - self._dense))
+
+    def allow_for(self, guidance: float) -> None:
+        """Adapts a plan with long gaps to strong guidance, which magnifies each turn of the output.
+
+        The turns come while the layout is decided, just after the start. So that part gets a few more steps, and the
+        first gap, where the latent is still nearly all noise, is a long one. Larger errors are usual there,
+        and shorter gaps do not make up for them.
+        """
+        if (
+            guidance >= _STRONG_GUIDANCE
+            and not self._is_guided
+            and self._budget < self._steps // 2
+            and not self._schedule
+        ):
+            self._is_guided, self._tolerance = True, _ROUGHER_IF_GUIDED * self._tolerance
+            self._spread(min(self._budget + _MORE_IF_GUIDED, self._steps // 2))
 
     def start_again(self, step: int) -> None:
         """Has every step computed from a jump on, until the forecast is as good as it was before."""
@@ -63,6 +84,8 @@ class StepBudget:
             return 1
         if latest >= self._last:
             return self._steps - latest
+        if self._is_guided and latest == 0:
+            return math.ceil(self._last / (self._budget - 1))
         # Rounding down puts the shorter gaps first, where the image's layout is decided.
         return min((self._last - latest) // max(1, self._budget - len(computed)), self._longest)
 

@@ -38,7 +38,7 @@ class InputHistory:
         if bool(reading.any()) != bool(points[-1][1].any()):  # a ControlNet starts or ends
             return True
         if len(points) == 1 and self._judges_first_move:  # there is no line yet
-            limit, moved = _FIRST_MOVE * abs(level - points[0][0]) + _NEGLIGIBLE, reading - points[0][1]
+            limit, moved = _FIRST_MOVE * abs(level - points[0][0]) + _NEGLIGIBLE + drift, reading - points[0][1]
             return any(np.linalg.norm(moved, x) > limit * np.linalg.norm(reading, x) for x in (2, math.inf))
         if len(points) < 2 or points[0][0] == points[1][0]:
             return False

@@ -22,7 +22,7 @@ from .readings import model_state, sketch, to_host
 _MOST_BRANCHES = 32  # beyond this, the pipeline is taken to step a copy of its scheduler
 # Paying a miss back turns the latents twice, each time by about twice that miss, or more under guidance.
 _TURN_PER_ERROR = 5
-_DRIFT_PER_ERROR = 2
+_DRIFT_PER_ERROR = _DRIFT_PER_GUIDANCE = 2
 _USUAL_GUIDANCE = 4.0  # for a loop that has several branches, and does not show its scale
 
 
@@ -114,6 +114,10 @@ class Request:
         self._earlier, self._branches, self._step = self._branches, [], self._step + 1
         self._readings.clear()
         self._schedule.guidance = guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
+        self._budget.allow_for(self._schedule.guidance)
+        if self._step == 1:  # guidance lengthens the first move
+            self._drift = _DRIFT_PER_GUIDANCE * (self._schedule.guidance - 1) * abs(self._levels[1] - self._levels[0])
+            self._drifts_until = 1
         branch, (settings, checksums) = self._branch_of(inputs), model_state(model)
         tensors = [x for group in (*inputs.tensors.values(), *(x.conditioning for x in self._earlier)) for x in group]
         numbers = self._read(tensors, [*checksums, *self._stats])
