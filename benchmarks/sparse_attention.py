@@ -27,6 +27,7 @@ from sd_npu.devices.runtime import device_name, seconds_of
 from sd_npu.diagnostics.metrics import psnr, relative_error
 from sd_npu.features.sparse import feature
 from sd_npu.ops.sparse.attention import Attended
+from sd_npu.ops.sparse.kernels import SparseKernels
 
 app = typer.Typer()
 CHECKPOINT = "google/ddpm-cifar10-32"
@@ -69,8 +70,12 @@ def _attention_inputs(model: Any, photo: Path) -> list[list[Tensor]]:
 
 
 @app.command()
-def error(photos: list[Path], density: float = 0.25) -> None:
-    """The mean relative error of the output, over all twelve layers, at 4,096 tokens."""
+def error(photos: list[Path], density: float = 0.25, together: int = 1) -> None:
+    """The mean relative error of the output, over all twelve layers, at 4,096 tokens.
+
+    `together` blocks of queries keep the same blocks of keys, as they do for longer sequences with AMX.
+    """
+    SparseKernels.blocks_together = lambda *_: together  # type: ignore[method-assign]
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", use_safetensors=True)
     errors: dict[str, list[list[float]]] = {}
     for photo in photos:
@@ -84,12 +89,20 @@ def error(photos: list[Path], density: float = 0.25) -> None:
 
 
 @app.command()
-def operator(tokens: int = 16384, heads: int = 12, density: float = 0.25, dtype: str = "auto", rounds: int = 7) -> None:
-    """The operator's time, selection included, against our dense kernel's."""
+def operator(
+    tokens: int = 16384,
+    heads: int = 12,
+    density: float = 0.25,
+    dtype: str = "auto",
+    rounds: int = 7,
+    kernels: str = "auto",
+) -> None:
+    """The operator's time, selection included, against dense attention's. With "torch" a CPU takes the path of AMX."""
     device = pick_device("auto")
     precision = pick_dtype(device) if dtype == "auto" else getattr(torch, dtype)
     qkv = torch.randn(3, 1, tokens, heads, 128, generator=torch.Generator().manual_seed(0)).to(device, precision)
-    runs = partial(ops.attention, *qkv), partial(ops.sparse_attention, *qkv, density)
+    choice: Any = kernels
+    runs = partial(ops.attention, *qkv, kernels=choice), partial(ops.sparse_attention, *qkv, density, kernels=choice)
     times = [[seconds_of(run, device) for run in runs] for _ in range(1 + rounds)][1:]
     dense, sparse = map(statistics.median, zip(*times, strict=True))
     ratios = sorted(first / second for first, second in times)
@@ -131,8 +144,8 @@ def images(checkpoint: bool = False, count: int = 8, density: float = 0.25, shee
     pipe.set_progress_bar_config(disable=True)
     rows = [generate()]
 
-    def show(name: str, tolerance: float | None) -> None:
-        settings = sd_npu.Sparse(density=density, tolerance=tolerance, dense_tokens=side**2 - 1)
+    def show(name: str, **changes: Any) -> None:
+        settings = sd_npu.Sparse(density=density, dense_tokens=side**2 - 1, **changes)
         sd_npu.accelerate(pipe, attention=settings, compile=False)
         rows.append(generate())
         scores, reached = list(map(psnr, rows[-1], rows[0])), (sd_npu.report(pipe).attention or {})["density"]
@@ -142,10 +155,11 @@ def images(checkpoint: bool = False, count: int = 8, density: float = 0.25, shee
         share = 1 - (1 - density) * (side**2 / qkv[0].shape[1]) ** 2
         return Attended(rainfusion(qkv, density, side), torch.tensor([share]), None)
 
-    show("sd_npu", sd_npu.Sparse.tolerance)
-    show("sd_npu, no guard", None)
+    show("sd_npu")
+    show("sd_npu, no reuse", reuse=0)
+    show("sd_npu, no guard", tolerance=None)
     vars(feature)["sparse_attention"] = as_rainfusion
-    show("RainFusion's method", None)
+    show("RainFusion's method", tolerance=None)
     if sheet is not None:
         diffusers.utils.make_image_grid(diffusers.utils.pt_to_pil(2 * torch.cat(rows) - 1), len(rows), count).save(
             sheet

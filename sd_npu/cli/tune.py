@@ -14,12 +14,13 @@ from ..generation.media import read_image
 from ..loading.hubs import local_or_hub_file, model_or_toy
 from ..options import QuantizeChoice
 from ..options.cache import Cache
-from ..options.sparse import AttentionChoice, Sparse
+from ..options.sparse import AttentionChoice
 from ..sizes import to_size
 from . import flags
 from .terminal import print_table, progress_bars, quieten_libraries, remarks, warn
 
 _UNCONDITIONAL_IMAGES = 4
+_SHORT_SEQUENCE = 4096  # tokens, up to which sparse attention pays on no device
 
 
 def tune(
@@ -110,7 +111,7 @@ def tune(
         settings |= {"prompt": lines[0], "strength": strength}
         request = build_request(source, pixels, images, inputs, frames, fps=None, **settings)
         pipe = ready_pipeline(source, where, precision, loras, offload, streaming_only(options), scheduler)
-        with_sparse = attention == "sparse" if attention else source.tokens(request) > Sparse.dense_tokens
+        with_sparse = attention == "sparse" if attention else source.tokens(request) > _SHORT_SEQUENCE
         tried = settings_to_try(with_sparse, quantize, quantize_text_encoder)
         bars.update(task, total=None if calibrate else (len(tried) + 1) * (len(lines) + 1) + 1)
         trials = run_trials(

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -76,7 +77,9 @@ def test_a_short_sequence_stays_dense_and_the_report_says_why():
     model, stock = models.make_pair("wan", attention="sparse")
     models.assert_as_accurate_as_stock(model, stock, **LARGE)
     assert summary(model)["attention"] == {"density": 1, "error": None, "sparse_calls": 0, "dense_calls": 2}
-    assert "no more than 4,096 tokens" in str(sd_npu.report(model))
+    assert "tokens of the image, where these kernels would be no faster" in str(sd_npu.report(model))
+    run(accelerate(model, attention=Sparse(density=0.9)))
+    assert "no faster at a density above" in str(sd_npu.report(model))
     assert summary(accelerate(model))["attention"] is None
 
 
@@ -118,6 +121,23 @@ def test_early_steps_are_dense_and_one_graph_serves_all():
     report = summary(pipe)
     assert (report["compiles"], report["blocks"][0]["graph"]) == (1, "inductor")
     assert (report["attention"]["dense_calls"], report["attention"]["sparse_calls"]) == (4, 8)
+
+
+@pytest.mark.parametrize("options", [{}, {"memory": "auto"}], ids=str)
+def test_each_layer_and_branch_reuses_its_own_selection_and_no_request_anothers(options, monkeypatch):
+    calls, attend = [], feature.sparse_attention
+
+    def spy(*arguments):
+        calls.append((arguments[-1], (attended := attend(*arguments)).selections))
+        return attended
+
+    monkeypatch.setattr(feature, "sparse_attention", spy)
+    pipe = accelerate(make_pipeline("wan"), attention=replace(FIXED, reuse=0.4), **options)
+    first = denoise(pipe, **VIDEO, num_inference_steps=5, guidance_scale=2)
+    assert [bool(earlier) for earlier, _ in calls] == ([False] * 4 + [True] * 4) * 2
+    for index in (*range(4, 8), *range(12, 16)):
+        assert all(map(torch.equal, calls[index][0][0], (x.cpu() for x in calls[index - 4][1][0])))
+    assert torch.equal(denoise(pipe, **VIDEO, num_inference_steps=5, guidance_scale=2), first)
 
 
 def test_with_the_cache_int8_and_a_lora():
@@ -163,7 +183,7 @@ def test_a_wrong_kernel_raises(monkeypatch):
 
 
 def test_what_cannot_work_is_refused():
-    for name, value in {"density": 0, "tolerance": -1, "dense": 2, "dense_tokens": None}.items():
+    for name, value in {"density": 0, "tolerance": -1, "dense": 2, "dense_tokens": "all", "reuse": 2}.items():
         with pytest.raises(sd_npu.OptionError, match=name):
             Sparse(**{name: value})
     for options, cause in (

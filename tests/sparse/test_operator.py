@@ -1,5 +1,8 @@
+from functools import cache, partial
+
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -52,21 +55,56 @@ def test_a_kernel_attends_to_the_kept_blocks_and_the_summaries(device, kernels, 
 @pytest.mark.graphs
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
 def test_the_path_of_cuda_on_any_device(monkeypatch):
-    blocks, masks, flex = random_blocks(torch.float32, 40), [], devices._flex_attention
+    def uncompiled(*qkv, block_mask, **rest):  # which ignores the lists of blocks
+        kept = block_mask.to_dense().bool()
+        block_mask.mask_mod = lambda sample, head, row, column: kept[sample, head, row // BLOCK, column // BLOCK]
+        return flex_attention(*qkv, block_mask=block_mask, **rest)
 
-    def spy(device):
-        return lambda *qkv, **rest: masks.append(rest["block_mask"]) or flex(device)(*qkv, **rest)
+    monkeypatch.setattr(devices, "flex_attention", uncompiled)
+    monkeypatch.setattr(devices, "_compiled_flex", lambda: devices._flex)
+    blocks = random_blocks(torch.float32, 40)
+    for some in (blocks, Blocks._make(x[:1] for x in blocks)):
+        assert error(devices._on_cuda(None, some, 0.2), by_definition(some, 0.2)) < 1e-5
 
-    monkeypatch.setattr(devices, "_flex_attention", spy)
-    assert error(devices._on_cuda(None, blocks, 0.2), by_definition(blocks, 0.2)) < 1e-5
-    assert torch.equal(masks[0].to_dense()[0].bool(), blocks.kept)
+
+@pytest.mark.graphs
+@pytest.mark.filterwarnings("ignore:return_lse")
+def test_flex_attention_is_compiled_once_for_all_sizes(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(devices, "_compiled_flex", cache(devices._compiled_flex.__wrapped__))
+    for heads, count in ((3, 5), (2, 7), (1, 4), (6, 6)):
+        query, key, value = (noise(heads, count * BLOCK, 32) for _ in range(3))
+        summaries = noise(heads, 9, 32), noise(heads, 9, 32), noise(heads, count, 9)
+        assert (
+            devices._on_cuda(None, Blocks(query, key, value, noise(heads, count, count) > 0, *summaries), 0.2).shape
+            == query.shape
+        )
+    assert len(graphs) == 1
+
+
+def test_for_a_matrix_unit_neighbouring_queries_share_their_gathered_blocks(monkeypatch):
+    monkeypatch.setattr("sd_npu.ops.sparse.kernels._FEWEST_RUNS", 4)
+    qkv, kernels = (
+        [x.cpu() for x in clustered(9 * BLOCK, clusters=4)],
+        devices.select_sparse_kernels("torch", torch.device("cpu"), torch.float32),
+    )
+    got = sparse_attention(kernels, TORCH, qkv, None, 32**-0.5, Tokens.of(range(9 * BLOCK), 9 * BLOCK, "cpu"), 0.4)
+    kept = got.selections[0].kept
+    assert torch.equal(kept[:, 0:8:2], kept[:, 1:8:2])
+    assert 0.3 < got.density.min() <= got.density.max() <= 0.4
+    assert error(got.output, dense(*qkv)) < 0.1
 
 
 @pytest.mark.cpu_only
-def test_the_cpu_never_reads_a_dropped_block(device):
-    blocks, kernels = random_blocks(torch.float32), devices.select_sparse_kernels("auto", device, torch.float32)
-    if kernels.fallback:
-        pytest.skip(kernels.fallback)
+@pytest.mark.parametrize("choice", ["auto", "torch"])
+def test_the_cpu_never_reads_a_dropped_block(device, choice):
+    blocks, kernels = random_blocks(torch.float32), devices.select_sparse_kernels(choice, device, torch.float32)
     blocks.kept[:, :, 2] = False
     want = kernels.block_attention(blocks, 0.2)
     blocks.value[:, 2 * BLOCK : 3 * BLOCK] = torch.nan

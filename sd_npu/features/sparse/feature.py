@@ -1,7 +1,10 @@
 """Decides for each self-attention whether it is sparse, and checks the kernel."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +17,7 @@ from ...devices.config import DeviceConfig
 from ...errors import UnsupportedError
 from ...ops.reference import Kernels, Mask
 from ...ops.sparse.attention import Tokens, sparse_attention
-from ...ops.sparse.devices import largest_head, select_sparse_kernels
+from ...ops.sparse.devices import break_even_tokens, largest_head, select_sparse_kernels
 from ...ops.sparse.kernels import BLOCK, Blocks, SparseKernels
 from ...runtime.calls import BlockCall, DenoiserCall
 from ...runtime.model_parts import ModelParts
@@ -26,10 +29,12 @@ from ...verify.dry_run import must_be_exact
 from ...verify.fallback import CheckPolicy, FallbackChain
 from ..base import Change, Feature
 from .node import SPARSE, running
+from .selections import SelectionCache
 from .stats import SparsityStats
 from .tokens import masks_the_image, text_and_image, tokens_of
 
 _BLOCKS_CHECKED = 4  # of queries. Plain torch would take dense attention's time for all
+_DENSEST = 0.75  # above it, the means and the copies cost more than the dropped blocks save
 
 
 class _Forward(NamedTuple):
@@ -38,6 +43,7 @@ class _Forward(NamedTuple):
     is_early: bool = False
     text: int = 0
     latent: int = 0
+    selections: SelectionCache | None = None
 
 
 _forward: ContextVar[_Forward | None] = ContextVar("sd_npu_sparse_forward", default=None)
@@ -52,6 +58,7 @@ class SparseSelfAttention(Feature):
         self._settings: Any = self.options.sparse_settings
         self._chains: dict[DeviceConfig, FallbackChain] = {}
         self._stats, self._step = SparsityStats(), (None, 0)  # and the request's timesteps and step
+        self._selections: weakref.WeakKeyDictionary[threading.Thread, SelectionCache] = weakref.WeakKeyDictionary()
 
     @property
     def is_on(self) -> bool:
@@ -76,22 +83,32 @@ class SparseSelfAttention(Feature):
 
     def around_denoiser(self, call: DenoiserCall, inner: Callable[[DenoiserCall], Any]) -> Any:
         timesteps = getattr(call.loop.scheduler, "timesteps", None)
-        step = call.loop.step_index(call.timestep) if timesteps is not None and call.has_values else None
+        can_tell = timesteps is not None and (call.has_values or hasattr(call.loop.scheduler, "step_index"))
+        step = call.loop.step_index(call.timestep) if can_tell else None
         if step is None or timesteps is not self._step[0] or step < self._step[1]:
             self._stats = SparsityStats()
         self._step = timesteps, step or 0
         is_early = step is not None and step < math.ceil(round(self._settings.dense * len(timesteps), 6))  # type: ignore[arg-type]
         has_family = patch_of(call.module).has_family  # type: ignore[union-attr]
-        token = _forward.set(_Forward(is_early, *text_and_image(call, reads_grid=not has_family)))
+        selections = None if step is None else self._selections_at(timesteps, step)
+        token = _forward.set(_Forward(is_early, *text_and_image(call, reads_grid=not has_family), selections))
         try:
             return inner(call)
         finally:
             _forward.reset(token)
 
+    def _selections_at(self, timesteps: Any, step: int) -> SelectionCache:
+        cache = self._selections.get(thread := threading.current_thread())
+        if cache is None or cache.timesteps is not timesteps or step < cache.step:
+            cache = SelectionCache(timesteps, self._settings.reuse, on_host=self.options.memory is not None)
+            self._selections[thread] = cache
+        cache.enter(step)
+        return cache
+
     def around_block(self, call: BlockCall, inner: Callable[[BlockCall], Any]) -> Any:
         if (forward := _forward.get()) is None:  # a block that is called on its own
             forward, self._stats = _Forward(), SparsityStats()
-        token = running.set(partial(self._attend, call, forward))
+        token = running.set(partial(self._attend, call, forward, itertools.count()))
         try:
             return inner(call)
         finally:
@@ -109,8 +126,15 @@ class SparseSelfAttention(Feature):
     def _unsupported_reason(
         self, call: BlockCall, tokens: Tokens, query: Tensor, mask: Mask | None, scale: float, chain: FallbackChain
     ) -> str | None:
-        if tokens.image <= max(self._settings.dense_tokens, 2 * BLOCK - 1):
-            return f"it is over no more than {max(self._settings.dense_tokens, 2 * BLOCK - 1):,} tokens of the image"
+        least = self._settings.dense_tokens
+        if least is None and self._settings.density > _DENSEST:
+            return f"it would be no faster at a density above {_DENSEST}"
+        if least is None and not chain.kernels.available:
+            return f"the {chain.kernels.name} kernels skip no work on this device"
+        if least is None and tokens.image <= (even := break_even_tokens(chain.kernels)):
+            return f"it is over no more than {even:,} tokens of the image, where these kernels would be no faster"
+        if tokens.image <= (least := max(least or 0, 2 * BLOCK - 1)):
+            return f"it is over no more than {least:,} tokens of the image"
         if mask is not None and mask.sdpa.shape[1:] != (1, 1, len(tokens.keys)):
             return "it has a mask for each query or head"
         if mask is not None and masks_the_image(call, mask.sdpa, tokens):
@@ -120,8 +144,8 @@ class SparseSelfAttention(Feature):
         return None
 
     def _attend(
-        self, call: BlockCall, forward: _Forward, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None,
-        scale: float, role: str, dense: Kernels | list[str],
+        self, call: BlockCall, forward: _Forward, ordinals: Iterator[int], query: Tensor, key: Tensor, value: Tensor,
+        mask: Mask | None, scale: float, role: str, dense: Kernels | list[str],
     ) -> Tensor:  # fmt: skip
         config = DeviceConfig.of(query)
         if isinstance(dense, list):
@@ -135,7 +159,11 @@ class SparseSelfAttention(Feature):
             self._stats.add_dense(why)
             return dense.attention(query, key, value, mask, scale)
         given = chain.kernels, dense, (query, key, value), None if mask is None else mask.sdpa, scale, tokens
-        attended = sparse_attention(*given, settings.density, settings.tolerance, partial(_checked, chain))
+        site = id(call.module), next(ordinals), query.shape, key.shape, tokens.image, mask is None
+        earlier = () if forward.selections is None else forward.selections.take(site)
+        attended = sparse_attention(*given, settings.density, settings.tolerance, partial(_checked, chain), earlier)
+        if forward.selections is not None and not earlier:
+            forward.selections.add(site, attended.selections)
         if config.has_values:
             self._stats.add(attended)
         return attended.output

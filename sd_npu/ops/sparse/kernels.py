@@ -10,6 +10,8 @@ from ..registry import KernelTable, operator
 
 BLOCK = 128  # tokens on each side of a block, which is kept or not as a whole. Ascend takes no fewer keys
 GROUP = 32  # keys that one mean stands for
+GATHERING = "gathered blocks"
+_FEWEST_RUNS, _MOST_TOGETHER = 32, 8
 _SAMPLED = 64  # tokens of a run, from which its widest direction is found
 
 
@@ -41,16 +43,21 @@ def _unit(matrices: Tensor) -> Tensor:
 def _along_widest_direction(rows: Tensor, features: Tensor) -> Tensor:
     """Sorts each run of `rows`, (heads, runs, length), by its features' first principal component."""
     runs = features.index_select(0, rows.flatten()).view(-1, rows.shape[-1], features.shape[-1])
-    sample = runs[:, :: max(1, rows.shape[-1] // _SAMPLED)].float()
+    sample = runs[:, :: max(1, rows.shape[-1] // _SAMPLED)]
     sample = sample - sample.mean(1, keepdim=True)
-    covariance = sample.mT @ sample
-    covariance = _unit(covariance)
+    sample = sample.float() if sample.dtype == torch.half else sample  # whose squares could overflow
+    covariance = _unit(sample.mT @ sample)
     squared = covariance @ covariance  # four rounds of power iteration: eigh would fall back to the host on Ascend
     places = runs @ _unit(squared @ squared.sum(-1, keepdim=True)).to(runs.dtype)
     return rows.gather(-1, places.view(rows.shape).float().sort().indices).flatten(1)
 
 
 class SparseKernels(KernelTable):
+    def blocks_together(self, tokens: int) -> int:
+        """How many blocks of queries keep the same blocks of keys. Gathering those pays only for many queries."""
+        most = max(1, tokens // BLOCK // _FEWEST_RUNS) if self.uses(GATHERING) else 1
+        return min(_MOST_TOGETHER, 1 << most.bit_length() - 1)
+
     @operator
     def cluster(self, features: Tensor) -> Tensor:
         """(heads, tokens): an order in which each group and each block holds similar tokens.
