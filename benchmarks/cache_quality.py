@@ -21,7 +21,7 @@ from torch import Tensor
 import sd_npu
 from pipelines.tiny_flux import shapes
 from sd_npu.diagnostics.metrics import psnr
-from sd_npu.features.quantize.feature import block_layers
+from sd_npu.features.quantize.selection import block_layers
 from sd_npu.ops.formats import FORMATS
 from sd_npu.options.cache import PRESETS
 from sd_npu.runtime.model_parts import ModelParts

@@ -17,7 +17,8 @@ from .features.cache.feature import StepCache
 from .features.memory.feature import Memory
 from .features.modulation.feature import OffloadModulation
 from .features.parallel.feature import SeveralRanks
-from .features.quantize.feature import Quantize, as_loaded
+from .features.quantize.feature import Quantize
+from .features.quantize.selection import as_loaded
 from .features.sparse.feature import SparseSelfAttention
 from .interop.hooks import compute_dtype
 from .options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice
@@ -117,8 +118,8 @@ def accelerate(
         debug: A folder for graph dumps and debug logs.
         cache: Skips steps whose result can be forecast, which is lossy. "quality", "balanced" and "fast" aim at 1.5, 2
             and 3 times fewer.
-        quantize: Lossy. "int8" multiplies weights and activations in int8; "int8-weights" only stores the weights so,
-            and "int4-weights" stores them in four bits.
+        quantize: Lossy. "int8", "fp8" and "mxfp8" multiply weights and activations in eight bits. "int8-weights" only
+            stores the weights so, and "int4-weights" stores them in four bits.
         offload_modulation: Keeps the blocks' projections of the timestep on the host. The result is the same.
         parallel: Shares each step among the ranks that torchrun has started. All must make the same calls.
         attention: "sparse" computes about a quarter of long self-attention exactly, and approximates the rest: lossy.

@@ -81,7 +81,7 @@ class Report:
         by_reason = defaultdict(list)
         for entry in self.left_stock:
             by_reason[entry["reason"]].append(entry["module"])
-        bits = "int4" if self.options.get("quantize") == "int4-weights" else "int8"
+        bits = self.options.get("quantize", "int8").removesuffix("-weights")
         sections = {
             "options": [", ".join(f"{name}={value!r}" for name, value in self.options.items())],
             "blocks": [str(group) for group in self.blocks],

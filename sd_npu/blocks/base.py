@@ -31,7 +31,7 @@ def run_block(block: "FusedBlock", ctx: BlockContext, streams: tuple[Tensor, ...
 
     Weights arrive inside `block`, as inputs of the graph.
     """
-    return block.forward(replace(ctx), *streams)  # a copy, or the graph would return what the block keeps in it
+    return block.forward(replace(ctx, normed=[]), *streams)  # a copy, or the graph would return what is kept in it
 
 
 class FusedBlock(ABC):

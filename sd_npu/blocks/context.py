@@ -1,7 +1,7 @@
 """What a fused block is given besides its weights and streams: for one call, and for one forward of its model."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.reference import Kernels, Mask, RopeTables
+from ..ops.reference import Kernels, Mask, NormInputs, RopeTables
 from .attention import Attention, AttentionSite, DenseAttention, Role
 
 
@@ -25,8 +25,10 @@ class BlockContext:
     mask: Mask | None
     attention_kwargs: dict[str, Any]  # as stock would pass them to an attention module
     attention: Attention
-    # The last inputs of a quantised layer, and their prepared form. So q, k and v quantise theirs once.
-    prepared: tuple[Sequence[Tensor], Any] | None = None
+    # The last input of a quantised layer, and its prepared form. So q, k and v quantise theirs once.
+    prepared: tuple[Tensor | None, Any] | None = None
+    # In a graph: each adaptive LayerNorm's result and inputs, from which a quantised layer can start.
+    normed: list[tuple[Tensor, NormInputs]] | None = None
 
     @property
     def activated(self) -> Tensor:

@@ -3,7 +3,6 @@
 Each has a fused form, which holds only tensors and numbers, and a `Called` form for a module that must itself run.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.formats import EncodedWeight
-from ..ops.reference import GeluForm, concat, per_token
+from ..ops.reference import GeluForm, NormInputs, concat, per_token
 from .attention import Role
 from .context import BlockContext
 
@@ -42,8 +41,12 @@ class EncodedLinear:
 
     def __call__(self, ctx: BlockContext, *inputs: Tensor, gelu: GeluForm | None = None) -> Tensor:
         weight, last = self.weight, ctx.prepared
-        if last is None or len(last[0]) != len(inputs) or not all(map(operator.is_, last[0], inputs)):
-            last = ctx.prepared = inputs, weight.format.prepare(ctx.kernels, inputs, weight.tensors)
+        alone = None if inputs[1:] else inputs[0]
+        if last is None or alone is None or last[0] is not alone:
+            norm = None
+            for normed, given in ctx.normed or ():
+                norm = given if normed is alone else norm
+            last = ctx.prepared = alone, weight.format.prepare(ctx.kernels, inputs, weight.tensors, norm)
         return weight.format.multiply(ctx.kernels, last[1], weight, gelu, inputs[0])
 
 
@@ -114,16 +117,28 @@ class FeedForward:
 class AdaNorm:
     eps: float
 
-    def __call__(self, ctx: BlockContext, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-        return ctx.kernels.ada_layer_norm(x, shift, scale, self.eps)
+    def __call__(
+        self, ctx: BlockContext, x: Tensor, shift: Tensor, scale: Tensor, *, wide: torch.dtype | None = None
+    ) -> Tensor:
+        """Computes in `wide`, if that is given, and returns x's dtype."""
+        out = ctx.kernels.ada_layer_norm(x if wide is None else x.to(wide), shift, scale, self.eps)
+        out = out if wide is None else out.type_as(x)
+        if ctx.normed is not None:
+            ctx.normed.append((out, NormInputs(x, shift, scale, self.eps)))
+        return out
 
 
 @dataclass
 class CalledAdaNorm:
     module: nn.Module
 
-    def __call__(self, ctx: BlockContext, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-        return torch.addcmul(per_token(shift, x), self.module(x), 1 + per_token(scale, x))
+    def __call__(
+        self, ctx: BlockContext, x: Tensor, shift: Tensor, scale: Tensor, *, wide: torch.dtype | None = None
+    ) -> Tensor:
+        out = torch.addcmul(
+            per_token(shift, x), self.module(x if wide is None else x.to(wide)), 1 + per_token(scale, x)
+        )
+        return out if wide is None else out.type_as(x)
 
 
 @dataclass

@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from PIL import Image
 
+from ..diagnostics.suite import FAMILIES, Settings
 from ..errors import OptionError
 from ..features.parallel.cost import Workload, best_layout
+from ..generation.files import check_writable
 from ..loading.hubs import local_or_hub
 from ..options.parallel import Parallel
 from ..sizes import require_frames, require_multiple, to_size
@@ -25,6 +28,8 @@ Family = Literal[
     "flux2-klein", "chroma", "z-image", "qwen-image-2.1", "hunyuan-video-1.5", "ltx-2", "minimax-h3",
 ]  # fmt: skip
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "SD_NPU_CACHE")
+_OF_THE_SUITE = {"suite", "output", "family", "size", "frames", "rounds", "warm", "as_json", "device", "dtype"}
+_SUITE_TOKEN, _SUITE_FRAMES = 16, 4  # the pixels and frames of a token, in all its models
 
 
 @contextmanager
@@ -72,7 +77,27 @@ def _print_table(result: dict[str, Any]) -> None:
         typer.echo(remark)
 
 
+def _suite(values: dict[str, Any], given: set[str]) -> None:
+    if others := sorted(given - _OF_THE_SUITE):
+        raise OptionError(f"--suite tries each option itself, so it takes no --{others[0]}")
+    if values["family"] not in (None, *FAMILIES):
+        raise OptionError(f"--suite takes --family {', '.join(FAMILIES)}")
+    size, frames = to_size(values["size"]) if "size" in given else None, values["frames"]
+    require_multiple(size or (_SUITE_TOKEN,) * 2, _SUITE_TOKEN)
+    require_frames(frames or 1, _SUITE_FRAMES)
+    check_writable(output := Path(values["output"]).expanduser(), (".json",))
+    quieten_libraries()
+    from ..devices.choice import pick_device
+    from .suite import bench_suite
+
+    settings = Settings(values["device"], values["dtype"], values["rounds"], size, frames)
+    with _compile_caches(values["warm"]):
+        families = [values["family"]] if values["family"] else FAMILIES
+        bench_suite(families, settings, pick_device(settings.device).type, output, values["as_json"])
+
+
 def bench(
+    context: typer.Context,
     family: Annotated[
         Family | None,
         typer.Option(help="Time a few blocks of this model, at full width with random weights. Default: flux."),
@@ -89,6 +114,12 @@ def bench(
     float64: Annotated[bool, typer.Option("--float64", help="Also compare with a float64 run on the CPU.")] = False,
     backend: Annotated[bool, typer.Option("--backend", help="Also time torch.compile with sd_npu.Backend.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    suite: Annotated[
+        bool, typer.Option("--suite", help="Time every option on Flux, Qwen-Image and Wan, and write a JSON file.")
+    ] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file that --suite writes.")] = Path(
+        "sd-npu-suite.json"
+    ),
     hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -106,6 +137,12 @@ def bench(
     ] = None,
 ) -> None:
     """Time a step of eager diffusers, torch.compile and sd_npu."""
+    given = {x for x in context.params if getattr(context.get_parameter_source(x), "name", None) != "DEFAULT"}
+    if suite:
+        _suite(context.params, given)
+        return
+    if "output" in given:
+        raise OptionError("--output is the file of --suite. --json prints this result as JSON")
     pins = flags.to_pins(pin or (None if warm else ["none"]))  # autotuning's times would be lost with the empty caches
     options = flags.to_options(compile, graph, kernels, gelu, verify, quantize=quantize, attention=attention, pin=pins)
     width, height = to_size(size)

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..devices.stack import installed_stack
-from ..diagnostics.doctor.child import results_of
+from ..diagnostics.child import results_of
 from ..diagnostics.doctor.findings import found, probe
-from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
+from ..diagnostics.privacy import scrubbed
 from ..errors import OptionError
 from ..generation.files import check_writable, save_file
 from ..options import DTYPE_NAMES
@@ -27,7 +27,7 @@ def _run_mode(device: str, dtype: str, kernels: str, graph: str) -> Iterator[dic
     """Runs the self-test in one graph mode, and yields a result for each case, even if its process dies on the way."""
     setting: dict[str, Any] = {"graph": graph}
     waiting = ["start"]
-    for result in results_of("self_test", device, dtype, kernels, graph, timeout=_SECONDS_FOR_A_MODE):
+    for result in results_of("doctor.self_test", device, dtype, kernels, graph, timeout=_SECONDS_FOR_A_MODE):
         if "cases" in result:
             waiting = result.pop("cases")
             setting |= result

@@ -95,6 +95,13 @@ Compile = Annotated[
     Literal["blocks", "model", "false"],
     typer.Option(help="Compile each kind of block once, the whole denoiser, or nothing.", rich_help_panel=_ACCELERATE),
 ]
+CompileOrAuto = Annotated[
+    Literal["auto", "blocks", "model", "false"],
+    typer.Option(
+        help="Compile each kind of block once, the whole denoiser, or nothing. auto: blocks, if that pays back.",
+        rich_help_panel=_ACCELERATE,
+    ),
+]
 Graph = Annotated[GraphChoice, typer.Option(help="The graph backend.", rich_help_panel=_ACCELERATE)]
 KernelsFlag = Annotated[
     KernelChoice, typer.Option(help="Use Ascend's fused operators, or plain torch.", rich_help_panel=_ACCELERATE)
@@ -113,7 +120,7 @@ CacheFlag = Annotated[
 Quantize = Annotated[
     QuantizeChoice | None,
     typer.Option(
-        help="Quantise weights and activations to int8, or only the weights (lossy).", rich_help_panel=_ACCELERATE
+        help="Quantise weights and activations to 8 bits, or only the weights (lossy).", rich_help_panel=_ACCELERATE
     ),
 ]
 QuantizeTextEncoder = Annotated[

@@ -19,6 +19,14 @@ from .batch import Destination
 from .ranks import as_ranks, is_first
 from .terminal import progress_bars, quieten_libraries, remarks
 
+_UNCOMPILED = (
+    "Nothing was compiled, as that would take longer than it saves in this request. --compile blocks compiles."
+)
+_TOY_SPEED = (
+    " It is too small to show much speed: sd_npu is for models of many gigabytes. `sd-npu bench` times blocks of their"
+    " real width on this machine, and `sd-npu plan MODEL` shows how one fits on a card."
+)
+
 
 def generate(
     context: typer.Context,
@@ -66,7 +74,7 @@ def generate(
     hub: flags.Hub = "huggingface",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
-    compile: flags.Compile = "blocks",
+    compile: flags.CompileOrAuto = "auto",
     graph: flags.Graph = "auto",
     kernels: flags.KernelsFlag = "auto",
     gelu: flags.Gelu = "auto",
@@ -85,9 +93,8 @@ def generate(
     """Generate an image or a video, and report what was fused."""
     features: dict[str, Any] = {"cache": cache, "quantize": quantize, "offload_modulation": offload_modulation}
     features |= {"memory": memory, "quantize_text_encoder": quantize_text_encoder}
-    options = flags.to_options(
-        compile, graph, kernels, gelu, verify, attention=attention, pin=flags.to_pins(pin), **features
-    )
+    features |= {"attention": attention, "pin": flags.to_pins(pin)}
+    options = flags.to_options("blocks" if compile == "auto" else compile, graph, kernels, gelu, verify, **features)
     if prompts is not None and (prompt is not None or compare):
         raise OptionError("--prompts takes no other prompt, and no --compare: `sd-npu tune` compares a list with stock")
     if encoding is not None and prompts is None:
@@ -124,6 +131,7 @@ def generate(
     with progress_bars() as bars:
         starting = bars.add_task("Starting", total=1)
         from ..exporting import manifest
+        from ..generation.compiling import is_worth_compiling
         from ..generation.request import build_request
         from ..loading.pipeline import placement
         from ..loading.source import ModelSource
@@ -140,6 +148,9 @@ def generate(
             manifest.read(exported := exported.expanduser())
         if ranks > 1:
             options = replace(options, parallel=source.layout(request, ranks, attention == "dense", shard_weights))
+        is_open = compile == "auto" and not lines and exported is None
+        if skips_compile := is_open and not is_worth_compiling(source, request, where, options):
+            options = replace(options, compile=False)
         if compare or exported is not None:
             source.require_stock("--compare" if compare else "--exported")
         job = GenerateJob(
@@ -166,6 +177,8 @@ def generate(
             )
 
     if is_first():
+        if skips_compile:
+            remarks.print(_UNCOMPILED, style="dim")
         if model is None:
-            remarks.print(TINY_FLUX_NOTICE, style="dim")
+            remarks.print(TINY_FLUX_NOTICE + _TOY_SPEED * compare, style="dim")
         typer.echo("\n".join(results))

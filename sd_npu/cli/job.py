@@ -13,7 +13,7 @@ from rich.progress import Progress
 from ..api import accelerate
 from ..exporting.loading import load_export
 from ..generation.engine import Engine, GenerationRequest
-from ..generation.media import STILLS, VIDEOS, encode
+from ..generation.media import STILLS, VIDEOS
 from ..generation.prompt_cache import PROMPT_CACHE_BYTES
 from ..generation.run import GenerationResult
 from ..loading.hubs import locate_lora
@@ -23,6 +23,7 @@ from ..loading.schedulers import SchedulerChoice
 from ..loading.source import ModelSource
 from ..options import Options
 from ..switching import streaming_only
+from .ranks import is_first
 from .terminal import warn
 
 
@@ -103,18 +104,16 @@ class GenerateJob:
         # In a comparison each has to encode the prompt.
         return Engine(pipe, self.source, self.device, prompt_cache_bytes=0 if stock else PROMPT_CACHE_BYTES)
 
-    @property
-    def gen_request(self) -> GenerationRequest:
-        return GenerationRequest(self.request, self.seed, self.options.cache)
+    def gen_request(self, suffix: str | None = None) -> GenerationRequest:
+        """The request, for a result that this process will save with that suffix."""
+        is_mp4 = suffix is not None and suffix.lower() == ".mp4" and is_first()
+        return GenerationRequest(self.request, self.seed, self.options.cache, mp4_fps=self.fps if is_mp4 else None)
 
     def accelerate(self, pipe: Any) -> None:
         if self.exported is None:
             accelerate(pipe, **vars(self.options))
         else:
             load_export(pipe, self.exported, verify=self.options.verify)
-
-    def encode(self, generated: GenerationResult, suffix: str) -> bytes:
-        return encode(generated.frames(), suffix, self.fps, generated.audio)
 
     def warn_of_ignored(self, suffix: str) -> None:
         """Warns if --guidance will have no effect, or if a file with this suffix will lose the sound."""

@@ -8,7 +8,7 @@ import typer
 
 from ..errors import Error
 from ..loading.hubs import model_or_toy
-from ..options import DTYPE_NAMES, Options
+from ..options import DTYPE_NAMES, Options, QuantizeChoice
 from ..options.memory import spelt
 from ..sizes import to_size
 from . import flags
@@ -39,6 +39,9 @@ def plan(
     frames: flags.Frames = None,
     guidance: flags.Guidance = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A smaller memory budget to try.")] = None,
+    quantize: Annotated[
+        list[QuantizeChoice] | None, typer.Option(help="A mode to try. Repeatable. Default: int8 and int4-weights.")
+    ] = None,
     dtype: flags.Dtype = "auto",
     hub: flags.Hub = "huggingface",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
@@ -64,7 +67,7 @@ def plan(
     image = Image.new("RGB", pixels or source.default_size) if source.needs_image else None
     settings: dict[str, Any] = {"prompt": "" if "prompt" in source.arguments else None, "guidance_scale": guidance}
     planner = Planner(source, build_request(source, pixels, image, None, frames, **settings), precision)
-    choices = list(planner.choices(target, cards, memory))
+    choices = list(planner.choices(target, cards, memory, quantize or ()))
     best = best_of([x for x in choices if x.options.memory or memory is None])
     call = best and _call(best.options, name if source.is_quantized else None, target.kind)
 

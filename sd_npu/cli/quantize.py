@@ -25,7 +25,7 @@ def quantize(
     ] = "auto",
     hub: flags.Hub = "huggingface",
 ) -> None:
-    """Convert a model to int8 or int4, and save it.
+    """Convert a model to int8, fp8 or int4, and save it.
 
     It works one layer at a time, on the CPU and in little memory. generate, serve and plan take the new folder.
     """

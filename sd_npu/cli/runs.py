@@ -44,15 +44,15 @@ def generate_one(job: GenerateJob, output: Path | None, compare: bool, bars: Pro
     job.warn_of_ignored(output.suffix)
     if compare:
         with temporarily_stock(engine.pipe):
-            stock = engine.generate(job.gen_request, "stock", step_bars(bars, "stock", "first step"))
+            stock = engine.generate(job.gen_request(), "stock", step_bars(bars, "stock", "first step"))
         job.accelerate(engine.pipe)
-    ours = engine.generate(job.gen_request, "sd_npu", step_bars(bars, "sd_npu", job.first_step))
+    ours = engine.generate(job.gen_request(output.suffix), "sd_npu", step_bars(bars, "sd_npu", job.first_step))
     if not is_first():
         return []
     job.warn_of_size(ours)
     for message in ours.warnings:
         warn(message)
-    save_file(job.encode(ours, output.suffix), output)
+    save_file(ours.encode(output.suffix, job.fps), output)
     heading = f"{report(engine.pipe)}\n\nMeasured on {device_name(job.device)}:"
     if stock is None:
         return [heading, f"  sd_npu  {ours.timing()}", f"Wrote {output}"]
@@ -103,14 +103,14 @@ def generate_list(job: GenerateJob, prompts: Sequence[str], destination: Destina
     for item in left:
         request = job.request | {"prompt": job.source.spelling_of(item.prompt)}
         generated = engine.generate(
-            replace(job.gen_request, arguments=request, seed=item.seed), f"prompt {item.number}", on_step
+            replace(job.gen_request(suffix), arguments=request, seed=item.seed), f"prompt {item.number}", on_step
         )
         if item is left[0]:
             job.warn_of_size(generated)
         for message in generated.warnings:
             warn(f"prompt {item.number}: {message}")
         if is_first():
-            batch.save(item, job.encode(generated, suffix))
+            batch.save(item, generated.encode(suffix, job.fps))
         seconds += generated.total_s
         remarks.print(f"{item.number} of {len(prompts)}: {destination.folder / item.file}")
         bars.advance(task)

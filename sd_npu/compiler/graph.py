@@ -9,8 +9,10 @@ import torch
 import torch._dynamo.exc
 
 from ..errors import GraphError
-from .backends.base import GraphBackend, limit_of
+from .backends.base import GraphBackend, device_of, limit_of
+from .backends.cudagraph import Replays, can_capture
 from .dumps import Dump
+from .static import is_warming
 
 _serial = itertools.count()
 
@@ -35,6 +37,7 @@ class Graph:
     def __init__(self, function: Callable[..., Any], backend: GraphBackend, dump: Callable[[], Dump]) -> None:
         self.name, self._backend, self._dump = backend.name, backend, dump
         self.compiles = 0
+        self.notes: list[str] = []  # for the report
         self._hit_recompile_limit = False
         self._lowered: list[Callable[..., Any]] = []
         self._function = private_copy(function)
@@ -44,6 +47,8 @@ class Graph:
         dump = self._dump()
         dump.graph("fx-fused", graph)
         compiled = self._backend.lower(graph, inputs, dump)
+        if self._backend.tries_cuda_graphs and can_capture(graph):
+            compiled = Replays(compiled, device_of(inputs), is_warming.get, self.notes)
         self._lowered.append(compiled)
         self.compiles += 1
         return compiled

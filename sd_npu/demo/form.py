@@ -16,6 +16,8 @@ from ..generation.media import MAX_UPLOAD_PIXELS, decode_file
 from ..generation.request import build_request
 from ..loading.source import ModelSource
 from ..models.family import load_family
+from ..ops.formats import FORMATS
+from ..ops.selection import select_kernels
 from ..options import CompileChoice, GeluChoice, GraphChoice, KernelChoice, Options, QuantizeChoice, check_choice
 from ..options.cache import PRESETS
 from ..options.sparse import AttentionChoice
@@ -61,6 +63,11 @@ def _unsupported_choices(source: ModelSource, device: torch.device, dtype: torch
     else:
         found = dict.fromkeys([("graph", "ge"), ("graph", "aclgraph"), ("kernels", "ascend")], "this is no Ascend NPU")
         found["graph", "inductor"] = GraphBackend("inductor").unsupported_reason(device)
+        for mode, format in FORMATS.items() if device.type == "cuda" else ():
+            try:
+                format.require(select_kernels("auto", device, dtype), dtype)
+            except UnsupportedError as error:
+                found["quantize", mode] = str(error)
     family = load_family(source.spec.family) if source.spec.family else None
     if source.spec.modulation is None and (family is None or family.timestep_embedder is None):
         found["offload_modulation", True] = f"{family.name if family else 'This model'} has no such projections"

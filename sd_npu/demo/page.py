@@ -21,7 +21,7 @@ _SMALL = 64  # pixels a side, up to which an image is enlarged without blur
 _HEIGHT = 380  # of the images, whatever their shape
 _MEANINGS = {
     "cache": "Skips steps that can be forecast. Lossy.",
-    "quantize": "Int8 products, or int8 or int4 weights alone. Lossy.",
+    "quantize": "Int8 or fp8 products, or int8 or int4 weights alone. Lossy.",
     "attention": "sparse approximates most of it, beyond 4,096 tokens. Lossy.",
     "compile": "Each kind of block once, or the whole denoiser.",
     "graph": "What runs the fused graph.",

@@ -35,14 +35,20 @@ _FROM_A2 = _EVERYWHERE | {"npu_fast_gelu", "npu_fusion_attention", "npu_fused_in
 _FROM_A2 |= {BLOCK_SPARSE, FUSED_GELU, "npu_rotate_quant", "npu_swiglu"}
 _PLAIN, _FRACTAL_NZ = 2, 29
 _FIRST_CANN = {BLOCK_SPARSE: "9.0", FUSED_GELU: "9.0", "npu_rotate_quant": "9.1"}
-_ALL_MODES = ("int8", "int8-weights", "int4-weights")
+_INTEGER_MODES, _FLOAT8_MODES = ("int8", "int8-weights", "int4-weights"), ("fp8", "mxfp8")
 
-A2 = Chip("A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, quantize_modes=_ALL_MODES, has_graphs=True)
-A3 = Chip("A3", operators=_FROM_A2, quantize_modes=_ALL_MODES, has_graphs=True)
+A2 = Chip(
+    "A2", operators=_FROM_A2 | {"npu_gelu", "npu_group_norm_silu"}, quantize_modes=_INTEGER_MODES, has_graphs=True
+)
+A3 = Chip("A3", operators=_FROM_A2, quantize_modes=_INTEGER_MODES, has_graphs=True)
 # fast_gelu's formula is undocumented on the 950, and its F.gelu honours `approximate`. Its int8 product is
 # known from the vendor's tests alone.
 ASCEND_950 = Chip(
-    "950", float8=True, operators=_EVERYWHERE | {"npu_fusion_attention"}, quantize_modes=("int8",), has_graphs=True
+    "950",
+    float8=True,
+    operators=_EVERYWHERE | {"npu_fusion_attention"},
+    quantize_modes=(*_INTEGER_MODES, *_FLOAT8_MODES),
+    has_graphs=True,
 )
 ASCEND_310P = Chip(
     "310P",
@@ -153,6 +159,10 @@ def require_quantize(chip: Chip, mode: str, dtype: torch.dtype) -> None:
     if mode not in chip.quantize_modes:
         instead = f"use quantize={chip.quantize_modes[0]!r}" if chip.quantize_modes else "leave quantize off"
         raise UnsupportedError(f"Ascend {chip.name} has no documented kernels for quantize={mode!r}; {instead}")
+    if mode in _FLOAT8_MODES and not hasattr(load_torch_npu(), "npu_dynamic_mx_quant"):
+        raise UnsupportedError(
+            f"this torch_npu has no kernels for quantize={mode!r}; upgrade it, or use quantize='int8'"
+        )
     if dtype not in (torch.float16, torch.bfloat16):
         instead = "torch.bfloat16" if chip.bfloat16 else "torch.float16"
         raise UnsupportedError(

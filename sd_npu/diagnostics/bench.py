@@ -17,14 +17,16 @@ from ..compiler.static import warming
 from ..devices.choice import dtype_name
 from ..devices.runtime import device_name, require_alive, seconds_of
 from ..errors import Error, one_line
-from ..features.quantize.layer import QuantizedLinear
+from ..features.quantize.selection import block_layers
 from ..interop.copies import hookless_copy
 from ..models.spec import blocks_of, is_vae, spec_of
+from ..ops.formats import FORMATS
 from ..ops.reference import Kernels
 from ..ops.selection import select_kernels
 from ..options import ACCELERATE_ONLY, Options
 from ..runtime.backend import Backend
 from ..runtime.calls import first_float
+from ..runtime.model_parts import ModelParts
 from ..version import __version__
 from .meters import ProductCounter, peak_bytes_of
 from .metrics import relative_error
@@ -43,14 +45,14 @@ class _Contender:
     output: Any = None
 
     def step(self) -> None:
-        self.output = _run(self.model, self.inputs)
+        self.output = run_step(self.model, self.inputs)
 
 
-def _run(model: Any, inputs: dict[str, Any]) -> Tensor:
+def run_step(model: Any, inputs: dict[str, Any]) -> Tensor:
     return first_float((model.decode if is_vae(type(model)) else model)(**inputs))  # type: ignore[return-value]
 
 
-def _with_compiled_blocks(model: Any) -> nn.Module:
+def with_compiled_blocks(model: Any) -> nn.Module:
     if is_vae(type(model)):
         model.decoder.compile(dynamic=False)  # static shapes are its best case
     elif getattr(spec_of(type(model)), "is_convolutional", False):
@@ -61,14 +63,18 @@ def _with_compiled_blocks(model: Any) -> nn.Module:
     return model
 
 
-def _with_torchao(model: nn.Module, ours: nn.Module, mode: str) -> nn.Module:
-    """A compiled copy of `model`, in which torchao has quantised the layers that are quantised in `ours`."""
+def with_torchao(model: nn.Module, mode: str) -> nn.Module:
+    """A compiled copy of `model`, in which torchao has quantised the layers that sd_npu would."""
     from torchao import quantization as ao
 
-    config = ao.Int8DynamicActivationInt8WeightConfig if mode == "int8" else ao.Int8WeightOnlyConfig
-    names = {name for name, layer in ours.named_modules() if isinstance(layer, QuantizedLinear)}
-    ao.quantize_(model := copy.deepcopy(model), config(set_inductor_config=False), lambda _, name: name in names)
-    return _with_compiled_blocks(model)
+    config = {
+        "int8": ao.Int8DynamicActivationInt8WeightConfig,
+        "int8-weights": ao.Int8WeightOnlyConfig,
+        "fp8": partial(ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow()),
+    }[mode]
+    layers = set(block_layers(ModelParts.within(model := copy.deepcopy(model)), FORMATS[mode]))
+    ao.quantize_(model, config(set_inductor_config=False), lambda layer, _: layer in layers)
+    return with_compiled_blocks(model)
 
 
 def _compiler_start_up(device: torch.device) -> float:
@@ -103,7 +109,7 @@ def first_step_inputs(pipe: Any, model: nn.Module, request: dict[str, Any]) -> d
 
 def _float64_output(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     wide = tree_map_only(Tensor, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu(), inputs)
-    return _run(copy.deepcopy(model).cpu().double(), wide)
+    return run_step(copy.deepcopy(model).cpu().double(), wide)
 
 
 @torch.no_grad()
@@ -120,7 +126,7 @@ def run_benchmark(
     device, spec = model.device, spec_of(type(model))
     convolves = spec is None or spec.is_convolutional  # then the linear layers are not where the time goes
     eager = _Contender(EAGER, model, inputs)
-    compiled = _Contender(COMPILED, _with_compiled_blocks(hookless_copy(model)), inputs)
+    compiled = _Contender(COMPILED, with_compiled_blocks(hookless_copy(model)), inputs)
     ours = _Contender(OURS, accelerate(hookless_copy(model), **vars(options)), inputs)
     contenders, skipped, start_up = [eager, compiled, ours], {}, 0.0
 
@@ -140,10 +146,10 @@ def run_benchmark(
         ours.first_call = seconds_of(ours.step, device)
     if report(ours.model).compiles:
         ours.first_call += start_up
-    if options.quantize in ("int8", "int8-weights"):  # torchao's int4 is for a few tokens on CUDA
+    if options.quantize in ("int8", "int8-weights", "fp8"):  # torchao's int4 is for a few tokens on CUDA
         announce(f"First call: {TORCHAO}")
         try:
-            peer = _Contender(TORCHAO, _with_torchao(model, ours.model, options.quantize), inputs)
+            peer = _Contender(TORCHAO, with_torchao(model, options.quantize), inputs)
             peer.first_call = start_up + seconds_of(peer.step, device)
             contenders.append(peer)
         except Exception as error:  # it is no dependency of ours

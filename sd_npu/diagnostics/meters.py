@@ -1,7 +1,8 @@
-"""Measures the peak memory and the arithmetic of one call."""
+"""Measures the peak memory, the host syncs and the arithmetic of one call."""
 
 import gc
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,20 @@ def peak_bytes_of(run: Callable[[], Any], device: torch.device) -> int | None:
         return None
     run()
     return _resident_peak() - before
+
+
+def host_syncs_of(run: Callable[[], Any], device: torch.device) -> int | None:
+    """How often `run` waits for the device, by torch's own debug mode. None on a device that has no such mode."""
+    if not hasattr(backend := torch.get_device_module(device), "set_sync_debug_mode"):
+        return None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        backend.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            backend.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(x.message) for x in caught)
 
 
 class ProductCounter(TorchFunctionMode):

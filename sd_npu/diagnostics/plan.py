@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import tee
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ import torch
 from ..api import planned
 from ..checkpoint import folders
 from ..checkpoint.skeletons import cast_as_loaded, skeleton
+from ..devices.ascend import A2, A3, require_quantize
 from ..errors import Error, OptionError
 from ..features.memory.activations import BlockShape, unet_activations
 from ..features.memory.inventory import Inventory
@@ -24,13 +25,15 @@ from ..features.parallel.cost import LINK, Workload, step_seconds
 from ..loading.parts import dtype_of_part, is_model_class
 from ..loading.source import ModelSource
 from ..models.spatial import pixels_per_latent
+from ..ops.formats import FORMATS
 from ..options import Options
 from ..options.memory import AUTO, spelt, to_bytes
 from ..options.parallel import Parallel
 from .workloads import decode_inputs
 
 HOST_LINK = 20e9  # bytes a second from pinned memory, over PCIe 4.0 x16; assumed
-INT8_PRODUCTS = 0.7  # of the time in bfloat16, quantising included; assumed
+EIGHT_BIT_PRODUCTS = 0.7  # of the time in bfloat16, quantising included; assumed
+_USUAL_MODES = "int8", "int4-weights"
 _TEXT_TOKENS = 512  # where the pipeline does not say
 _CARDS = {"910B4": "29.5GiB"} | dict.fromkeys(("910B1", "910B2", "910B3", "910B4-1", "A3"), "61GiB")
 
@@ -156,7 +159,8 @@ class Planner:
             return None
         layout = options.parallel or Parallel()
         work = Workload.of(self._source.config, self.tokens + _TEXT_TOKENS, self._source.branches(self._request))
-        work = replace(work, weights=work.weights * (INT8_PRODUCTS if options.quantize == "int8" else 1))
+        if options.quantize is not None and FORMATS[options.quantize].rounds_activations:
+            work = replace(work, weights=work.weights * EIGHT_BIT_PRODUCTS)
         calls = math.ceil(work.branches / self._samples / layout.batch)
         gathering = stage.held / LINK * options.shards_weights  # from all other ranks at once
         return max(step_seconds(work, layout), calls * (streamed / HOST_LINK + gathering))
@@ -185,23 +189,26 @@ class Planner:
         seconds = self._step_seconds(options, stage, streamed) if card.kind == "npu" else None
         return Choice(options, peak, host, streamed, tile, seconds, peak <= min(budget, USABLE * card.free))
 
-    def _formats(self) -> list[tuple[Any, bool]]:
+    def _formats(self, modes: Sequence[str]) -> list[tuple[Any, bool]]:
         """The values of `quantize` and `quantize_text_encoder` that are worth a row."""
         source, encoders = self._source, [x for x in self._pipe.components if x.startswith("text_encoder")]
         if not source.is_quantized:
-            return [(None, False), ("int8", bool(encoders)), ("int4-weights", bool(encoders))]
+            return [(None, False), *((mode, bool(encoders)) for mode in modes)]
 
         def saved_in(part: str) -> set[str]:
             return {x["format"] for x in folders.read_json(source.folder(part) / folders.QUANTIZED)["layers"].values()}
 
         return [(min(saved_in(source.denoiser), default=None), any(map(saved_in, encoders)))]
 
-    def choices(self, card: Card, cards: int, memory: str | None = None) -> Iterator[Choice]:
+    def choices(self, card: Card, cards: int, memory: str | None = None, modes: Sequence[str] = ()) -> Iterator[Choice]:
         """Yields each format's choice with all weights resident.
 
         A streamed choice follows if that one does not fit, or if `memory` is given.
+        `modes` replace the usual values of `quantize`.
         """
-        for quantize, with_text in self._formats():
+        for mode in modes if card.kind == "npu" else ():
+            require_quantize(A3 if card.name == "A3" else A2, mode, torch.bfloat16)
+        for quantize, with_text in self._formats(modes or _USUAL_MODES):
             layouts = (
                 [None] if cards == 1 else [self._source.layout(self._request, cards, shards=x) for x in (False, True)]
             )

@@ -45,7 +45,9 @@ def write_program(graph: GraphModule, inputs: Sequence[Tensor], kernels: Kernels
     # Or today's thread count is compiled in.
     settings = {"cpp.dynamic_threads": True, "freezing": False}
     torch._inductor.aoti_compile_and_package(program, package_path=str(file), inductor_configs=settings)
-    if kernels.uses("cpu linear"):  # the program calls them, and its host may have no compiler
+    if kernels.uses("cpu linear") or kernels.uses(
+        "cpu norm_rope"
+    ):  # the program calls them, and its host may have no compiler
         library = Path(native.library(kernels.dtype)._name)
         if library.is_file():
             shutil.copy(library, file.parent)

@@ -40,6 +40,7 @@ class GenerationRequest:
     inputs: tuple[str, ...] = ()  # the images that it has, which may take a sibling of the pipeline
     flow_shift: float | None = None
     warms_up: bool = False
+    mp4_fps: int | None = None  # if the result is to be saved as an MP4
 
 
 def _plain(error: Exception) -> Error:
@@ -88,7 +89,7 @@ class Engine:
                 vars(pipe)["scheduler"] = shifted(pipe.scheduler, gen_request.flow_shift)
             if gen_request.warms_up:
                 undo.enter_context(warming())
-            return generate(pipe, gen_request.arguments, gen_request.seed, label, on_step)
+            return generate(pipe, gen_request.arguments, gen_request.seed, label, on_step, gen_request.mp4_fps)
 
     def contained(self, work: Callable[[], Result]) -> Result:
         """Runs `work`. If that fails, it leaves the pipeline fit for the next request, and raises an error of ours."""

@@ -4,10 +4,10 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -133,16 +133,21 @@ def read_video(path: Path) -> list[Image.Image]:
     return frames
 
 
-def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> bytes:
-    """Encodes an H.264 .mp4 in this process: forking one that has threads, to start ffmpeg, can hang."""
+def encode_mp4(frames: Iterable[Image.Image], fps: int, audio: Audio | None = None) -> bytes:
+    """Encodes an H.264 .mp4 in this process: forking one that has threads, to start ffmpeg, can hang.
+
+    Without sound, each frame is encoded as it comes.
+    """
     import av
 
+    frames = chain([first := next(rest := iter(frames))], rest)
     with av.open(encoded := io.BytesIO(), "w", "mp4") as video:
         images = video.add_stream("libx264", fps, {"crf": "10"})
         # H.264 in 4:2:0, which every player takes, needs even sides.
-        images.width, images.height = (side + side % 2 for side in frames[0].size)
+        images.width, images.height = (side + side % 2 for side in first.size)
         images.pix_fmt = "yuv420p"
         if audio is not None:
+            frames = list(frames)
             layout, step = "mono" if audio.channels == 1 else "stereo", 2 * audio.channels
             sound = video.add_stream("aac", audio.rate, layout=layout)
             # With silence up to the video's length: a player may end where the sound ends.
@@ -151,7 +156,7 @@ def _as_mp4(frames: Sequence[Image.Image], fps: int, audio: Audio | None) -> byt
             whole.planes[0].update(samples)
             whole.sample_rate, whole.pts = audio.rate, 0
             video.mux([*sound.encode(whole), *sound.encode()])
-        for frame in (*map(av.VideoFrame.from_image, frames), None):
+        for frame in chain(map(av.VideoFrame.from_image, frames), [None]):
             video.mux(images.encode(frame))
     return encoded.getvalue()
 
@@ -163,7 +168,7 @@ def encode(
     if frames[0].mode == "RGBA" and suffix.lower() not in (".png", ".webp"):
         frames = [_on_white(frame, frame.getchannel("A")) for frame in frames]
     if suffix.lower() == ".mp4":
-        return _as_mp4(frames, fps, audio)
+        return encode_mp4(frames, fps, audio)
     encoded = io.BytesIO()
     if suffix.lower() == ".gif":
         # GIF counts in hundredths of a second. Rounding each frame's end, not its length, keeps the speed.

@@ -19,7 +19,8 @@ from ..devices.runtime import require_alive, synchronize
 from ..errors import Error, FallbackWarning
 from ..loading.modular import PIXELS, is_modular, progress_bar_owners
 from ..switching import step_caches
-from .media import Audio
+from .early_mp4 import EarlyMp4, in_8_bits
+from .media import Audio, encode
 from .result_warnings import watching
 
 
@@ -31,6 +32,7 @@ class GenerationResult:
     skipped: list[bool]
     audio: Audio | None = None
     warnings: tuple[str, ...] = ()  # what changed the result, such as a prompt that was cut. They quote no prompt
+    mp4: Callable[[], bytes] | None = None  # returns the file that was encoded while the VAE decoded, if one was
 
     @property
     def size(self) -> tuple[int, int]:
@@ -42,7 +44,10 @@ class GenerationResult:
         return average(self.steps_s[1:]) if len(self.steps_s) > 1 else None
 
     def frames(self) -> list[Image.Image]:
-        return [Image.fromarray((frame * 255).round().byte().permute(1, 2, 0).numpy()) for frame in self.pixels]
+        return [Image.fromarray(in_8_bits(frame).numpy()) for frame in self.pixels]
+
+    def encode(self, suffix: str, fps: int) -> bytes:
+        return self.mp4() if self.mp4 and suffix.lower() == ".mp4" else encode(self.frames(), suffix, fps, self.audio)
 
     def timing(self) -> str:
         later = "" if self.later_step_s is None else f"{1000 * self.later_step_s:.1f} ms a step; "
@@ -116,9 +121,17 @@ def _call(pipe: Any, request: dict[str, Any], seed: int, progress_bar: Callable[
 
 
 def generate(
-    pipe: Any, request: dict[str, Any], seed: int, label: str, on_step: Callable[[int, int], None] | None = None
+    pipe: Any,
+    request: dict[str, Any],
+    seed: int,
+    label: str,
+    on_step: Callable[[int, int], None] | None = None,
+    mp4_fps: int | None = None,
 ) -> GenerationResult:
-    """Runs the request. `on_step` is told how many steps are done, and of how many."""
+    """Runs the request. `on_step` is told how many steps are done, and of how many.
+
+    With `mp4_fps`, a video is encoded at that rate while it is decoded.
+    """
     caches, device, steps, skipped = step_caches(pipe), pipe._execution_device, list[float](), list[bool]()
 
     def after_step(done: int, total: int) -> None:
@@ -128,16 +141,16 @@ def generate(
         if on_step is not None:
             on_step(done, total)
 
-    start = time.perf_counter()
-    with watching(pipe, request) as told:
+    start, early = time.perf_counter(), EarlyMp4(getattr(pipe, "vae", None), mp4_fps)
+    with watching(pipe, request) as told, early.listening():
         batch, output = _call(pipe, request, seed, partial(_StepClock, after_step))
     pixels, total = _pixels(batch), time.perf_counter() - start
     require_alive(device)
     if not pixels.isfinite().all():
         raise Error(f"{label} gave a non-finite (black) image; if this is fp16 overflow, load it in bf16 or fp32")
-    return GenerationResult(
-        pixels, total, steps or [total], skipped or [False], _audio(pipe, output, label), tuple(told)
-    )
+    audio = _audio(pipe, output, label)
+    mp4 = early.of(pixels) if audio is None else None
+    return GenerationResult(pixels, total, steps or [total], skipped or [False], audio, tuple(told), mp4)
 
 
 def side_by_side(left: GenerationResult, right: GenerationResult) -> list[Image.Image]:

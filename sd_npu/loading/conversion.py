@@ -13,7 +13,7 @@ from ..checkpoint.model import write_model
 from ..checkpoint.saving import new_quantized_folder
 from ..checkpoint.skeletons import is_model_class
 from ..errors import Error, OptionError, UnsupportedError
-from ..features.quantize.feature import TEXT_FORMAT, block_layers, text_layers
+from ..features.quantize.selection import TEXT_FORMAT, block_layers, text_layers
 from ..ops.formats import FORMATS
 from ..runtime.model_parts import ModelParts
 from .hubs import HubChoice, fetch_configs, fetch_weights, folder_of_part
@@ -27,7 +27,7 @@ def _convert_model(
     """Writes one stock model's quantised form to `folder`, and returns how many layers it has quantised."""
     model = load_part(name, cls, source, stored_dtype(source))  # in that dtype it stays mapped
     parts = ModelParts.within(model)
-    to_encode = dict.fromkeys(block_layers(parts, FORMATS[mode]), FORMATS[mode])
+    to_encode = block_layers(parts, FORMATS[mode])
     to_encode |= dict.fromkeys(text_layers(parts) if with_text else (), TEXT_FORMAT)
     total, done = sum(x.numel() for x in (*model.parameters(), *model.buffers())), 0
 

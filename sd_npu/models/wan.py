@@ -181,10 +181,10 @@ class Block(FusedBlock):
                 return (self.scale_shift[0, number] + ctx.embedding[:, :, number].float()).to(wide)
             return vectors[:, number] if ctx.rows is None else F.embedding(ctx.rows, vectors[:, number])
 
-        update = self.attend(ctx, self.first_norm(ctx, x.to(wide), vector(0), vector(1)).type_as(x))
+        update = self.attend(ctx, self.first_norm(ctx, x, vector(0), vector(1), wide=wide))
         x = ctx.kernels.gated_residual(x, vector(2), update).type_as(x)
         x = x + self.cross(ctx, self.cross_norm(ctx, x.to(wide)).type_as(x), context)
-        update = self.feed_forward(ctx, self.last_norm(ctx, x.to(wide), vector(3), vector(4)).type_as(x))
+        update = self.feed_forward(ctx, self.last_norm(ctx, x, vector(3), vector(4), wide=wide))
         return ctx.kernels.gated_residual(x, vector(5), update).type_as(x)
 
 

@@ -13,12 +13,13 @@ from ..devices import cpu
 from . import native
 from .native import int8
 from .native.build import build_fallback
-from .reference import TORCH, GeluForm, Kernels, Mask, Quantized, RopeMode, RopeTables, concat
+from .reference import TORCH, GeluForm, Kernels, Mask, NormInputs, Quantized, RopeMode, RopeTables, concat
 from .registry import is_traced, register
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MIN_ROWS = 16  # below this a product is bound by reading the weight, and repacking it only adds to that
 _WIDENED_TILE = 768
+_ROTATIONS, _INT4_GROUPS = (32, 64, 128), (32, 64)
 
 
 def _opaque_in_graphs(function: _Function, name: str, shape_of: Callable[..., Any]) -> _Function:
@@ -73,6 +74,13 @@ native_attention = _opaque_in_graphs(native.attention, "attention", lambda query
 native_attention_with_lse = _opaque_in_graphs(native.attention_with_lse, "attention_and_log_sum", _attended_shapes)
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
 native_quantize = _opaque_in_graphs(int8.quantize, "quantize", _quantized_shapes)
+native_norm_quantize = _opaque_in_graphs(int8.norm_quantize, "norm_quantize", lambda x, *_: _quantized_shapes([x]))
+native_widen_int8 = _opaque_in_graphs(
+    int8.widen_int8, "widen_int8", lambda x, _, dtype: x.new_empty(x.shape, dtype=dtype)
+)
+native_widen_int4 = _opaque_in_graphs(
+    int8.widen_int4, "widen_int4", lambda x, y, _: y.new_empty(y.shape[1], x.shape[0])
+)
 native_int8_linear = _opaque_in_graphs(int8.linear, "int8_linear", _int8_linear_shape)
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
 
@@ -100,20 +108,26 @@ def _native_head(head_size: int) -> bool:
 
 def _ours_are_widest(dtype: torch.dtype) -> bool:
     """Whether our kernels can be built for this dtype, and torch has no faster instructions: AMX, or native float16."""
-    if cpu.has_avx512() and dtype != torch.float32 and cpu.multiplies_natively(dtype):
+    if (cpu.has_avx512() or cpu.has_amx()) and dtype != torch.float32 and cpu.multiplies_natively(dtype):
         return native.instruction_set(dtype) == "avx512-bf16" and not cpu.has_amx()
     return native.can_build(dtype)
 
 
-def _is_built(dtype: torch.dtype) -> bool:
-    return _ours_are_widest(dtype) and build_fallback(native.library, dtype) is None
+def has_passes(dtype: torch.dtype) -> bool:
+    """Whether our kernels are there for the passes between the products, whoever computes those."""
+    return native.can_build(dtype) and build_fallback(native.library, dtype) is None
+
+
+def has_products(dtype: torch.dtype) -> bool:
+    return _ours_are_widest(dtype) and has_passes(dtype)
 
 
 def _is_emulated(dtype: torch.dtype) -> bool:
     return not cpu.multiplies_natively(dtype)
 
 
-_native = partial(register, device="cpu", suits=_is_built)
+_native = partial(register, device="cpu", suits=has_products)
+_pass = partial(register, device="cpu", suits=has_passes)
 _widened = partial(register, device="cpu", name="widening to fp32", suits=_is_emulated)
 
 
@@ -126,19 +140,55 @@ def _linear(k: Kernels, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor |
     return None
 
 
-@_native("quantize", name="cpu int8")
+@_pass("quantize", name="cpu int8")
 def _quantize(k: Kernels, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized | None:
     if (
         all_on_cpu_in(k.dtype, *inputs, rotation)
         and all(part.shape[:-1] == inputs[0].shape[:-1] and part.shape[-1] % native.MULTIPLE == 0 for part in inputs)
-        and len(rotation) in (32, 64, 128)
+        and len(rotation) in _ROTATIONS
         and sum(part.shape[-1] for part in inputs) % len(rotation) == 0
     ):
         return Quantized(*native_quantize(list(inputs), rotation, k.activation_levels))
     return None
 
 
-@_native("int8_linear", name="cpu int8")
+@_pass("norm_quantize", name="cpu int8")
+def _norm_quantize(k: Kernels, normed: Tensor, norm: NormInputs, rotation: Tensor) -> Quantized | None:
+    x, shift, scale, eps = norm
+    if (
+        all_on_cpu_in(k.dtype, x, rotation)
+        and x.ndim == 3
+        and all(part.ndim == 2 and part.is_cpu and part.shape[1] == x.shape[2] for part in (shift, scale))
+        and len(rotation) in _ROTATIONS
+        and x.shape[2] % len(rotation) == 0
+    ):
+        return Quantized(*native_norm_quantize(x, shift, scale, eps, rotation, k.activation_levels))
+    return None
+
+
+@_pass("int8_weight_linear", name="cpu widening")
+def _int8_weight_linear(k: Kernels, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: Any) -> Any:
+    fits = all_on_cpu_in(torch.int8, weight) and all_on_cpu_in(torch.float32, scales) and x.dtype == k.dtype
+    if not fits or weight.shape[1] % 8 or scales.shape != weight.shape[:1]:
+        return None
+    return k.linear([x[None]], native_widen_int8(weight, scales, x.dtype), bias, gelu)[0]
+
+
+@_pass("int4_weight_linear", name="cpu widening")
+def _int4_weight_linear(
+    k: Kernels, x: Tensor, values: Tensor, scales: Tensor, offsets: Tensor, bias: Tensor | None, gelu: Any
+) -> Any:
+    if (
+        all_on_cpu_in(torch.int32, values)
+        and all_on_cpu_in(k.dtype, scales, offsets)
+        and scales.shape == offsets.shape == (scales.shape[0], 8 * values.shape[1])
+        and any(group * scales.shape[0] == values.shape[0] for group in _INT4_GROUPS)
+    ):
+        return k.linear([x[None]], native_widen_int4(values, scales, offsets), bias, gelu)[0]
+    return None
+
+
+@_pass("int8_linear", name="cpu int8")
 def _int8_linear(
     k: Kernels, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: Any, dtype: torch.dtype
 ) -> Tensor | None:
@@ -158,7 +208,7 @@ def _int8_linear(
     return k.gelu(native_int8_linear(*x, weight, scales, bias, None, dtype), gelu)
 
 
-@_native("norm_rope", name="cpu norm_rope")
+@_pass("norm_rope", name="cpu norm_rope")
 def _norm_rope(
     k: Kernels,
     streams: Sequence[Tensor],
@@ -230,7 +280,8 @@ def _lse_in_fp32(k: Kernels, query: Tensor, key: Tensor, value: Tensor, mask: Ma
 
 
 def cpu_kernels(dtype: torch.dtype) -> Kernels:
-    if _is_built(dtype):
-        return Kernels.resolve(f"cpu {native.instruction_set(dtype)}", "cpu", dtype)
-    fallback = build_fallback(native.library, dtype) if _ours_are_widest(dtype) else None
+    if has_passes(dtype):
+        products = "" if has_products(dtype) else " with torch's products"
+        return Kernels.resolve(f"cpu {native.instruction_set(dtype)}{products}", "cpu", dtype)
+    fallback = build_fallback(native.library, dtype) if native.can_build(dtype) else None
     return Kernels.resolve("cpu widened to fp32" if _is_emulated(dtype) else "torch", "cpu", dtype, fallback=fallback)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..devices import cpu
 from ..errors import OptionError
+from .low_precision import from_mxfp8, to_fp8, to_mxfp8, widened_int4
 from .registry import KernelTable, operator
 
 GeluForm = Literal["none", "tanh", "fast"]
@@ -39,10 +40,19 @@ class Mask(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """Rotated activations: int8 (tokens, width), and a float32 scale for each token."""
+    """Activations in 8 bits, (tokens, width), with a float32 scale for each token, or MXFP8's exponents."""
 
     values: Tensor
     scales: Tensor
+
+
+class NormInputs(NamedTuple):
+    """The arguments of `ada_layer_norm`."""
+
+    x: Tensor
+    shift: Tensor
+    scale: Tensor
+    eps: float
 
 
 def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -66,15 +76,10 @@ def turned(x: Tensor, mode: RopeMode) -> Tensor:
     return torch.cat([-second, first], -1)
 
 
-def widened_int4(values: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    """The (outputs, inputs) weight, in the scales' dtype: (value + offset) * scale.
-
-    `values` is int32 (inputs, outputs / 8), the first of eight in the lowest bits. The others are (groups, outputs).
-    """
-    shifts = torch.arange(28, -1, -4, dtype=torch.int32, device=values.device)[:, None]
-    levels = (values.T.contiguous()[:, None] << shifts).bitwise_right_shift_(28).to(scales.dtype)
-    grouped = levels.view(scales.shape[1], scales.shape[0], -1)
-    return grouped.add_(offsets.T[..., None]).mul_(scales.T[..., None]).flatten(1)
+def _product_in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """x times the weight's transpose. It is computed in place, which autocast leaves alone."""
+    x = x.float()
+    return x.new_empty(x.shape[0], weight.shape[0]).addmm_(x, weight.float().T, beta=0)
 
 
 def attention_and_lse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
@@ -113,9 +118,15 @@ class Kernels(KernelTable):
 
     @operator
     def quantize(self, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized:
-        x = self.rotate(inputs, rotation).float()
-        scales = x.abs().amax(-1).clamp_min(1e-30) / self.activation_levels
+        """Rotates the concatenation of `inputs`, and rounds it to int8."""
+        x = self.rotate(inputs, rotation)
+        scales = x.abs().amax(-1).float().clamp_min(1e-30) / self.activation_levels
         return Quantized((x / scales[:, None]).round().to(torch.int8), scales)
+
+    @operator
+    def norm_quantize(self, normed: Tensor, norm: NormInputs, rotation: Tensor) -> Quantized:
+        """`quantize` of an adaptive LayerNorm's result. If a kernel starts from `norm`, a graph drops `normed`."""
+        return self.quantize([normed], rotation)
 
     @operator
     def int8_linear(
@@ -127,9 +138,36 @@ class Kernels(KernelTable):
         if device in _MULTIPLIES_INT8:
             padded = F.pad(x.values, (0, 0, 0, 16)) if device == "cuda" and tokens <= 16 else x.values
             sums = torch._int_mm(padded, weight.T)[:tokens]
-        else:  # in place, which autocast leaves alone
-            sums = x.scales.new_empty(tokens, weight.shape[0]).addmm_(x.values.float(), weight.float().T, beta=0)
+        else:
+            sums = _product_in_fp32(x.values, weight)
         out = sums * x.scales[:, None] * scales
+        out = (out if bias is None else out + bias).to(dtype)
+        return out if gelu is None else self.gelu(out, gelu)
+
+    @operator
+    def quantize_fp8(self, x: Tensor) -> Quantized:
+        return Quantized(*to_fp8(x))
+
+    @operator
+    def fp8_linear(
+        self, x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: GeluForm | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        """As `int8_linear`, on e4m3 values."""
+        out = _product_in_fp32(x.values, weight) * x.scales[:, None] * scales
+        out = (out if bias is None else out + bias).to(dtype)
+        return out if gelu is None else self.gelu(out, gelu)
+
+    @operator
+    def quantize_mxfp8(self, x: Tensor) -> Quantized:
+        return Quantized(*to_mxfp8(x))
+
+    @operator
+    def mxfp8_linear(
+        self, x: Quantized, weight: Tensor, exponents: Tensor, bias: Tensor | None, gelu: GeluForm | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        out = _product_in_fp32(from_mxfp8(*x), from_mxfp8(weight, exponents))
         out = (out if bias is None else out + bias).to(dtype)
         return out if gelu is None else self.gelu(out, gelu)
 

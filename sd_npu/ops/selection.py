@@ -6,7 +6,8 @@ from ..devices import ascend
 from ..options import KernelChoice
 from . import ascend as _registers_its_kernels  # noqa: F401
 from . import ascend_attention as _registers_its_attention  # noqa: F401
-from . import cuda as _registers_its_kernel  # noqa: F401
+from . import ascend_quantized as _registers_its_products  # noqa: F401
+from . import cuda as _registers_cudas_kernels  # noqa: F401
 from . import mindiesd as _registers_its_candidates  # noqa: F401
 from .cpu import cpu_kernels
 from .reference import Kernels

@@ -59,12 +59,13 @@ class SpatialKernels(KernelTable):
 
         `padding` is in space.
         """
-        clip = x if past is None else torch.cat([self.arrange(past), self.arrange(x)], 2)
-        weight = without_blank_taps(weight, clip.shape[2])
-        if clip.shape[2] == 1:
-            return self.convolve(clip[:, :, 0], weight[:, :, 0], bias, (1, 1), padding).unsqueeze(2)
-        if lacking := x.shape[2] + weight.shape[2] - 1 - clip.shape[2]:
-            clip = F.pad(clip, (0, 0, 0, 0, lacking, 0))
+        parts = [x] if past is None else [past, x]
+        weight = without_blank_taps(weight, frames := sum(part.shape[2] for part in parts))
+        if frames == 1:
+            return self.convolve(x[:, :, 0], weight[:, :, 0], bias, (1, 1), padding).unsqueeze(2)
+        if lacking := x.shape[2] + weight.shape[2] - 1 - frames:  # zeros are joined in the same copy as the past
+            parts.insert(0, x.new_zeros(*x.shape[:2], lacking, *x.shape[3:]))
+        clip = x if len(parts) == 1 else torch.cat(list(map(self.arrange, parts)), 2)
         return self.convolve(clip, weight, bias, (1, 1, 1), (0, *padding))
 
     @operator

@@ -14,7 +14,7 @@ CompileChoice = Literal["blocks", "model"]
 GraphChoice = Literal["auto", "ge", "aclgraph", "inductor", "none"]
 KernelChoice = Literal["auto", "ascend", "torch"]
 GeluChoice = Literal["auto", "exact", "fast"]
-QuantizeChoice = Literal["int8", "int8-weights", "int4-weights"]
+QuantizeChoice = Literal["int8", "fp8", "mxfp8", "int8-weights", "int4-weights"]
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 ACCELERATE_ONLY = (
     "compile", "cache", "quantize", "offload_modulation", "parallel", "attention", "pin", "quantize_text_encoder",

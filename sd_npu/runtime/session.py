@@ -147,6 +147,11 @@ class Session:
         is_checked_by_block = options.verify and options.compile != "model" and options.graph != "inductor"
         return is_checked_by_block and not any(feature.has_free_gelu(kernels) for feature in self.features_on)
 
+    def _inductor(self, config: DeviceConfig) -> GraphBackend:
+        # A capture holds its weights' addresses, and its buffers are outside a memory budget.
+        may_capture = self.is_from_accelerate and self.choices.autotunes and not self.options.moves_weights
+        return GraphBackend("inductor", tries_cuda_graphs=may_capture and config.device.type == "cuda")
+
     def backend(self, config: DeviceConfig) -> GraphBackend | None:
         options = self.options
         if options.names_ascend_backend and (config.has_values or config.device.type == "meta"):
@@ -154,12 +159,12 @@ class Session:
         if not options.compile or options.graph == "none" or not config.has_values:
             return None
         if options.graph == "inductor":
-            return GraphBackend("inductor")
+            return self._inductor(config)
         if why := why_torch_cannot_compile():
             self.log.note(f"Nothing is compiled, because {why}")
             return None
         if config.device.type != "npu" and not (self.is_from_accelerate and self.kernels(config).chip):
-            return None if self.kernels(config).chip else GraphBackend("inductor")
+            return None if self.kernels(config).chip else self._inductor(config)
         if not self.kernels(config).fits_ascend_graphs:
             self.log.note(_NO_CONVERTER)
             return None

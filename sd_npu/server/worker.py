@@ -143,7 +143,7 @@ class Worker:
         """Runs the requests on every rank. `advance` is told the share that is done, and may raise `StoppedError`."""
         start, hits = time.perf_counter(), self.engine.prompts.hits
         if self._ranks:
-            self._ranks.share(gen_requests)
+            self._ranks.share([replace(x, mp4_fps=None) for x in gen_requests])  # only this rank saves them
         with self._running:
             outputs, seconds = self._in_step(gen_requests, advance), time.perf_counter() - start
             if self._report_is_due:

@@ -131,6 +131,8 @@ class FallbackChain:
         self.last_backend = graph.name if (graph := self.graph_for(key)) else "none"
         if graph is not None and (limit := graph.limit):
             self.log.fall_back("limit", f"{self.label}: {limit}, so new variants run uncompiled")
+        for note in getattr(graph, "notes", ()):
+            self.log.note(f"{self.label}: {note}")
         return graph
 
     def verify(self, call: CheckedCall) -> None:

@@ -30,7 +30,7 @@ ONE_OF_EACH = {"num_layers": 1, "num_single_layers": 1}
 def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
     stock = make_model("flux", **ONE_OF_EACH).to(dtype)
     model = copy.deepcopy(stock)
-    if (chip, mode) in (("950", "int8-weights"), ("310P", "int8")) or dtype == torch.float32:
+    if (chip, mode) == ("310P", "int8") or dtype == torch.float32:
         with pytest.raises(sd_npu.UnsupportedError, match=f"Ascend {chip} .*quantize='{mode}'"):
             accelerate(model, kernels="ascend", quantize=mode)
         assert torch.equal(run(model), run(stock))
@@ -51,7 +51,7 @@ def test_each_chip_runs_it_or_refuses_by_name(chip, dtype, mode):
 @pytest.mark.cpu_only
 def test_int4_runs_on_the_chips_that_document_it_and_equals_plain_torch(chip, dtype):
     model = make_model("flux", **ONE_OF_EACH).to(dtype)
-    if chip in ("950", "310P") or dtype == torch.float32:
+    if chip == "310P" or dtype == torch.float32:
         with pytest.raises(sd_npu.UnsupportedError, match=f"Ascend {chip} .*quantize='int4-weights'"):
             accelerate(model, kernels="ascend", quantize="int4-weights")
         return

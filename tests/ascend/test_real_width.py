@@ -266,3 +266,38 @@ def test_nor_does_it_with_sparse_attention_and_what_that_costs(family):
     assert sparse.offences() == set()
     assert "npu_block_sparse_attention" in sparse.kernels
     assert max(x.numel() for call in sparse.calls for x in call.outputs) < 32760**2 / 2
+
+
+def test_what_sparse_attention_adds_to_a_wan_block_over_a_request():
+    def traced(**options):
+        sd_npu.accelerate(model, **options)
+        with Trace() as trace, sd_npu.cached_steps(sigmas) as steps:
+            for _ in steps:
+                run(model, inputs)
+        return trace
+
+    sigmas = [1 - x / 20 for x in range(21)]
+    with torch.device("meta"):
+        model = diffusers.WanTransformer3DModel(num_layers=1, num_attention_heads=12, ffn_dim=8960).bfloat16()
+    inputs = step_inputs(model, 30, 52, 21)
+    dense, sparse = traced(kernels="ascend"), traced(kernels="ascend", attention="sparse")
+    kernels, megabytes = (len(sparse.kernels) - len(dense.kernels)) / 20, (sparse.megabytes - dense.megabytes) / 20
+    print(f"counted: {kernels:.0f} more kernels, {megabytes:.0f} MB")
+    assert sparse.kernels.count("npu_block_sparse_attention") == 16
+    assert kernels <= 150
+    assert megabytes <= 3000
+
+
+def test_the_traffic_of_wans_decoder_outside_its_convolutions():
+    def megabytes(frames):
+        with torch.no_grad(), Trace() as trace:
+            vae.decode(torch.empty(1, 16, frames, 60, 104, dtype=torch.bfloat16, device="meta"))
+        trace.calls = [x for x in trace.calls if "conv" not in x.name]
+        return trace.megabytes
+
+    with torch.device("meta"):
+        vae = diffusers.AutoencoderKLWan().bfloat16().eval()
+    stock = megabytes(4)
+    sd_npu.accelerate(vae, kernels="ascend")
+    print(f"counted: {(ours := megabytes(4)):.0f} MB of stock's {stock:.0f} MB")
+    assert ours <= 0.5 * stock

@@ -4,6 +4,8 @@ import resource
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sd_npu
+from sd_npu.generation import compiling
+from sd_npu.loading.source import ModelSource
+from sd_npu.options import Options
 from tests import models
 from tests.commands import QUICK, assert_refused
 from tests.loras import make_lora
@@ -24,7 +29,6 @@ def toy(tmp_path):
     return shutil.copytree(sd_npu.tiny_flux_path(), tmp_path / "模型 [copy]")
 
 
-@pytest.mark.graphs
 def test_the_default_path_end_to_end(tmp_path):
     prompt = "a blue square left of a yellow triangle"
     arguments = [sys.executable, "-m", "sd_npu", "generate", prompt, "--compare", "--device", str(models.DEVICE)]
@@ -35,8 +39,41 @@ def test_the_default_path_end_to_end(tmp_path):
     assert "toy" in result.stderr
     assert "warning" not in result.stderr
     assert "6 attention" in result.stdout
-    assert ("compiled by inductor, checked" in result.stdout) == (models.DEVICE.type != "npu")
+    assert "uncompiled, checked" in result.stdout
+    assert ("Nothing was compiled" in result.stderr) == (models.DEVICE.type != "npu")
     assert float(result.stdout.partition("PSNR against stock ")[2].split()[0]) > 30
+
+
+@pytest.mark.inductor
+@pytest.mark.usefixtures("no_inductor")
+@pytest.mark.parametrize(
+    "why", [("--compile", "blocks"), ("--graph", "inductor"), ("--prompts", "list.txt"), ()], ids=str
+)
+def test_generate_compiles_when_told_to_for_a_list_or_where_it_pays(command, monkeypatch, why):
+    Path("list.txt").write_text("a red circle")
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 30 if why else 0)
+    status, out, err = command("generate", *["a"] * ("--prompts" not in why), "--steps", 1, "--size", 16, *why)
+    assert (status, "compiled by inductor, checked" in out, "Nothing was compiled" in err) == (0, True, False)
+
+
+@pytest.mark.parametrize(
+    ("device", "side", "steps", "pays"),
+    [
+        ("cuda", 1024, 28, False),
+        ("cuda", 4096, 28, True),
+        ("cpu", 512, 4, False),
+        ("cpu", 1024, 28, True),
+        ("npu", 64, 1, True),
+    ],
+)
+def test_whether_compiling_pays_follows_from_the_model_and_the_request(toy, device, side, steps, pays):
+    config = json.loads((file := toy / "transformer" / "config.json").read_text())
+    real = {"num_attention_heads": 24, "attention_head_dim": 128, "num_layers": 19, "num_single_layers": 38}
+    file.write_text(json.dumps(config | real))
+    source = ModelSource.inspect(str(toy), "huggingface")
+    side = side * source.pixels_per_token // 16  # as many tokens as FLUX.1 has at that size
+    request = {"width": side, "height": side, "num_inference_steps": steps}
+    assert compiling.is_worth_compiling(source, request, SimpleNamespace(type=device), Options()) == pays
 
 
 def test_seed_size_and_lora_change_the_image(command, tmp_path):
@@ -179,6 +216,11 @@ def test_bench(command, toy):
         (["--size", "500"], "multiples of 16"),
         (["--family", "sdxl"], "'sdxl'"),
         (["--family", "sd3", "--model", "."], "not both"),
+        (["--suite", "--quantize", "int8"], "takes no --quantize"),
+        (["--suite", "--family", "sd3"], "flux, qwen-image, wan"),
+        (["--suite", "--frames", 4], "frames"),
+        (["--suite", "-o", "suite.txt"], ".json"),
+        (["-o", "result.json"], "--suite"),
     ],
 )
 def test_bad_bench_input_ends_in_one_line(command, arguments, cause):

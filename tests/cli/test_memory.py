@@ -176,6 +176,12 @@ def test_a_plan_that_cannot_be_made(cardless):
     assert "no choice fits in --memory 5MB: the smallest needs" in cardless("plan", "--memory", "5MB")[2]
 
 
+def test_a_plan_tries_the_modes_that_it_is_given_if_the_card_has_them(cardless):
+    plan = json.loads(cardless("plan", "--card", "80GB", "--quantize", "fp8", "--quantize", "mxfp8", "--json")[1])
+    assert [x["options"].get("quantize") for x in plan["choices"]] == [None, "fp8", "mxfp8"]
+    assert_refused(cardless("plan", "--quantize", "fp8"), "A2 has no documented kernels for quantize='fp8'")
+
+
 def test_the_quantised_toy_keeps_its_size_and_is_planned_as_it_loads(cardless):
     assert cardless("quantize", "-o", "toy")[0] == 0
     plan = json.loads(cardless("plan", "toy", "--card", "48GB", "--json")[1])

@@ -8,7 +8,8 @@ import torch
 
 from sd_npu.cli.doctor import _run_mode
 from sd_npu.devices import stack
-from sd_npu.diagnostics.doctor import cases, findings, privacy
+from sd_npu.diagnostics import privacy
+from sd_npu.diagnostics.doctor import cases, findings
 from sd_npu.diagnostics.doctor.self_test import _Trial
 from sd_npu.diagnostics.doctor.settings import examine_settings
 from sd_npu.models.family import FAMILY_BLOCKS, load_family

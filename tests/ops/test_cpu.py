@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from sd_npu.devices import cpu
 from sd_npu.ops import native
 from sd_npu.ops.reference import Kernels
-from tests import operators
+from tests import models, operators
 from tests.operators import noise, wide
 
 pytestmark = pytest.mark.cpu_only
@@ -160,3 +161,25 @@ def test_the_avx512_kernels_build_even_where_they_cannot_run(tmp_path, monkeypat
     assert native.library.__wrapped__(torch.bfloat16).attention_scratch(64, 32, 1) != in_fp32.attention_scratch(
         64, 32, 1
     )
+
+
+@needs_x86
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("flux", None), ("flux", "int8"), ("wan", "int8"), ("wan", "int4-weights")]
+)
+@pytest.mark.usefixtures("no_inductor")
+def test_with_amx_the_products_are_torchs_and_the_passes_between_them_ours(family, quantize, monkeypatch):
+    monkeypatch.setattr(cpu, "has_amx", lambda: True)
+    monkeypatch.setattr(cpu, "multiplies_natively", lambda dtype: True)
+    stock = models.make_model(family).bfloat16()
+    model = models.accelerate(copy.deepcopy(stock), compile="blocks", quantize=quantize)
+    assert models.error(models.run(model), models.run(stock)) < (0.25 if quantize == "int4-weights" else 0.05)
+    assert {(x["kernels"].partition(" with ")[2], x["checked"]) for x in models.summary(model)["blocks"]} == {
+        ("torch's products", True)
+    }
+    with torch.profiler.profile() as profile:
+        models.run(model)
+    called = {x.key.removeprefix("sd_npu::") for x in profile.key_averages() if x.key.startswith("sd_npu::")}
+    wanted = {None: set(), "int8": {"norm_quantize", "quantize", "int8_linear"}, "int4-weights": {"widen_int4"}}
+    assert called - {"norm_rope"} == wanted[quantize]

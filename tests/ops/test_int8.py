@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from sd_npu.devices import cpu
-from sd_npu.ops.formats import FORMATS
+from sd_npu.ops.formats import FORMATS, EncodedWeight
 from sd_npu.ops.native import int8
-from sd_npu.ops.reference import Kernels
+from sd_npu.ops.reference import Kernels, NormInputs
 from sd_npu.ops.selection import select_kernels
 from tests import models
 from tests.models import error
@@ -102,3 +102,26 @@ def test_weights_of_any_size_come_back(dtype, size):
     assert error(FORMATS["int8"].decode({"rotation": rotation, "values": values, "scales": scales}), weight) < (
         0.03 if size < 1e-5 else 0.01
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half], ids=str)
+@pytest.mark.parametrize(("batch", "modulations", "width"), [(1, 1, 32), (3, 3, 384), (2, 1, 192)])
+def test_a_norm_is_quantised_in_the_same_pass(dtype, batch, modulations, width):
+    kernels, rotation = select_kernels("auto", models.DEVICE, dtype), encoded(noise(32, width, dtype=dtype))[0]
+    x, (shift, scale) = noise(batch, 7, width, dtype=dtype) + 5, noise(modulations, 2 * width).chunk(2, 1)
+    normed = kernels.ada_layer_norm(x.float(), shift, scale, 1e-6)
+    got = kernels.norm_quantize(normed.to(dtype), NormInputs(x, shift, scale, 1e-6), rotation)
+    want = Kernels().rotate([normed], rotation.float())
+    assert ((got.values - want / got.scales[:, None]).abs().max() < (0.51 if kernels.uses("cpu int8") else 1.5)).item()
+    assert (got.values.abs().amax(1) == kernels.activation_levels).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half], ids=str)
+@pytest.mark.parametrize("mode", ["int8-weights", "int4-weights"])
+@pytest.mark.parametrize("shape", [(16, 64), (144, 576), (272, 1100)])
+def test_a_widened_weight_is_the_decoded_one(mode, dtype, shape):
+    kernels, format = select_kernels("auto", models.DEVICE, dtype), FORMATS[mode]
+    x, tensors = noise(5, shape[1], dtype=dtype), format.encode(weight := noise(*shape, dtype=dtype), weight)
+    got = EncodedWeight(format, tensors, None, shape[0]).linear(kernels, x)
+    want = x.float() @ format.decode(tensors)[:, : shape[1]].T
+    assert ((got - want).norm(dim=0) / want.norm(dim=0).mean()).max() < max(4 * torch.finfo(dtype).eps, 1e-5)

@@ -2,11 +2,13 @@
 
 import copy
 
+import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
 
 import sd_npu
+from sd_npu.diagnostics import workloads
 from sd_npu.features.quantize.layer import QuantizedLinear
 from sd_npu.ops.formats import FORMATS, EncodedWeight
 from sd_npu.ops.reference import TORCH
@@ -114,3 +116,15 @@ def _is_quantised(module):
 def test_a_target_with_no_text_encoder_is_refused():
     with pytest.raises(sd_npu.UnsupportedError, match="needs a text encoder"):
         accelerate(make_model("flux"), quantize_text_encoder=True)
+
+
+@pytest.mark.parametrize("family", ["flux", "qwen-image", "wan", "wan-14b"])
+def test_the_most_sensitive_layers_take_8_bits_and_the_mean_stays_under_5(family):
+    with torch.device("meta"):
+        model = getattr(diffusers, workloads.RELEASES[family].cls)(**workloads.RELEASES[family].config).bfloat16()
+    accelerate(model, quantize="int4-weights")
+    formats = {name: x.format.name for name, x in model.named_modules() if isinstance(x, QuantizedLinear)}
+    wider = {name.removesuffix(".0").rpartition(".")[2] for name, x in formats.items() if x == "int8-weights"}
+    assert wider == ({"to_v"} if "wan" in family else {"to_v", "add_v_proj", "to_out"})
+    sizes = summary(model)["quantize"]
+    assert 4.7 < 16 * sizes["bytes"] / sizes["original_bytes"] <= 5

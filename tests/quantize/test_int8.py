@@ -305,8 +305,8 @@ def test_with_offloading(offload, offload_first):
 
 @pytest.mark.graphs
 def test_what_has_no_such_layers_is_refused(tmp_path):
-    with pytest.raises(sd_npu.OptionError, match="'int8', 'int8-weights'"):
-        accelerate(make_model("flux"), quantize="fp8")
+    with pytest.raises(sd_npu.OptionError, match="'int8', 'fp8', 'mxfp8', 'int8-weights'"):
+        accelerate(make_model("flux"), quantize="fp4")
     with pytest.raises(sd_npu.UnsupportedError, match="quantize needs blocks of a transformer"):
         accelerate(models.make_vae("kl"), quantize="int8")
     with pytest.raises(sd_npu.UnsupportedError, match="no quantised layers"):
@@ -339,7 +339,8 @@ def test_a_formats_tensors_are_all_that_a_layer_needs(mode, tmp_path):
     tensors = load_file(tmp_path / "layer", str(models.DEVICE))
     assert sorted(tensors) == sorted(format.tensors)
     with torch.no_grad():
-        limit = NEAR if format.bits == 8 else 0.1  # sixteen levels cannot hold a normal weight to much under 8%
+        # Sixteen levels cannot hold a normal weight to much under 8%, nor e4m3 both operands to under 3.7%.
+        limit = 0.05 if format.is_float8 else NEAR if format.bits == 8 else 0.1
         assert 1e-4 < error(EncodedWeight(format, tensors, layer.bias, 24).linear(Kernels(), x), layer(x)) < limit
         assert 1e-4 < error(format.decode(tensors)[:24, :40], layer.weight) < limit
 

@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
     return sd_npu.save_quantized(pipe, tmp_path_factory.mktemp("saved"))
 
 
-@pytest.mark.parametrize(("mode", "share"), [("int8", 0.52), ("int8-weights", 0.52), ("int4-weights", 0.29)])
+@pytest.mark.parametrize(("mode", "share"), [("int8", 0.52), ("int8-weights", 0.52), ("int4-weights", 5 / 16)])
 def test_a_model_comes_back_bit_for_bit_from_a_fraction_of_the_bytes(tmp_path, monkeypatch, mode, share):
     monkeypatch.setattr(model_files, "_FILE_BYTES", 500_000)
     model = make_model("flux", num_attention_heads=4, num_layers=1, num_single_layers=1).bfloat16()

@@ -83,6 +83,7 @@ class GraphBackend:
     name: str
     config: Any = None
     is_on_trial: bool = False  # whether a graph must be worth its compile, and must then beat the fused operators
+    tries_cuda_graphs: bool = False
 
     @property
     def is_static(self) -> bool:

@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from ...devices import stack
 from ...devices.folders import cache_folder
-from .child import results_of
+from ..child import results_of
 
 Probe = dict[str, dict[str, Any]]
 DEVICE_FOLDER = Path("/dev")
@@ -39,7 +39,7 @@ class Finding:
 def _probe(**environment: str) -> Probe:
     stages: Probe = {}
     stage = "torch"
-    for result in results_of("probe", timeout=300, environment=environment):
+    for result in results_of("doctor.probe", timeout=300, environment=environment):
         stage = result.get("stage", stage)
         stages[stage] = {"error": result["died"]} if "died" in result else result
     return stages

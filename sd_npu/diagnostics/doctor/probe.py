@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ...errors import one_line
-from .child import send
+from ..child import send
 
 
 def _torch() -> dict[str, Any]:

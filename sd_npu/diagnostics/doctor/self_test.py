@@ -27,14 +27,14 @@ from ...ops.selection import select_kernels
 from ...ops.sparse.devices import select_sparse_kernels
 from ...ops.sparse.kernels import SparseKernels
 from ...verify.compare import tensors_in
+from ..child import send
 from ..metrics import relative_error
 from ..workloads import decode_inputs, random_weights
 from . import cases
-from .child import send
 
 # Relative errors: a few roundings in each dtype. A wrong mode, scale or mask is off by tens of percent.
 _TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-5}
-_INT8_TOLERANCE = 4e-2  # for rounding the activations, at worst to 7 bits
+_ACTIVATION_TOLERANCE = 4e-2  # for rounding the activations, at worst to 7 bits or to fp8
 _ROUNDS = 5
 
 
@@ -91,7 +91,7 @@ class _Trial:
 
         stock = functools.partial(plain, x, weight.to(self.dtype).to(self.device), layer.bias)
         exact = plain(*_widened([x, weight, layer.bias]))
-        result = self._judge(ours, stock, exact, least=_INT8_TOLERANCE * format.rounds_activations)
+        result = self._judge(ours, stock, exact, least=_ACTIVATION_TOLERANCE * format.rounds_activations)
         return result | {"kernels": kernels.name, "declined": sorted(kernels.declined)}
 
     def has_quantized(self, mode: str) -> bool:

@@ -104,9 +104,9 @@ class LayerCheck:
     def _verified_on(self, layer: QuantizedLinear, sample: _Sample) -> Kernels:
         """The kernels, without any that are wrong on this sample."""
         session, config = self._session, sample.config
-        subject = f"the {{kernels}} int{layer.format.bits} kernels"
+        subject = f"the {{kernels}} {layer.format.label} kernels"
         policy = CheckPolicy(modules=math.inf, subject=subject)
-        chain = session.chain("Quantised layers", config, layer.format.bits, policy=policy)
+        chain = session.chain("Quantised layers", config, layer.format.label, policy=policy)
         plain = chain.kernels.without(chain.kernels.suspects)
         references = [lambda: reference_on(lambda x: sample.weight.linear(plain, x), sample.x, torch.bfloat16)]
         chain.verify(

@@ -1,9 +1,7 @@
-"""Picks the layers to quantise, and gives those that turn out too sensitive more bits, or their weights back."""
+"""Quantises layers, and gives those that turn out too sensitive more bits, or their weights back."""
 
-import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +10,11 @@ from torch import Tensor, nn
 from ...blocks.host_linear import HostLinear
 from ...devices import ascend
 from ...devices.config import DeviceConfig
-from ...errors import OptionError, UnsupportedError
+from ...errors import UnsupportedError
 from ...interop import hooks
-from ...models.spec import DenoiserSpec
 from ...ops.formats import FORMATS, WeightFormat
 from ...ops.reference import Kernels
-from ...options import Options
+from ...ops.selection import select_kernels
 from ...runtime.calls import BlockCall, first_float
 from ...runtime.denoiser import DenoiserPatch
 from ...runtime.model_parts import ModelParts
@@ -26,52 +23,10 @@ from ...runtime.session import Session
 from ...verify.compare import is_finite
 from ...verify.fallback import FallbackChain
 from ..base import Change, Feature
-from ..layers import Form, convert, linear_layers, plan_conversions
+from ..layers import Form, convert, plan_conversions
 from .check import LayerCheck
 from .layer import QuantizedLinear
-
-TEXT_FORMAT = FORMATS["int8-weights"]  # a text encoder runs once, so only its size matters
-
-
-def _loaded_in(modules: Iterable[nn.Module]) -> list[QuantizedLinear]:
-    return [x for module in modules for x in module.modules() if isinstance(x, QuantizedLinear) and x.is_loaded]
-
-
-def as_loaded(options: Options, parts: ModelParts) -> Options:
-    """The options, with the formats of any model from `load_quantized`, which has no other weights."""
-    if _loaded_in(parts.text_encoders):
-        options = replace(options, quantize_text_encoder=True)
-    if not (formats := {layer.format for layer in _loaded_in(parts.blocks)}):
-        return options
-    own: Any = min(formats, key=lambda x: x.bits)
-    if FORMATS[options.quantize or own.name].tensors != own.tensors:
-        raise OptionError(f"quantize={options.quantize!r} cannot apply to a model that was saved as {own.name!r}")
-    return replace(options, quantize=options.quantize or own.name)
-
-
-def _eligible_in(module: nn.Module, format: WeightFormat, keep_dense: str) -> list[Any]:
-    layers = linear_layers(module)
-    return [x for path, x in layers if not re.search(keep_dense, path) and format.fits(*x.weight.shape)]
-
-
-def block_layers(parts: ModelParts, format: WeightFormat) -> list[Any]:
-    """The linear layers of the denoisers' blocks to quantise. A model that was loaded quantised keeps its choice."""
-    loaded = {x for model in parts.models if _loaded_in([model]) for x in model.modules()}
-    eligible = (_eligible_in(x, format, (spec or DenoiserSpec).keep_dense) for x, spec in parts.blocks.items())
-    return [x for layers in eligible for x in layers if x not in loaded or isinstance(x, QuantizedLinear)]
-
-
-def text_layers(parts: ModelParts) -> list[Any]:
-    """The linear layers of the text encoders to quantise.
-
-    Any that T5 keeps in float32 beside float16 are left out, since they would overflow.
-    """
-    layers = []
-    for encoder in parts.text_encoders:
-        stack = (x for x, owner in parts.layers.items() if owner is encoder and x._modules)
-        eligible = [x for part in stack for x in _eligible_in(part, TEXT_FORMAT, DenoiserSpec.keep_dense)]
-        layers += _loaded_in([encoder]) or [x for x in eligible if x.weight.dtype == encoder.dtype]
-    return layers
+from .selection import TEXT_FORMAT, block_layers, text_layers
 
 
 class Quantize(Feature):
@@ -104,23 +59,33 @@ class Quantize(Feature):
             needs = "quantize needs blocks of a transformer or a UNet"
             forms |= self._forms(block_layers(parts, self._format), self._format, needs, parts)
         if self.options.quantize_text_encoder:
-            forms |= self._forms(text_layers(parts), TEXT_FORMAT, "quantize_text_encoder needs a text encoder", parts)
+            forms |= self._forms(
+                dict.fromkeys(text_layers(parts), TEXT_FORMAT),
+                TEXT_FORMAT,
+                "quantize_text_encoder needs a text encoder",
+                parts,
+            )
         return plan_conversions(forms, parts)
 
     def _form(self, format: WeightFormat) -> Form:
         return Form(QuantizedLinear, {"format": format, "session": self.session})
 
-    def _forms(self, layers: list[Any], format: WeightFormat, needs: str, parts: ModelParts) -> dict[Any, Form]:
+    def _forms(
+        self, layers: Mapping[Any, WeightFormat], format: WeightFormat, needs: str, parts: ModelParts
+    ) -> dict[Any, Form]:
         if not layers:
             raise UnsupportedError(
                 f"{needs}, with linear layers that no other tool has quantised. This {parts.name} has none"
             )
         for device, dtype in {(x.weight.device, x.weight.dtype) for x in layers}:
-            if self.options.kernels != "torch" and (self.options.asks_for_ascend or device.type == "npu"):
+            is_plain = self.options.kernels == "torch" and not format.is_float8  # which even a cast needs the chip for
+            if self.options.asks_for_ascend or (device.type == "npu" and not is_plain):
                 format.require(Kernels(chip=ascend.current_chip()), dtype)
+            elif device.type == "cuda":
+                format.require(select_kernels(self.options.kernels, device, dtype), dtype)
         has_its_own = any(getattr(x, "format", None) is format for x in layers)  # so those that stepped up stay so
         stepped_up = {x for x in layers if has_its_own and getattr(x, "format", format).name == format.step_up}
-        return {x: self._form(x.format if x in stepped_up else format) for x in layers}
+        return {x: self._form(x.format if x in stepped_up else own) for x, own in layers.items()}
 
     def has_seen(self, blocks: Iterable[nn.Module]) -> bool:
         return not self.options.verify or all(map(self._checked.__contains__, blocks))
@@ -167,7 +132,7 @@ class Quantize(Feature):
             check.measure_again(layer)
             if not check.is_sensitive(layer):
                 return
-        why = f"is too sensitive for int{layer.format.bits} (over {layer.format.error_limit:.0%} off)"
+        why = f"is too sensitive for {layer.format.label} (over {layer.format.error_limit:.0%} off)"
         convert(layer, Form(HostLinear if is_hooked else nn.Linear))
         self._sensitive[layer] = why
 
@@ -175,7 +140,7 @@ class Quantize(Feature):
         ours = [x for x in modules if isinstance(patch := patch_of(x), DenoiserPatch) and patch.session is self.session]
         layers = (x for model in ours if self._format for x in block_layers(ModelParts.within(model), self._format))
         added = [layer for layer in layers if not isinstance(layer, QuantizedLinear)]
-        why = f"is not in int{self._format and self._format.bits}, as it came after accelerate: call that again"
+        why = f"is not in {self._format and self._format.label}, as it came after accelerate: call that again"
         return dict.fromkeys(added, why) | dict(self._sensitive)
 
     def stats(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
@@ -192,16 +157,20 @@ class Quantize(Feature):
 
     def notes(self, modules: Sequence[nn.Module], ran: Sequence[FallbackChain]) -> list[str]:
         format = self._format or TEXT_FORMAT
-        notes = [f"Int{format.bits} is an approximation. `sd-npu tune` measures what it costs"]
-        if format.rounds_activations and any(x.kernels.activation_levels < 127 for x in ran):
+        notes = [f"{format.label.capitalize()} is an approximation. `sd-npu tune` measures what it costs"]
+        is_int8 = format.rounds_activations and not format.is_float8
+        if format.is_float8 and any(not x.kernels.by_operator.get(f"{format.name}_linear") for x in ran):
+            notes.append(f"These kernels have no {format.label} product, so it runs in float32 and saves only memory")
+        if is_int8 and any(x.kernels.activation_levels < 127 for x in ran):
             notes.append("Activations keep to 7 bits, since this CPU has no VNNI")
-        for chip in {x.kernels.chip for x in ran if x.kernels.chip and format.rounds_activations}:
+        for chip in {x.kernels.chip for x in ran if x.kernels.chip and is_int8}:
             lacking = {name: why for name, why in ascend.too_new_for_cann(chip).items() if "quant" in name}
             notes += [f"{name} {why}, so its work takes two kernels" for name, why in lacking.items()]
         blocks = (x for x in modules if (patch := patch_of(x)) and patch.is_block)
         formats = [x.format.name for block in blocks for x in block.modules() if isinstance(x, QuantizedLinear)]
         if count := sum(name == format.step_up for name in formats):
             notes.append(
-                f"{count} layers are in int8, being too sensitive for int4 (over {format.error_limit:.0%} off)"
+                f"{count} layers are in int8, being too sensitive for int4: attention's values and output, "
+                f"and any that was over {format.error_limit:.0%} off"
             )
         return notes

@@ -105,11 +105,17 @@ class QuantizedLinear(HostLinear):
         return sum(self.get_buffer(name).nbytes for name in self.format.tensors)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        uncast = {name: self.get_buffer(name) for name in self.format.float32_tensors}
-        super()._apply(fn, recurse)
-        moved = {name: self.get_buffer(name) for name in self.format.tensors}
-        kept = {name: moved[name].float() if x.is_meta else x.to(moved[name].device) for name, x in uncast.items()}
-        self._buffers.update(_as_buffers(moved | kept, self.format, self.session))
+        # As integers they move with the model, and are not cast with it.
+        uncast = {name: self.get_buffer(name) for name in self.format.uncast_tensors}
+        bits = {name: x.data.view(torch.uint8 if x.itemsize == 1 else torch.int32) for name, x in uncast.items()}
+        self._buffers.update(bits)
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            for name, x in uncast.items():
+                self._buffers[name] = x if (moved := self.get_buffer(name)) is bits[name] else moved.view(x.dtype)
+        tensors = {name: self.get_buffer(name) for name in self.format.tensors}
+        self._buffers.update(_as_buffers(tensors, self.format, self.session))
         return self
 
     def part(self, modulation: Any = None) -> parts.EncodedLinear:

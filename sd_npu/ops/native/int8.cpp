@@ -1,4 +1,4 @@
-// Int8 linear layers for x86 CPUs: rotate and quantise activations, multiply, and scale back.
+// Quantised linear layers for x86 CPUs: rotate and quantise activations, multiply and scale back, or widen a weight.
 #include <cstring>
 
 #include "fp32.h"
@@ -88,38 +88,106 @@ inline void rotate(float* x, const float* signs) {
   for (int i = 0; i < VECTORS; i++) store(x + 8 * i, v[i]);
 }
 
+// Rotates each `group` (32, 64 or 128) of a row's K channels, rounds them to +-levels, and returns their scale.
+float quantize_row(float* row, i64 K, const float* signs, i64 group, float levels, int8_t* values) {
+  const auto rotate_group = group == 128 ? rotate<128> : group == 64 ? rotate<64> : rotate<32>;
+  __m256 top = splat(0), poison = splat(0);
+  for (i64 k = 0; k < K; k += group) {
+    rotate_group(row + k, signs);
+    poison += load(row + k) - load(row + k);  // a non-finite input has reached its whole group
+    __m256 group_top = splat(0);
+    for (i64 j = k; j < k + group; j += 8) group_top = _mm256_max_ps(group_top, _mm256_andnot_ps(splat(-0.f), load(row + j)));
+    top = _mm256_max_ps(top, group_top);
+  }
+  const float scale = std::max(max_of(top), 1e-30f) / levels;
+  const auto rounded = [&, inverse = splat(1 / scale)](i64 k) { return _mm256_cvtps_epi32(load(row + k) * inverse); };
+  for (i64 k = 0; k < K; k += 32) {
+    const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(rounded(k), rounded(k + 8)),
+                                             _mm256_packs_epi32(rounded(k + 16), rounded(k + 24)));
+    const __m256i in_order = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    _mm256_storeu_si256((__m256i*)(values + k), in_order);
+  }
+  return scale + sum_of(poison);
+}
+
 }  // namespace
 
 extern "C" {
 
-// Joins the parts' rows, rotates each `group` (32, 64 or 128) channels, and rounds to +-levels with a scale a row.
-// `scratch` holds K floats for each thread.
+// Joins the parts' rows, and quantises each. `scratch` holds K floats for each thread.
 void quantize(const T* const* inputs, const i64* widths, i64 parts, const float* signs, i64 group, float levels,
               int8_t* values, float* scales, i64 M, i64 K, float* scratch, i64 threads) {
-  const auto rotate_group = group == 128 ? rotate<128> : group == 64 ? rotate<64> : rotate<32>;
 #pragma omp parallel for num_threads(threads)
   for (i64 m = 0; m < M; m++) {
     float* row = scratch + omp_get_thread_num() * K;
     for (i64 part = 0, done = 0; part < parts; done += widths[part++])
       for (i64 k = 0; k < widths[part]; k += 8) store(row + done + k, load(inputs[part] + m * widths[part] + k));
-    __m256 top = splat(0), poison = splat(0);
-    for (i64 k = 0; k < K; k += group) {
-      rotate_group(row + k, signs);
-      poison += load(row + k) - load(row + k);  // a non-finite input has reached its whole group
-      __m256 group_top = splat(0);
-      for (i64 j = k; j < k + group; j += 8) group_top = _mm256_max_ps(group_top, _mm256_andnot_ps(splat(-0.f), load(row + j)));
-      top = _mm256_max_ps(top, group_top);
-    }
-    const float scale = std::max(max_of(top), 1e-30f) / levels;
-    scales[m] = scale + sum_of(poison);
-    const auto rounded = [&, inverse = splat(1 / scale)](i64 k) { return _mm256_cvtps_epi32(load(row + k) * inverse); };
-    for (i64 k = 0; k < K; k += 32) {
-      const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(rounded(k), rounded(k + 8)),
-                                               _mm256_packs_epi32(rounded(k + 16), rounded(k + 24)));
-      const __m256i in_order = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-      _mm256_storeu_si256((__m256i*)(values + m * K + k), in_order);
-    }
+    scales[m] = quantize_row(row, K, signs, group, levels, values + m * K);
   }
+}
+
+// `quantize` of layer_norm(x) * (1 + scale) + shift. Each run of `tokens` rows has a row of `shift` and of `scale`.
+void norm_quantize(const T* x, const float* shift, const float* scale, i64 tokens, float eps, const float* signs, i64 group,
+                   float levels, int8_t* values, float* scales, i64 M, i64 K, float* scratch, i64 threads) {
+#pragma omp parallel for num_threads(threads)
+  for (i64 m = 0; m < M; m++) {
+    float* row = scratch + omp_get_thread_num() * K;
+    const T* from = x + m * K;
+    __m256 sum = splat(0), squares = splat(0);
+    for (i64 k = 0; k < K; k += 16) sum += load(from + k) + load(from + k + 8);
+    const __m256 mean = splat(sum_of(sum) / K);
+    for (i64 k = 0; k < K; k += 16) {
+      const __m256 left = load(from + k) - mean, right = load(from + k + 8) - mean;
+      squares += left * left + right * right;
+    }
+    const __m256 inverse = splat(1 / std::sqrt(sum_of(squares) / K + eps));
+    for (i64 k = 0, at = m / tokens * K; k < K; k += 8) {
+      const __m256 normed = (load(from + k) - mean) * inverse;
+      store(row + k, normed + normed * load(scale + at + k) + load(shift + at + k));
+    }
+    scales[m] = quantize_row(row, K, signs, group, levels, values + m * K);
+  }
+}
+
+// out[N][K] = values[N][K] * scales[N].
+void widen_int8(const int8_t* values, const float* scales, T* out, i64 N, i64 K, i64 threads) {
+#pragma omp parallel for num_threads(threads)
+  for (i64 n = 0; n < N; n++)
+    for (i64 k = n * K; k < (n + 1) * K; k += 8) {
+      const __m256i levels = _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(values + k)));
+      store(out + k, _mm256_cvtepi32_ps(levels) * splat(scales[n]));
+    }
+}
+
+// out[N][K] = (nibble + offset) * scale, for values[K][N / 8] and [K / group][N] scales and offsets. `group` is 32 or 64.
+void widen_int4(const int32_t* values, const T* scales, const T* offsets, T* out, i64 N, i64 K, i64 group, i64 threads) {
+  constexpr i64 WORDS = 16, DEPTH = 512;  // a tile reads whole cache lines, and writes long runs
+#pragma omp parallel for collapse(2) num_threads(threads)
+  for (i64 k0 = 0; k0 < K; k0 += DEPTH)
+    for (i64 n0 = 0; n0 < N; n0 += 8 * WORDS) {
+      const i64 words = std::min(WORDS, (N - n0) / 8), depth = std::min(DEPTH, K - k0);
+      alignas(64) int32_t columns[WORDS][DEPTH + 16];
+      for (i64 k = 0; k < depth; k++) {
+        const int32_t* row = values + ((k0 + k) * N + n0) / 8;
+        _mm_prefetch(row + 2 * WORDS, _MM_HINT_T1);
+        for (i64 j = 0; j < words; j++) columns[j][k] = row[j];
+      }
+      for (i64 j = 0; j < words; j++) {
+        float slopes[DEPTH / 32][8], bases[DEPTH / 32][8];
+        for (i64 g = 0; g < depth / group; g++) {
+          const i64 at = (k0 / group + g) * N + n0 + 8 * j;
+          store(slopes[g], load(scales + at)), store(bases[g], load(offsets + at));
+        }
+        for (int i = 0; i < 8; i++) {
+          T* to = out + (n0 + 8 * j + i) * K + k0;
+          for (i64 g = 0, k = 0; k < depth; g++)
+            for (const __m256 slope = splat(slopes[g][i]), base = splat(bases[g][i]); k < (g + 1) * group; k += 8) {
+              const __m256i levels = (__m256i)((__v8si)(*(const __v8su*)(columns[j] + k) << (28 - 4 * i)) >> 28);
+              store(to + k, (_mm256_cvtepi32_ps(levels) + base) * slope);
+            }
+        }
+      }
+    }
 }
 
 i64 linear_scratch(i64 M, i64 threads) { return threads * SCRATCH + M * sizeof(int32_t); }

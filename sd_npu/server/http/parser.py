@@ -160,7 +160,8 @@ class RequestParser:
         known = loras_in(self.lora_folder) if fields.lora else {}
         loras = tuple(self._lora(field, known) for field in fields.lora)
         cache = None if fields.cache == "off" else fields.cache or self._cache
+        mp4_fps = (fps or source.fps) if isinstance(fields, VideoFields) else None
         return [
-            GenerationRequest(request, seed + index, cache, loras, inputs, fields.flow_shift)
+            GenerationRequest(request, seed + index, cache, loras, inputs, fields.flow_shift, mp4_fps=mp4_fps)
             for index in range(fields.n)
         ]

@@ -10,7 +10,6 @@ from starlette.responses import FileResponse, JSONResponse, Response
 
 from ...errors import Error
 from ...generation.files import save_file
-from ...generation.media import encode
 from ...generation.queue import Job, UnavailableError
 from ...generation.run import GenerationResult
 from .errors import ApiError
@@ -60,7 +59,7 @@ class Videos:
 
     async def _finish(self, store: VideoStore, job: VideoJob, queued: Job) -> None:
         def write(generated: GenerationResult) -> VideoJob:
-            save_file(encode(generated.frames(), ".mp4", job["fps"], generated.audio), store.content(job))
+            save_file(generated.encode(".mp4", job["fps"]), store.content(job))
             size, seconds = "{}x{}".format(*generated.size), f"{len(generated.pixels) / job['fps']:.3g}"
             return {"size": size, "seconds": seconds, "warnings": list(generated.warnings)}
 

@@ -15,7 +15,7 @@ from tests.ascend.rig.kernels import need
 
 # GE's DataType, as attributes give it, and the names that tensor descriptions use.
 DTYPES = {0: torch.float32, 1: torch.half, 2: torch.int8, 3: torch.int32, 4: torch.uint8, 9: torch.int64,
-          11: torch.float64, 12: torch.bool, 27: torch.bfloat16}  # fmt: skip
+          11: torch.float64, 12: torch.bool, 27: torch.bfloat16, 36: kernels.E4M3, 37: torch.uint8}  # fmt: skip
 NAMED_DTYPES = {"FLOAT": 0, "FLOAT16": 1, "INT8": 2, "INT32": 3, "UINT8": 4, "INT64": 9, "DOUBLE": 11, "BOOL": 12,
                 "BF16": 27}  # fmt: skip
 
@@ -154,8 +154,13 @@ def training_attention(query, key, value, shift, drop, padding, mask, *_, head_n
 
 
 def dynamic_quant(x, smooth_scales=None, group_index=None, dst_type=2):
-    need(smooth_scales is None and group_index is None and DTYPES[dst_type] == torch.int8, "extras")
-    return kernels.npu_dynamic_quant(x)
+    need(smooth_scales is None and group_index is None, "extras")
+    return kernels.npu_dynamic_quant(x, dst_type={torch.int8: 1, kernels.E4M3: 24}[DTYPES[dst_type]])
+
+
+def dynamic_mx_quant(x, axis, round_mode, dst_type, blocksize, scale_alg, **_):
+    need((round_mode, blocksize, scale_alg, DTYPES[dst_type]) == ("rint", 32, 0, kernels.E4M3), "extras")
+    return kernels.npu_dynamic_mx_quant(x, axis=axis, dst_type=24)
 
 
 def rotate_quant(x, rotation, alpha=None, *, y_dtype, **_):
@@ -163,10 +168,18 @@ def rotate_quant(x, rotation, alpha=None, *, y_dtype, **_):
     return kernels.npu_rotate_quant(x, rotation)
 
 
-def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x1, transpose_x2, **_):
+def quant_matmul(x1, x2, scale, offset, bias, pertoken_scale, dtype, transpose_x1, transpose_x2, group_size=0, **_):
     need(offset is None and not transpose_x1 and not transpose_x2, "extras")
     number = {torch.half: 5, torch.bfloat16: 15}.get(DTYPES[dtype])
-    return kernels.npu_quant_matmul(x1, x2, scale, pertoken_scale=pertoken_scale, bias=bias, output_dtype=number)
+    mx = dict.fromkeys(("scale_dtype", "pertoken_scale_dtype"), kernels.E8M0_NUMBER)
+    mx["group_sizes"] = [group_size >> shift & 0xFFFF for shift in (32, 16, 0)]
+    operands = {"pertoken_scale": pertoken_scale, "bias": bias, "output_dtype": number}
+    return kernels.npu_quant_matmul(x1, x2, scale, **operands, **mx if group_size else {})
+
+
+def quant_matmul_of_the_950(x1, x2, bias, x1_scale, x2_scale, *others, **attributes):
+    need(all(x is None for x in others), "extras")
+    return quant_matmul(x1, x2, x2_scale, None, bias, x1_scale, **attributes)
 
 
 def weight_quant_matmul(*operands, transpose_x, transpose_weight, antiquant_group_size, **_):
@@ -270,8 +283,11 @@ NODES = {
     "HcomAllToAll": equal_all_to_all,
     "HcomAllToAllV": all_to_all,
     "DynamicQuant": dynamic_quant,
+    "DynamicMxQuant": dynamic_mx_quant,
+    "Bitcast": lambda x, type, **_: x.view(DTYPES[type]),
     "RotateQuant": rotate_quant,
     "QuantBatchMatmulV3": quant_matmul,
+    "QuantBatchMatmulV4": quant_matmul_of_the_950,
     "WeightQuantBatchMatmulV2": weight_quant_matmul,
 }
 _HINTS = ("input_layout_info", "output_layout_info")

@@ -17,6 +17,8 @@ SOC_VERSIONS = {"A2": 223, "A3": 250, "310P": 202, "950": 260}
 INT_MAX = 2**31 - 1
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
+E4M3 = torch.float8_e4m3fn
+E4M3_NUMBERS, E8M0_NUMBER = (24, 292), 293  # c10's and torch_npu's
 
 calls = Counter()
 # A test plants a fault by mapping an operator's name to a function that edits its (args, kwargs).
@@ -48,7 +50,11 @@ def operator(*chips):
             need(chip() in chips, f"{kernel.__name__} does not exist here")
             for x in (*args, *kwargs.values()):
                 if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()):
-                    need(x.dtype in FLOATS and (x.dtype, chip()) != (torch.bfloat16, "310P"), f"dtype {x.dtype}")
+                    is_fp8 = (x.dtype, chip()) == (E4M3, "950") and kernel.__name__ == "npu_quant_matmul"
+                    need(
+                        (x.dtype in FLOATS or is_fp8) and (x.dtype, chip()) != (torch.bfloat16, "310P"),
+                        f"dtype {x.dtype}",
+                    )
             calls[kernel.__name__] += 1
             if kernel.__name__ in faults:
                 args, kwargs = faults[kernel.__name__](args, kwargs)
@@ -255,12 +261,29 @@ def npu_block_sparse_attention(
 
 
 @operator("A2", "A3", "950")
-def npu_dynamic_quant(input):
+def npu_dynamic_quant(input, *, dst_type=None):
     need(input.dtype in HALF and input.ndim >= 2, "fp16 or bf16, and 2 or more dims")
-    scale = abs(wide(input)).max(-1) / 127
+    need(dst_type in (None, 1) or (dst_type in E4M3_NUMBERS and chip() == "950"), "int8 out, or e4m3 on the 950")
+    is_fp8 = dst_type in E4M3_NUMBERS
+    scale = abs(wide(input)).max(-1) / (448 if is_fp8 else 127)
     with np.errstate(invalid="ignore"):  # what a row of zeros gives is not documented
-        values = np.nan_to_num(np.rint(wide(input) / scale[..., None]), nan=-128)
-    return rounded(values, torch.int8), rounded(scale, torch.float32)
+        values = np.nan_to_num(wide(input) / scale[..., None], nan=-128)
+    return rounded(values, E4M3) if is_fp8 else rounded(np.rint(values), torch.int8), rounded(scale, torch.float32)
+
+
+def npu_dynamic_mx_quant(input, *, axis=-1, dst_type=296):
+    """The MX standard's rule: a group's exponent is that of its largest value, less e4m3's largest."""
+    need(input.dtype in HALF and axis == -1 and dst_type in E4M3_NUMBERS, "a half type, and the default is fp4")
+    need(input.shape[-1] % 64 == 0, "the rig has whole pairs of groups")
+    groups = wide(input).reshape(*input.shape[:-1], -1, 2, 32)
+    with np.errstate(divide="ignore"):
+        exponents = np.maximum(np.floor(np.log2(abs(groups).max(-1))) - 8, -127)
+    values = np.clip(groups / 2 ** exponents[..., None], -448, 448).reshape(input.shape)
+    return rounded(values, E4M3), rounded(exponents + 127, torch.uint8)
+
+
+if hasattr(torch_npu, "npu_dynamic_mx_quant"):
+    operator("950")(npu_dynamic_mx_quant)
 
 
 @operator("A2", "A3")
@@ -273,16 +296,37 @@ def npu_rotate_quant(x, rotation, *, dst_dtype=None):
 
 
 def _int8_limits(x, weight, scale, bias):
-    need(weight.dtype == torch.int8 and weight.ndim == 2 and x.shape[-1] == len(weight), "an int8 (K, N) weight")
+    need(
+        weight.dtype in (torch.int8, E4M3) and weight.ndim == 2 and x.shape[-1] == len(weight), "an 8-bit (K, N) weight"
+    )
     need(max(weight.shape) <= 65535, "K and N up to 65535")
     need(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each of N")
     need(bias is None or bias.shape == weight.shape[1:], "one bias for each of N")
 
 
+def _mx_matmul(x1, x2, scale, pertoken_scale, bias):
+    (rows, depth), columns = x1.shape, x2.shape[1]
+    need(x1.dtype == x2.dtype == E4M3 and scale.dtype == pertoken_scale.dtype == torch.uint8, "e4m3, and bytes")
+    need(pertoken_scale.shape == (rows, depth // 64, 2) and scale.shape == (depth // 64, columns, 2), "these scales")
+    need(bias is None or bias.dtype == torch.float32, "an fp32 bias")
+    of_x1, of_x2 = wide(pertoken_scale).reshape(rows, -1), wide(scale).transpose(0, 2, 1).reshape(-1, columns)
+    out = (wide(x1) * 2 ** (of_x1.repeat(32, 1) - 127)) @ (wide(x2) * 2 ** (of_x2.repeat(32, 0) - 127))
+    return out if bias is None else out + wide(bias)
+
+
 @operator("A2", "A3", "310P", "950")
-def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+def npu_quant_matmul(
+    x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None, pertoken_scale_dtype=None, scale_dtype=None,
+    group_sizes=None,
+):  # fmt: skip
+    if group_sizes is not None:
+        need(list(group_sizes) == [1, 1, 32] and pertoken_scale_dtype == scale_dtype == E8M0_NUMBER, "MX groups")
+        return rounded(
+            _mx_matmul(x1, x2, scale, pertoken_scale, bias), {5: torch.half, 15: torch.bfloat16}[output_dtype]
+        )
     _int8_limits(x1, x2, scale, bias)
-    need(x1.dtype == torch.int8 and 2 <= x1.ndim <= 6, "int8 activations with 2 to 6 dims")
+    need(x1.dtype == x2.dtype and 2 <= x1.ndim <= 6, "activations of the weight's dtype, with 2 to 6 dims")
+    need(x1.dtype == torch.int8 or bias is None or bias.dtype == torch.float32, "an fp32 bias with fp8")
     need(pertoken_scale is not None and chip() != "310P", "the rig has per-token scales only, and the 310P none")
     need(pertoken_scale.dtype == torch.float32 and pertoken_scale.shape == x1.shape[-2:-1], "1-D fp32 token scales")
     dtype = {5: torch.half, 15: torch.bfloat16}.get(output_dtype)  # c10's numbers
@@ -306,7 +350,7 @@ def npu_quant_matmul_gelu(x1, x2, x1_scale, x2_scale, *, bias=None, approximate=
 
 def _int4_in_groups(x, packed, scale, offset, group):
     """Eight values of a row to each int32, from its lowest bits up, as npu_convert_weight_to_int4pack leaves them."""
-    need(chip() in ("A2", "A3") and packed.is_contiguous(), "A2 or A3, and a contiguous (K, N / 8) weight")
+    need(chip() != "310P" and packed.is_contiguous(), "an A2 or later, and a contiguous (K, N / 8) weight")
     nibbles = torch.stack([(packed.long() // 16**place) % 16 for place in range(8)], -1).flatten(1)
     (rows, columns), values = nibbles.shape, torch.where(nibbles < 8, nibbles, nibbles - 16)
     need(x.shape[-1] == rows and max(rows, columns) <= 65535, "K and N up to 65535")
@@ -317,7 +361,7 @@ def _int4_in_groups(x, packed, scale, offset, group):
     return (wide(values) + wide(offset).repeat(group, 0)[:rows]) * wide(scale).repeat(group, 0)[:rows]
 
 
-@operator("A2", "A3", "310P")
+@operator("A2", "A3", "310P", "950")
 def npu_weight_quant_batchmatmul(
     x, weight, antiquant_scale, offset=None, quant=None, quant_offset=None, bias=None, antiquant_group_size=0
 ):

@@ -1,4 +1,4 @@
-"""Runs a module of this package in a process of its own, which may crash or hang without taking the doctor along."""
+"""Runs a module of this package in a process of its own, which may crash or hang without taking its caller along."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def send(result: dict[str, Any]) -> None:
 
 def _cause_of_death(status: int, errors: str, timeout: float) -> str:
     if status == -signal.SIGKILL:
-        return f"it was killed, for lack of memory or after {timeout:.0f} s without an end"
+        return f"it was killed, for lack of memory or after {timeout:.0f} s without a result"
     uncaught = re.findall(r"^ *what\(\): +(.+)", errors, re.MULTILINE)  # C++ follows its message with a long trace
     last = (uncaught or errors.strip().splitlines() or [""])[-1][:400]
     how = f"it died of {signal.Signals(-status).name}" if status < 0 else f"it ended with status {status}"
@@ -33,11 +33,12 @@ def results_of(
 ) -> Iterator[dict[str, Any]]:
     """Runs a module of this package in a child process, and yields what it sends, as it comes.
 
-    If the child does not end well, a last result says why under "died".
+    The child is killed once it has sent nothing for `timeout` seconds. If it does not end well, a last result says why
+    under "died".
     """
     # Not `-m`, which would import whatever lies in the current folder.
     code = f"import sys; sys.path[0] = sys.argv.pop(1); from {__package__}.{module} import main; main(*sys.argv[1:])"
-    command = [sys.executable, "-c", code, str(Path(__file__).parents[3]), *arguments]
+    command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), *arguments]
     settings = {**os.environ, "PYTHONSAFEPATH": "", **(environment or {})}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
@@ -45,10 +46,12 @@ def results_of(
             command, stdout=subprocess.PIPE, stderr=errors, env=settings, text=True, errors="replace"
         ) as child,
     ):
-        timer = threading.Timer(timeout, child.kill)
-        timer.start()
+        (timer := threading.Timer(timeout, child.kill)).start()
         try:
-            yield from (json.loads(line.removeprefix(_MARK)) for line in child.stdout or () if line.startswith(_MARK))
+            for line in filter(lambda x: x.startswith(_MARK), child.stdout or ()):
+                timer.cancel()
+                (timer := threading.Timer(timeout, child.kill)).start()
+                yield json.loads(line.removeprefix(_MARK))
             if status := child.wait():
                 errors.seek(0)
                 yield {"died": _cause_of_death(status, errors.read(), timeout)}
