@@ -7,6 +7,7 @@ output in memory as they would, and their time is subtracted.
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -68,6 +69,7 @@ class _StandIns:
 @torch.no_grad()
 def main(family: str = "flux", size: int = 512, rounds: int = 25, only: str = "", profile: bool = False) -> None:
     print(f"Measured on {cpu.cpu_name()}, in bfloat16, with stand-ins for the products")
+    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     vars(cpu).update(has_amx=lambda: True, multiplies_natively=lambda dtype: True)
     vars(reference).update(_MULTIPLIES_INT8=("cpu",))
     stock = workloads.real_width_model(family, torch.device("cpu"), torch.bfloat16)

@@ -123,8 +123,9 @@ class Pair:
         is_inference = self.rng.random() < 0.5 and not self.is_offloaded
         lossy = {name: x for name in ("quantize", "cache") if (x := self.options.get(name))}
         got = self._generate(self.pipes[0], is_inference)
-        if lossy:
-            accelerate(self.pipes[1], **self.options, verify=False)
+        if lossy:  # rounding to int8 magnifies a compiler's last bit, so there both are compiled
+            compiles = self.compiles and lossy.get("quantize") == "int8"
+            accelerate(self.pipes[1], **self.options, compile=compiles, verify=False)
         want = self._generate(self.pipes[1], is_inference)
         sd_npu.restore(self.pipes[1])
         assert "cache" not in lossy or models.summary(self.pipes[0])["cache"]["skipped"]

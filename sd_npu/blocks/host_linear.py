@@ -125,16 +125,12 @@ class HostLinear(nn.Linear):
         original = self.host.original
         if original is None or type(original) not in (nn.Parameter, Tensor) or original.is_meta:
             return self.host.writes
-        count, address, size = original.numel(), original.data_ptr(), original.itemsize
+        nbytes, address, size = original.nbytes, original.data_ptr(), original.itemsize
         if not original.is_contiguous():
             return self.host.writes, original._version, address
-        memory = memoryview((ctypes.c_char * (count * size)).from_address(address)).cast("B")
-        return (
-            self.host.writes,
-            original._version,
-            address,
-            memory[size - 2 :: size * (count // _VALUES_WATCHED | 1)].tobytes(),
-        )
+        memory: Any = (ctypes.c_char * nbytes).from_address(address)
+        sample = memory[size - 2 :: size * (nbytes // size // _VALUES_WATCHED | 1)]
+        return self.host.writes, original._version, address, sample
 
     def replace_weight(self, weight: Tensor) -> None:
         """Takes `weight` as its own, with its dtype and device. The earlier one keeps its values."""

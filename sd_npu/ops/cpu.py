@@ -75,11 +75,11 @@ native_attention_with_lse = _opaque_in_graphs(native.attention_with_lse, "attent
 native_norm_rope = _opaque_in_graphs(native.norm_rope, "norm_rope", _joined_shape)
 native_quantize = _opaque_in_graphs(int8.quantize, "quantize", _quantized_shapes)
 native_norm_quantize = _opaque_in_graphs(int8.norm_quantize, "norm_quantize", lambda x, *_: _quantized_shapes([x]))
-native_widen_int8 = _opaque_in_graphs(
-    int8.widen_int8, "widen_int8", lambda x, _, dtype: x.new_empty(x.shape, dtype=dtype)
+native_int8_weight_linear = _opaque_in_graphs(
+    int8.int8_weight_linear, "int8_weight_linear", lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0])
 )
-native_widen_int4 = _opaque_in_graphs(
-    int8.widen_int4, "widen_int4", lambda x, y, _: y.new_empty(y.shape[1], x.shape[0])
+native_int4_weight_linear = _opaque_in_graphs(
+    int8.int4_weight_linear, "int4_weight_linear", lambda x, values, *_: x.new_empty(x.shape[0], 8 * values.shape[1])
 )
 native_int8_linear = _opaque_in_graphs(int8.linear, "int8_linear", _int8_linear_shape)
 widened_linear = _opaque_in_graphs(_widened_linear, "widened_linear", _linear_shape)
@@ -140,6 +140,15 @@ def _linear(k: Kernels, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor |
     return None
 
 
+@_pass("gelu", name="cpu gelu")
+def _gelu(k: Kernels, x: Tensor, form: GeluForm) -> Tensor | None:
+    """The tanh form as a sigmoid, for which Inductor's code is faster. Uncompiled, torch's is faster."""
+    if form != "tanh" or not torch.compiler.is_dynamo_compiling() or not x.is_cpu or x.dtype not in native.DTYPES:
+        return None
+    (linear, cubic), wide = native.GELU_COEFFICIENTS[form], x.float()
+    return (wide * torch.sigmoid(wide * (linear + cubic * wide * wide))).to(x.dtype)
+
+
 @_pass("quantize", name="cpu int8")
 def _quantize(k: Kernels, inputs: Sequence[Tensor], rotation: Tensor) -> Quantized | None:
     if (
@@ -166,12 +175,29 @@ def _norm_quantize(k: Kernels, normed: Tensor, norm: NormInputs, rotation: Tenso
     return None
 
 
+def _on_widened(k: Kernels, run: Callable[..., Tensor], x: Tensor, outputs: int, bias: Any, gelu: Any) -> Tensor | None:
+    """Calls a kernel that widens a weight, with our product or torch's. None if neither of them suits."""
+    if not all_on_cpu_in(k.dtype, x, bias) or x.ndim != 2 or (bias is not None and bias.shape != (outputs,)):
+        return None
+    is_ours = k.uses("cpu linear") and x.shape[1] % native.MULTIPLE == outputs % native.MULTIPLE == 0
+    if is_ours and gelu in native.GELU_COEFFICIENTS:
+        return run(bias, gelu, False)
+    if not is_ours and k.uses("widening to fp32"):
+        return None
+    out = run(bias, None, not is_ours)
+    return out if gelu is None else k.gelu(out, gelu)
+
+
 @_pass("int8_weight_linear", name="cpu widening")
 def _int8_weight_linear(k: Kernels, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, gelu: Any) -> Any:
-    fits = all_on_cpu_in(torch.int8, weight) and all_on_cpu_in(torch.float32, scales) and x.dtype == k.dtype
-    if not fits or weight.shape[1] % 8 or scales.shape != weight.shape[:1]:
-        return None
-    return k.linear([x[None]], native_widen_int8(weight, scales, x.dtype), bias, gelu)[0]
+    if (
+        all_on_cpu_in(torch.int8, weight)
+        and all_on_cpu_in(torch.float32, scales)
+        and weight.shape == (*scales.shape, x.shape[-1])
+        and x.shape[-1] % 8 == 0
+    ):
+        return _on_widened(k, partial(native_int8_weight_linear, x, weight, scales), x, weight.shape[0], bias, gelu)
+    return None
 
 
 @_pass("int4_weight_linear", name="cpu widening")
@@ -182,9 +208,10 @@ def _int4_weight_linear(
         all_on_cpu_in(torch.int32, values)
         and all_on_cpu_in(k.dtype, scales, offsets)
         and scales.shape == offsets.shape == (scales.shape[0], 8 * values.shape[1])
-        and any(group * scales.shape[0] == values.shape[0] for group in _INT4_GROUPS)
+        and any(group * scales.shape[0] == values.shape[0] == x.shape[-1] for group in _INT4_GROUPS)
     ):
-        return k.linear([x[None]], native_widen_int4(values, scales, offsets), bias, gelu)[0]
+        run = partial(native_int4_weight_linear, x, values, scales, offsets)
+        return _on_widened(k, run, x, scales.shape[1], bias, gelu)
     return None
 
 

@@ -58,7 +58,7 @@ def operator(reference: _Function) -> _Function:
 
     @functools.wraps(reference)
     def dispatch(table: "KernelTable", *arguments: Any) -> Any:
-        for kernel in table.by_operator.get(name, ()):
+        for kernel in table.by_operator[name] if name in table.by_operator else ():  # noqa: SIM401 (a call fewer)
             if (result := kernel(table, *arguments)) is not None:
                 return result
         return reference(table, *arguments)

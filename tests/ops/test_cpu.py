@@ -181,5 +181,9 @@ def test_with_amx_the_products_are_torchs_and_the_passes_between_them_ours(famil
     with torch.profiler.profile() as profile:
         models.run(model)
     called = {x.key.removeprefix("sd_npu::") for x in profile.key_averages() if x.key.startswith("sd_npu::")}
-    wanted = {None: set(), "int8": {"norm_quantize", "quantize", "int8_linear"}, "int4-weights": {"widen_int4"}}
+    wanted = {
+        None: set(),
+        "int8": {"norm_quantize", "quantize", "int8_linear"},
+        "int4-weights": {"int4_weight_linear", "int8_weight_linear"},
+    }
     assert called - {"norm_rope"} == wanted[quantize]

@@ -25,7 +25,8 @@ def encoded(weight):
 def choice(request, monkeypatch):
     if "AMX" in request.param:  # without it that product is slow, but the same
         monkeypatch.setattr(int8, "cpu", SimpleNamespace(has_amx=lambda: True, has_vnni=cpu.has_vnni))
-        monkeypatch.setattr(int8, "_SUMS_AT_ONCE", 4000)
+        monkeypatch.setattr(int8, "_TILE_ROWS", 40)
+        monkeypatch.setattr(int8, "_TILE_COLUMNS", 64)
     elif "VNNI" in request.param:
         monkeypatch.setattr(cpu, "has_vnni", lambda: False)
     elif "torch" in request.param:

@@ -1,7 +1,9 @@
 """A block's binding is kept from call to call. Each change below comes after it has been."""
 
 import copy
+import cProfile
 import gc
+import pstats
 import weakref
 
 import pytest
@@ -14,7 +16,7 @@ from sd_npu.runtime.fused_block import FusedBlockPatch
 from sd_npu.runtime.traced import TracedPatch
 from tests import models
 from tests.calls import python_calls
-from tests.models import accelerate, assert_differs, assert_same, make_model, run
+from tests.models import accelerate, assert_differs, assert_same, make_inputs, make_model, run
 
 
 class Doubling(nn.Linear):
@@ -91,6 +93,22 @@ def test_a_block_makes_no_more_python_calls_than_stock(family, path):
     ours, int8 = (calls(accelerate(make_model(family), kernels="torch", quantize=x)) for x in (None, "int8"))
     print(f"counted: stock {stock}, fused {ours}, int8 {int8}")
     assert ours <= stock
+    assert int8 <= 1.5 * stock
+
+
+def test_one_more_int8_block_costs_few_calls_with_those_of_c_included():
+    def added(**options):
+        totals = []
+        for layers in (2, 3):
+            model = make_model("flux", num_layers=layers)
+            model, inputs = accelerate(model, **options) if options else model, make_inputs(model)
+            for _ in range(3):
+                (profile := cProfile.Profile()).runcall(run, model, inputs)
+            totals.append(pstats.Stats(profile).total_calls)
+        return totals[1] - totals[0]
+
+    stock, int8 = added(), added(kernels="torch", quantize="int8")
+    print(f"counted: stock {stock}, int8 {int8}")
     assert int8 <= 1.5 * stock
 
 

@@ -241,12 +241,29 @@ void linear(const int8_t* x, const int8_t* weight, const float* token_scales, co
   }
 }
 
-// The end of `linear` for sums[M][N] that torch has computed.
+// The end of `linear` for sums[M][N] that torch has computed. The rows of `out` are `stride` apart.
 void scale_back(const int32_t* sums, const float* token_scales, const float* channel_scales, const T* bias, T* out, i64 M,
-                i64 N, float gelu_a, float gelu_b, i64 threads) {
-  const Output output{token_scales, channel_scales, bias, out, N, gelu_a, gelu_b};
+                i64 N, float gelu_a, float gelu_b, i64 stride, i64 threads) {
 #pragma omp parallel for num_threads(threads)
-  for (i64 m = 0; m < M; m++)
-    for (i64 n = 0; n < N; n += 8) output.finish(sums + m * N + n, 0, m, n);
+  for (i64 m = 0; m < M; m++) {
+    // Short loops keep more values in flight than one long one. Locals spare reloads after each store.
+    constexpr i64 RUN = 256;
+    const __m256 token_scale = splat(token_scales[m]);
+    const float a = gelu_a, b = gelu_b, *scales = channel_scales;
+    const T* biases = bias;
+    const int32_t* from = sums + m * N;
+    T* to = out + m * stride;
+    for (i64 first = 0, width = N; first < width; first += RUN) {
+      __m256 run[RUN / 8];
+      const i64 count = std::min(RUN, width - first) / 8;
+      for (i64 i = 0, n = first; i < count; i++, n += 8) {
+        run[i] = _mm256_cvtepi32_ps(_mm256_loadu_si256((const __m256i*)(from + n))) * token_scale * load(scales + n);
+        if (biases) run[i] += load(biases + n);
+      }
+      if (a)
+        for (i64 i = 0; i < count; i++) run[i] = gelu(run[i], a, b);
+      for (i64 i = 0; i < count; i++) store(to + first + 8 * i, run[i]);
+    }
+  }
 }
 }

@@ -2,17 +2,23 @@
 
 import ctypes
 import functools
+import math
+import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int64, c_void_p
 from functools import partial
+from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...devices import cpu
 from . import GELU_COEFFICIENTS, address, declare, load_in_fp32, with_huge_pages
+from . import linear as float_linear
 
-_SUMS_AT_ONCE = 1 << 23
+_TILE_ROWS, _TILE_COLUMNS = 2048, 1024
+_of_thread = threading.local()
 
 
 @functools.cache
@@ -28,7 +34,7 @@ def _library(dtype: torch.dtype, vnni: bool) -> ctypes.CDLL:
         ("widen_int4", None, [*[pointer] * 4, *[size] * 4]),
         ("linear_scratch", size, [size, size]),
         ("linear", None, [pointer, pointer, *output, size, pointer, size]),
-        ("scale_back", None, [pointer, *output, size]),
+        ("scale_back", None, [pointer, *output, size, size]),
     )
 
 
@@ -65,18 +71,38 @@ def norm_quantize(
     return _quantized(run, x.dtype, batch * tokens, width, rotation, levels)
 
 
-def widen_int8(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    inputs, out = (values.contiguous(), scales.contiguous()), values.new_empty(values.shape, dtype=dtype)
-    with_huge_pages(out, kernels := library(dtype))
-    kernels.widen_int8(*map(address, (*inputs, out)), *out.shape, torch.get_num_threads())
-    return out
+def _scratch(shape: Sequence[int], dtype: torch.dtype, kernels: ctypes.CDLL) -> Tensor:
+    """This thread's buffer, which the next call overwrites. Faulting in a new one costs as much as filling it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if len(getattr(_of_thread, "buffer", ())) < nbytes:
+        _of_thread.buffer = ()
+        with torch.inference_mode(False):
+            _of_thread.buffer = with_huge_pages(torch.empty(nbytes, dtype=torch.uint8, device="cpu"), kernels)
+    return _of_thread.buffer[:nbytes].view(dtype).view(*shape)
 
 
-def widen_int4(values: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    inputs, out = [x.contiguous() for x in (values, scales, offsets)], scales.new_empty(scales.shape[1], len(values))
-    with_huge_pages(out, kernels := library(scales.dtype))
-    kernels.widen_int4(*map(address, (*inputs, out)), *out.shape, len(values) // len(scales), torch.get_num_threads())
-    return out
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None, by_torch: bool) -> Tensor:
+    return F.linear(x, weight, bias) if by_torch else float_linear([x], weight, bias, gelu)
+
+
+def int8_weight_linear(
+    x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, gelu: str | None, by_torch: bool
+) -> Tensor:
+    """Widens the weight, and multiplies by it. torch's product applies no GELU."""
+    inputs, kernels = (values.contiguous(), scales.contiguous()), library(x.dtype)
+    weight = _scratch(values.shape, x.dtype, kernels)
+    kernels.widen_int8(*map(address, (*inputs, weight)), *weight.shape, torch.get_num_threads())
+    return _product(x, weight, bias, gelu, by_torch)
+
+
+def int4_weight_linear(
+    x: Tensor, values: Tensor, scales: Tensor, offsets: Tensor, bias: Tensor | None, gelu: str | None, by_torch: bool
+) -> Tensor:
+    """As `int8_weight_linear`."""
+    inputs, kernels = [part.contiguous() for part in (values, scales, offsets)], library(x.dtype)
+    weight, group = _scratch((scales.shape[1], len(values)), x.dtype, kernels), len(values) // len(scales)
+    kernels.widen_int4(*map(address, (*inputs, weight)), *weight.shape, group, torch.get_num_threads())
+    return _product(x, weight, bias, gelu, by_torch)
 
 
 def linear(
@@ -88,19 +114,19 @@ def linear(
     kernels, threads, width = library(dtype), torch.get_num_threads(), len(weight)
     out = with_huge_pages(x.new_empty(len(x), width, dtype=dtype), kernels)
 
-    def output(rows: slice) -> tuple[float | None, ...]:
-        pointers = map(address, (token_scales[rows], scales, bias, out[rows]))
-        return *pointers, *out[rows].shape, *GELU_COEFFICIENTS[gelu]
-
+    operands, activation = (token_scales, scales, bias, out), GELU_COEFFICIENTS[gelu]
     if not cpu.has_amx():
         scratch = with_huge_pages(x.new_empty(kernels.linear_scratch(len(x), threads)), kernels)
-        kernels.linear(address(x), address(weight), *output(slice(None)), x.shape[1], address(scratch), threads)
+        pointers = map(address, (x, weight, *operands))
+        kernels.linear(*pointers, *out.shape, *activation, x.shape[1], address(scratch), threads)
         return out
-    # Only oneDNN reaches the matrix unit.
-    at_once = max(1, _SUMS_AT_ONCE // width)
-    sums = with_huge_pages(x.new_empty(min(at_once, len(x)), width, dtype=torch.int32), kernels)
-    for start in range(0, len(x), at_once):
-        rows = slice(start, start + at_once)
-        torch._int_mm(x[rows], weight.T, out=sums[: len(x[rows])])
-        kernels.scale_back(address(sums), *output(rows), threads)
+    # Only oneDNN reaches the matrix unit. A tile of its sums is scaled back while it is still in the cache.
+    for top, left in product(range(0, len(x), _TILE_ROWS), range(0, width, _TILE_COLUMNS)):
+        rows, columns = slice(top, top + _TILE_ROWS), slice(left, left + _TILE_COLUMNS)
+        sums = _scratch((tile := out[rows, columns]).shape, torch.int32, kernels)
+        torch._int_mm(x[rows], weight[columns].T, out=sums)
+        pointers = map(
+            address, (sums, token_scales[rows], scales[columns], bias if bias is None else bias[columns], tile)
+        )
+        kernels.scale_back(*pointers, *tile.shape, *activation, width, threads)
     return out
