@@ -109,7 +109,7 @@ def main(
     for preset, settings in () if quantize else PRESETS.items():
         saving = show(f"sd_npu: {preset}", partial(sd_npu.accelerate, cache=settings, compile=False), steps)
         show("fewer steps", lambda pipe: None, round(steps / saving))
-    for mode in ("int8", "int8-weights", "int4-weights") if quantize else ():
+    for mode in FORMATS if quantize else ():
         show(f"sd_npu: {mode}", partial(sd_npu.accelerate, quantize=mode, compile=False), steps)
     if quantize:
         show("plain rounding to 4 bits", _round_plainly, steps)

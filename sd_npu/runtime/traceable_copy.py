@@ -115,7 +115,7 @@ class TraceableCopy:
     def _with_children_swapped(self, module: nn.Module) -> nn.Module:
         children = {name: self._with_adapters(child) for name, child in module._modules.items() if child is not None}
         processor = _shared(own := vars(module).get("processor"))
-        if processor is own and all(child is module._modules[name] for name, child in children.items()):
+        if processor is own and children.items() <= module._modules.items():
             return module
         copied = shallow_copy(module)
         vars(copied).update({} if processor is own else {"processor": processor})

@@ -288,16 +288,17 @@ def test_what_sparse_attention_adds_to_a_wan_block_over_a_request():
     assert megabytes <= 3000
 
 
-def test_the_traffic_of_wans_decoder_outside_its_convolutions():
+@pytest.mark.parametrize(("precision", "share"), [(torch.bfloat16, 0.45), (torch.float32, 0.66)], ids=str)
+def test_the_traffic_of_wans_decoder_outside_its_convolutions(precision, share):
     def megabytes(frames):
         with torch.no_grad(), Trace() as trace:
-            vae.decode(torch.empty(1, 16, frames, 60, 104, dtype=torch.bfloat16, device="meta"))
+            vae.decode(torch.empty(1, 16, frames, 60, 104, dtype=precision, device="meta"))
         trace.calls = [x for x in trace.calls if "conv" not in x.name]
         return trace.megabytes
 
     with torch.device("meta"):
-        vae = diffusers.AutoencoderKLWan().bfloat16().eval()
+        vae = diffusers.AutoencoderKLWan().to(precision).eval()
     stock = megabytes(4)
     sd_npu.accelerate(vae, kernels="ascend")
     print(f"counted: {(ours := megabytes(4)):.0f} MB of stock's {stock:.0f} MB")
-    assert ours <= 0.5 * stock
+    assert ours <= share * stock

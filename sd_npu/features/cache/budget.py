@@ -18,7 +18,7 @@ class StepBudget:
         self._steps, self._tolerance = steps, settings.tolerance
         self._dense = max(1, round(settings.dense * steps))
         budget = max(_FEWEST_COMPUTED, self._dense + 2, int(steps / settings.speedup))
-        self._is_guided = False
+        self.is_guided = False
         self._spread(steps if steps < FEWEST_STEPS else min(steps, budget))
         self._schedule = None
         if settings.schedule is not None and steps >= FEWEST_STEPS:
@@ -46,11 +46,11 @@ class StepBudget:
         """
         if (
             guidance >= _STRONG_GUIDANCE
-            and not self._is_guided
+            and not self.is_guided
             and self._budget < self._steps // 2
             and not self._schedule
         ):
-            self._is_guided, self._tolerance = True, _ROUGHER_IF_GUIDED * self._tolerance
+            self.is_guided, self._tolerance = True, _ROUGHER_IF_GUIDED * self._tolerance
             self._spread(min(self._budget + _MORE_IF_GUIDED, self._steps // 2))
 
     def start_again(self, step: int) -> None:
@@ -84,7 +84,7 @@ class StepBudget:
             return 1
         if latest >= self._last:
             return self._steps - latest
-        if self._is_guided and latest == 0:
+        if self.is_guided and latest == 0:
             return math.ceil(self._last / (self._budget - 1))
         # Rounding down puts the shorter gaps first, where the image's layout is decided.
         return min((self._last - latest) // max(1, self._budget - len(computed)), self._longest)

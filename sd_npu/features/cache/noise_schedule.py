@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 # How much of an error in the latent the model's output takes out again, over the noise that is left. It is 1 where the
 # clean image ignores that error, and 0 where the image follows it. Guidance magnifies it.
-_PULL, _PULL_PER_GUIDANCE = 0.75, 1.25
+_PULL, _PULL_PER_GUIDANCE, _DAMPED_PULL_PER_GUIDANCE = 0.75, 1.25, 0.5
 _LEAD = 0.25  # the fraction of the first rule's squared miss that another must be under: one miss is weak evidence
 
 
@@ -23,7 +23,7 @@ class NoiseSchedule:
         steps, logarithms = list(map(float, range(len(levels)))), [math.log(max(x, 1e-4)) for x in levels]
         # Each is the coordinate in which an output goes straight on, and how much of the way it is taken to go.
         self._rules = (levels, 1.0), (steps, 1.0), (logarithms, 1.0), (levels, 0.5)
-        self.rule, self.guidance = 0, 1.0
+        self.rule, self.guidance, self._is_damped = 0, 1.0, False
         self.of_sound = of_sound or self  # for a second output, which may have noise levels of its own
 
     def stride(self, step: int) -> float:
@@ -35,8 +35,11 @@ class NoiseSchedule:
 
     def pull(self, step: int) -> float:
         """The output's slope by the latent. It is not known for a solver whose coordinate rises."""
-        level = self._solver_levels[step]
-        return (_PULL + _PULL_PER_GUIDANCE * (self.guidance - 1)) / level if level > 0 > self.stride(step) else 0.0
+        level, per_guidance = (
+            self._solver_levels[step],
+            _DAMPED_PULL_PER_GUIDANCE if self._is_damped else _PULL_PER_GUIDANCE,
+        )
+        return (_PULL + per_guidance * (self.guidance - 1)) / level if level > 0 > self.stride(step) else 0.0
 
     def reach(self, before: int, last: int, step: int, rule: int | None = None) -> float:
         """How far an output moves from `last` to `step`, in units of its move from `before` to `last`."""
@@ -49,5 +52,10 @@ class NoiseSchedule:
         reaches = (self.reach(steps[0], steps[1], steps[2], rule) for rule in range(len(self._rules)))
         return [moved - 2 * x * along + x * x * earlier for x in reaches]
 
+    def damp(self) -> None:
+        """Keeps to half the slope, and expects less pull. Under strong guidance, long gaps overshoot otherwise."""
+        self.rule, self._is_damped = len(self._rules) - 1, True
+
     def choose(self, losses: Sequence[float]) -> None:
-        self.rule = min(range(len(losses)), key=lambda rule: losses[rule] * (1 if rule else _LEAD))
+        if not self._is_damped:
+            self.rule = min(range(len(losses)), key=lambda rule: losses[rule] * (1 if rule else _LEAD))

@@ -115,6 +115,8 @@ class Request:
         self._readings.clear()
         self._schedule.guidance = guidance or (_USUAL_GUIDANCE if len(self._earlier) > 1 else 1.0)
         self._budget.allow_for(self._schedule.guidance)
+        if self._budget.is_guided:
+            self._schedule.damp()
         if self._step == 1:  # guidance lengthens the first move
             self._drift = _DRIFT_PER_GUIDANCE * (self._schedule.guidance - 1) * abs(self._levels[1] - self._levels[0])
             self._drifts_until = 1
