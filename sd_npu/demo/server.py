@@ -17,8 +17,8 @@ from starlette.middleware import Middleware
 from ..devices.choice import dtype_name
 from ..devices.runtime import device_name
 from ..diagnostics.doctor.findings import probe
-from ..diagnostics.doctor.privacy import scrubbed
 from ..diagnostics.doctor.settings import examine_all
+from ..diagnostics.privacy import scrubbed
 from ..errors import Error, one_line
 from ..generation.media import encode
 from ..generation.queue import Job, StoppedError

@@ -54,7 +54,8 @@ def test_a_quantised_layer_passes_torchs_checks(mode, dtype, tokens, inputs, out
 
 @pytest.mark.skipif(bool(torch_before("2.13")), reason="an older torch has no scales for each row on a CPU")
 @pytest.mark.parametrize("gelu", [None, "tanh"])
-def test_the_fp8_product_equals_the_reference(gelu):
+def test_the_fp8_product_equals_the_reference(gelu, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # so that every CPU takes torch's own code
     encoded, x = FORMATS["fp8"].encode(weight := noise(48, 64), weight), TORCH.quantize_fp8(noise(5, 64) * noise(5, 1))
     operands = x, encoded["values"], encoded["scales"], noise(48).bfloat16(), gelu, torch.bfloat16
     assert error(cuda._fp8_linear(TORCH, *operands), TORCH.fp8_linear(*operands)) < 5e-3
