@@ -160,6 +160,14 @@ def with_processors(modules: Sequence[nn.Module]) -> list[Any]:
     return [*modules, *[processor for x in modules if (processor := x.__dict__.get("processor")) is not None]]
 
 
+def hidden_methods(modules: Sequence[nn.Module]) -> list[tuple[int, str]]:
+    """Each method that one of these modules or their processors hides by an attribute, with that one's place."""
+    instances = enumerate(with_processors(modules))
+    return [
+        (place, name) for place, x in instances for name in code_of(type(x)).methods & set(getattr(x, "__dict__", ()))
+    ]
+
+
 def code_in(modules: Sequence[nn.Module]) -> list[ReachableCode]:
     """The code of each class among these modules and their attention processors."""
     return list(map(code_of, set(map(type, with_processors(modules)))))

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from ..blocks.adapters import BlockAdapters
 from ..blocks.context import ForwardContext, current_forward
-from ..compiler.backends.base import why_dynamo_is_off
+from ..compiler.backends.base import why_dynamo_is_off, why_torch_cannot_compile
 from ..compiler.graph import private_copy
 from ..compiler.layers import running_layers
 from ..devices.config import DeviceConfig
 from ..errors import UnsupportedError, one_line
 from ..interop.copies import descendants, hookless_copy, is_repeatable
 from ..interop.hooks import Wrapping, weights_loaded
-from ..interop.known_code import code_in, is_unmodified
+from ..interop.known_code import code_in, hidden_methods, is_unmodified
 from ..interop.lazy import materialize
 from ..interop.lora import applies_scale, call_with_scale_outside
 from ..interop.modes import without_modes
@@ -86,7 +86,10 @@ class Traced:
         if why := why or (f"it {GRADIENTS}" if copied.layers and torch.is_grad_enabled() else None):
             session.log.fall_back(why, f"{self.label}: running stock, because {why}")
             return _call(function, args, kwargs), Outcome(why)
-        frame, compiled = self._compiled_with(frozenset([x for code in codes for x in code.replacements]))
+        replacements: list[Any] = [x for code in codes for x in code.replacements]
+        if is_method and why_torch_cannot_compile():  # an older Dynamo also misses a method that an instance is given
+            replacements += hidden_methods(descendants(args[0]))
+        frame, compiled = self._compiled_with(frozenset(replacements))
         traced = functools.partial(compiled, function, (copied.module, *args[1:]) if is_method else args)
         token = running_layers.set(copied.layers)
         try:

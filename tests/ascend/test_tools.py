@@ -118,7 +118,7 @@ def test_the_self_test_checks_sparse_attention_and_keeps_what_it_has_autotuned(m
 
 
 @torch.no_grad()
-def test_the_self_test_reaches_every_operator_that_has_a_default_ascend_kernel(monkeypatch):
+def test_the_self_test_reaches_every_operator_that_has_a_default_ascend_kernel(become, monkeypatch):
     monkeypatch.setattr("sd_npu.diagnostics.doctor.self_test._ROUNDS", 1)
     reached, trial = set(), _Trial(torch.device("cpu"), torch.bfloat16, "ascend", "none")
 
@@ -126,9 +126,13 @@ def test_the_self_test_reaches_every_operator_that_has_a_default_ascend_kernel(m
         return replace(kernel, run=lambda *given: reached.add(kernel.operator) or kernel.run(*given))
 
     monkeypatch.setattr(registry, "REGISTRY", list(map(noted, registry.REGISTRY)))
-    results = [*map(trial.operator, cases.OPERATORS), *map(trial.quantized, FORMATS), trial.sparse()]
-    assert all(x["passed"] for x in [*results, trial.vae("AutoencoderKL decoder")])
-    assert {x.operator for x in registry.REGISTRY if x.device == "npu" and x.is_default} <= reached
+    results = [*map(trial.operator, cases.OPERATORS), trial.sparse(), trial.vae("AutoencoderKL decoder")]
+    for chip in ("A2", "950"):
+        become(chip)
+        results += map(trial.quantized, filter(trial.has_quantized, FORMATS))
+    assert all(x["passed"] for x in results)
+    missed = {x.operator for x in registry.REGISTRY if x.device == "npu" and x.is_default} - reached
+    assert all("fp8" in name and not trial.has_quantized("fp8") for name in missed)  # an older torch_npu has none
 
 
 def test_an_air_file_holds_the_weights_and_computes_stocks_result(tmp_path):

@@ -139,6 +139,7 @@ def test_the_self_test_writes_one_file_with_no_personal_data(tmp_path):
     expected = [
         *cases.OPERATORS,
         "int8",
+        *(["fp8", "mxfp8"] if models.DEVICE.type == "cpu" else [x["name"] for x in results if "fp8" in x["name"]]),
         "int8-weights",
         "int4-weights",
         "sparse attention",

@@ -7,6 +7,7 @@ import torch
 
 import sd_npu
 from sd_npu import Parallel
+from sd_npu.compiler.backends.base import why_torch_cannot_compile
 from sd_npu.features.memory.offload_group import offload_group_of
 from tests import saved_pipelines
 from tests.budgets import least_for, weight_bytes
@@ -121,8 +122,9 @@ def test_a_lora_loads_and_what_needs_whole_weights_is_refused(tmp_path):
         ):
             with pytest.raises(sd_npu.UnsupportedError, match="only a shard"):
                 refused()
-        with pytest.raises(sd_npu.ExportError, match="only a shard"):
-            sd_npu.export(model, tmp_path / "export", kwargs=make_inputs(stock.transformer))
+        if not why_torch_cannot_compile():
+            with pytest.raises(sd_npu.ExportError, match="only a shard"):
+                sd_npu.export(model, tmp_path / "export", kwargs=make_inputs(stock.transformer))
         assert model.state_dict()["transformer_blocks.0.attn.to_q.weight"].is_meta
         pipe.load_lora_weights(dict(lora))
         assert error(denoise(pipe), want) < 1e-4

@@ -8,7 +8,7 @@ from ...options.cache import Cache
 FEWEST_STEPS = 10
 _FEWEST_COMPUTED = 6
 _GOOD_STEPS = 3  # in a row, by which a forecast earns its gaps again after a jump
-_STRONG_GUIDANCE, _MORE_IF_GUIDED, _ROUGHER_IF_GUIDED = 2, 2, 3
+_STRONG_GUIDANCE, _MORE_IF_GUIDED, _ROUGHER_IF_GUIDED = 3, 2, 3
 
 
 class StepBudget:
