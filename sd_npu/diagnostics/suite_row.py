@@ -84,6 +84,8 @@ def _measure(family: str, name: str, settings: Settings) -> dict[str, Any]:
     run: Callable[[], Tensor] = partial(_request if variant.spans_steps else run_step, model, inputs)
     with warming():
         first_call = seconds_of(run, device)
+    if (attention := report(model).attention) and not attention["sparse_calls"]:
+        raise UnsupportedError("attention stays dense at this size")
     error = relative_error(run(), eager())
     times = [(seconds_of(run, device) / steps, seconds_of(eager, device)) for _ in range(settings.rounds)]
     own, syncs, told = [x for x, _ in times], host_syncs_of(run, device), report(model)

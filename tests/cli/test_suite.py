@@ -26,7 +26,7 @@ def test_a_row(name, monkeypatch):
     monkeypatch.setattr(torch._dynamo, "reset", lambda: None)
     suite_row.main(json.dumps(SETTINGS), json.dumps([[family, name]]), "inf")
     _, row = sent
-    if "skipped" in row and ("fp8" in name or "torchao" in name):
+    if "skipped" in row and ("fp8" in name or "torchao" in name or name == "sparse"):
         pytest.skip(row["skipped"])
     assert 0 < row["step_min_s"] <= row["step_s"] <= row["step_max_s"], row
     assert row["is_finite"]
