@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_args
 
 import diffusers
 import torch
@@ -23,6 +23,7 @@ from pipelines.tiny_flux import shapes
 from sd_npu.diagnostics.metrics import psnr
 from sd_npu.features.quantize.selection import block_layers
 from sd_npu.ops.formats import FORMATS
+from sd_npu.options import QuantizeChoice
 from sd_npu.options.cache import PRESETS
 from sd_npu.runtime.model_parts import ModelParts
 
@@ -109,7 +110,7 @@ def main(
     for preset, settings in () if quantize else PRESETS.items():
         saving = show(f"sd_npu: {preset}", partial(sd_npu.accelerate, cache=settings, compile=False), steps)
         show("fewer steps", lambda pipe: None, round(steps / saving))
-    for mode in FORMATS if quantize else ():
+    for mode in get_args(QuantizeChoice) if quantize else ():
         show(f"sd_npu: {mode}", partial(sd_npu.accelerate, quantize=mode, compile=False), steps)
     if quantize:
         show("plain rounding to 4 bits", _round_plainly, steps)
