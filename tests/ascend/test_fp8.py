@@ -9,6 +9,7 @@ import sd_npu
 from tests import models
 from tests.ascend.rig import engine
 from tests.ascend.rig import kernels as rig
+from tests.marks import slow
 from tests.models import accelerate, error, make_model, run, summary
 
 QUANTISERS = {"fp8": ("npu_dynamic_quant", "DynamicQuant"), "mxfp8": ("npu_dynamic_mx_quant", "DynamicMxQuant")}
@@ -36,7 +37,7 @@ def test_the_950_runs_it_and_the_others_say_what_to_use(chip, dtype, mode):
 
 
 @pytest.mark.parametrize("chip", ["950"], indirect=True)
-@pytest.mark.parametrize("family", ["flux", "wan"])
+@pytest.mark.parametrize("family", ["flux", *slow("wan")])
 def test_under_ge(chip, family, mode):
     rig.require("npu_dynamic_mx_quant")
     stock = make_model(family, **{"num_layers": 0} if family == "flux" else {}).bfloat16()

@@ -53,6 +53,7 @@ def test_in_float32_with_a_batch(family, compile):
     assert graphs(model) == {("ge", True)}
 
 
+@pytest.mark.slow
 def test_stock_flux_through_the_backend():
     stock = make_model("flux", **ONE_OF_EACH)
     compiled = torch.compile(stock, backend=sd_npu.Backend(graph="ge"), fullgraph=True)

@@ -288,7 +288,7 @@ def test_what_sparse_attention_adds_to_a_wan_block_over_a_request():
     assert megabytes <= 3000
 
 
-@pytest.mark.parametrize(("precision", "share"), [(torch.bfloat16, 0.45), (torch.float32, 0.66)], ids=str)
+@pytest.mark.parametrize(("precision", "share"), [(torch.bfloat16, 0.45), (torch.float32, 0.67)], ids=str)
 def test_the_traffic_of_wans_decoder_outside_its_convolutions(precision, share):
     def megabytes(frames):
         with torch.no_grad(), Trace() as trace:

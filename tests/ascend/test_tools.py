@@ -66,6 +66,7 @@ def test_the_answer_follows_the_installed_wheel(tmp_path, monkeypatch):
     assert {(x["eager"], x["graph"]) for x in result["operators"]} == {("native", "not checked")}
 
 
+@pytest.mark.slow
 def test_each_equivalent_removes_a_problem_and_brings_none():
     result = json_of(command("audit", "tests.diagnostics.audited:both_sides", "--json", **WITHOUT_CANN))
     assert result["complete"], result["not_checked"]
@@ -76,6 +77,7 @@ def test_each_equivalent_removes_a_problem_and_brings_none():
     }
 
 
+@pytest.mark.slow
 def test_a_stock_model_with_complex_rope():
     result = json_of(command("audit", "tests.diagnostics.audited:z_image", "--json"))
     assert result["complete"], result["not_checked"]

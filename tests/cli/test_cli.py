@@ -195,6 +195,7 @@ def test_no_room_is_found_before_loading_and_spares_the_old_image(tmp_path):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_bench(command, toy):
     arguments = ("--model", toy, "--size", 64, "--rounds", 2, "--warm", "--float64", "--dtype", "fp32")
     status, out, _ = command("bench", *arguments, "--json")

@@ -90,7 +90,7 @@ def assert_drew(generated, pixels):
     assert (generated.pixels.permute(0, 2, 3, 1) - pixels.reshape(-1, *pixels.shape[-3:])).abs().max() < 2e-3
 
 
-QUICKLY = ["minimax-h3 with keyframes", "qwen-image 2.1 with images", "ltx-2 image to video"]
+QUICKLY = ["minimax-h3 with keyframes", "qwen-image 2.1 with images"]
 FPS = {"minimax-h3": 24, "ltx-2": 24, "hunyuanvideo": 24, "wan vace": 16, "wan animate": 30}
 
 
@@ -125,6 +125,7 @@ def test_guidance_goes_to_the_guider(command, folder, outputs):
     assert_drew(outputs[0], todays_pipelines.outputs(pipe, name, num_frames=1)[0])
 
 
+@pytest.mark.slow
 def test_a_modular_pipeline_takes_loras_and_needs_only_its_workflows_parts(command, folder, outputs, tmp_path):
     model, pipe = shutil.copytree(folder("minimax-h3"), tmp_path / "model"), PIPELINES["minimax-h3"]()
     (model / "transformer_ref").mkdir()

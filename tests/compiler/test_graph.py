@@ -46,7 +46,8 @@ def test_many_shapes_cost_few_compiles_and_a_shape_seen_before_costs_none(device
 
 
 @pytest.mark.codegen
-@pytest.mark.parametrize("family", [*slow("flux", "sd3.5", "qwen-image"), "wan"])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["flux", "sd3.5", "qwen-image", "wan"])
 def test_compiled_blocks_in_a_half_type(family):
     fewer = {"num_layers": 2} if family == "sd3.5" else {}  # its first and its last block hold all that the rest do
     stock = models.make_harsh(make_model(family, **fewer)).bfloat16()
@@ -122,6 +123,7 @@ def test_masks_and_controlnet_residuals_reach_the_graph(compile, device):
     assert summary(model)["compiles"] == (2 if compile == "blocks" else 1)
 
 
+@pytest.mark.slow
 def test_a_hook_inside_a_whole_model_graph_sends_it_back_to_blocks():
     model, stock = make_pair("flux", compile="model")
     plain = run(model)

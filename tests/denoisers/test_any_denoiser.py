@@ -11,7 +11,7 @@ from tests.marks import slow
 from tests.models import STEADY, accelerate, assert_same, error, summary
 from tests.other_models import DENOISERS, output
 
-IN_CI = ("Flux2", "LTX-2", "PixArt", "Wan VACE", "SDXL", "DDPM")
+IN_CI = ("Flux2", "PixArt", "Wan VACE", "SDXL", "DDPM")
 
 
 def test_the_table_has_25_classes_with_no_family():

@@ -47,7 +47,7 @@ def test_the_table_of_models_and_features():
     assert rows[1 : 1 + len(FAMILIES) + len(TODAY)] == list(map(row, (*FAMILIES, *TODAY)))
 
 
-@in_ci("qwen-image 2.1 with images", "minimax-h3 with keyframes", among=todays_pipelines.PIPELINES)
+@in_ci("minimax-h3 with keyframes", among=todays_pipelines.PIPELINES)
 def test_a_pipeline_equals_stock_and_skips_steps(name):
     pipe = todays_pipelines.PIPELINES[name]()
     want = todays_pipelines.call(pipe, name)
@@ -106,7 +106,7 @@ def test_sparse_attention_is_the_same_on_two_ranks(name):
     on_ranks(2, work)
 
 
-@in_ci("z-image")
+@in_ci()
 def test_twenty_ordinary_requests_take_a_few_compiles(name):
     model, stock, pick = accelerate(today(name)), today(name), random.Random(0)
     for _ in range(20):

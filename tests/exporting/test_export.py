@@ -169,6 +169,7 @@ def test_so_does_code_that_is_replaced_after_that_check(pipe, folder, monkeypatc
         generate(pipe)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_users_block_with_fast_gelu_strided_input_and_another_thread_count(tmp_path):
     block, (x, condition, angles) = models.randomise(HomeMadeBlock()), inputs_for(9)

@@ -64,8 +64,9 @@ def test_two_ranks_equal_one_process_and_halve_the_products(name):
     )
 
 
-@pytest.mark.parametrize("layout", [Parallel(ulysses=3), *slow(Parallel(ring=3))], ids=["ulysses", "ring"])
-@pytest.mark.parametrize("name", ["flux2", *slow(*(x for x in TODAY if x != "flux2"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Parallel(ulysses=3), Parallel(ring=3)], ids=["ulysses", "ring"])
+@pytest.mark.parametrize("name", TODAY)
 def test_tokens_and_heads_that_do_not_divide(name, layout):
     model = today(name)
     calls = [todays_inputs(name, model, 2, 2, text=4), todays_inputs(name, model, 4, 5, text=11)]

@@ -18,6 +18,7 @@ from sd_npu.ops.reference import TORCH
 from tests import models, other_models
 from tests.budgets import least_for
 from tests.loras import make_lora
+from tests.marks import slow
 from tests.models import accelerate, denoise, error, make_model, make_pipeline, run, summary
 from tests.operators import noise
 from tests.ranks import on_ranks
@@ -78,7 +79,7 @@ def test_the_toy_stays_above_30_db(mode):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("name", ["flux", "wan", "PixArt"])
+@pytest.mark.parametrize("name", ["wan", *slow("flux", "PixArt")])
 def test_it_compiles_and_is_restored(mode, name):
     stock, inputs = other_models.make(name) if name == "PixArt" else (x := make_model(name), models.make_inputs(x))
     model, want = accelerate(copy.deepcopy(stock), quantize=mode, compile="blocks"), other_models.output(stock, inputs)

@@ -47,7 +47,7 @@ def test_mistakes_end_in_one_line():
         assert (result.returncode, len(result.stderr.splitlines()), cause in result.stderr) == (1, 1, True)
 
 
-@pytest.mark.parametrize("cards", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cards", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_sigterm_finishes_what_runs(cards, tmp_path):
     with served(lora_folder=tmp_path) as alone:
         save_file(make_lora(alone.pipe.transformer, 1), tmp_path / "a.safetensors")
