@@ -137,7 +137,7 @@ def bench(
     ] = None,
 ) -> None:
     """Time a step of eager diffusers, torch.compile and sd_npu."""
-    given = {x for x in context.params if getattr(context.get_parameter_source(x), "name", None) != "DEFAULT"}
+    given = {x for x in context.params if flags.was_given(context, x)}
     if suite:
         _suite(context.params, given)
         return

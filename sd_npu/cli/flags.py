@@ -178,6 +178,11 @@ def to_options(
     return Options(False if compile == "false" else compile, graph, kernels, gelu, verify, **rest)
 
 
+def was_given(context: typer.Context, name: str) -> bool:
+    """Whether the user set that parameter, even to its default value."""
+    return getattr(context.get_parameter_source(name), "name", None) != "DEFAULT"
+
+
 def refuse_two_offloads(offload: bool, moves_weights: bool) -> None:
     if offload and moves_weights:
         raise OptionError(

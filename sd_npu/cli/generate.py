@@ -121,7 +121,7 @@ def generate(
     given = [*(image or ()), *files.values()]
     if output is not None:
         refuse_to_overwrite(output, given)
-    chosen_fps = None if getattr(context.get_parameter_source("fps"), "name", None) == "DEFAULT" else fps
+    chosen_fps = fps if flags.was_given(context, "fps") else None
     ranks = as_ranks(cards, device, shard_weights)
     if exported is not None and ranks > 1:
         raise OptionError("an export runs on one card")

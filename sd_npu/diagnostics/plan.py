@@ -21,7 +21,7 @@ from ..features.memory.inventory import Inventory
 from ..features.memory.plan import Plan, Stage, plan_for
 from ..features.memory.pool import USABLE
 from ..features.memory.tiling import Tiling, tiling_within, tilings
-from ..features.parallel.cost import LINK, Workload, step_seconds
+from ..features.parallel.cost import LINK, TEXT_TOKENS, Workload, step_seconds
 from ..loading.parts import dtype_of_part, is_model_class
 from ..loading.source import ModelSource
 from ..models.spatial import pixels_per_latent
@@ -34,7 +34,6 @@ from .workloads import decode_inputs
 HOST_LINK = 20e9  # bytes a second from pinned memory, over PCIe 4.0 x16; assumed
 EIGHT_BIT_PRODUCTS = 0.7  # of the time in bfloat16, quantising included; assumed
 _USUAL_MODES = "int8", "int4-weights"
-_TEXT_TOKENS = 512  # where the pipeline does not say
 _CARDS = {"910B4": "29.5GiB"} | dict.fromkeys(("910B1", "910B2", "910B3", "910B4-1", "A3"), "61GiB")
 
 
@@ -134,7 +133,7 @@ class Planner:
 
     def _activations(self, model: Any, stage: Stage, options: Options, room: float) -> Tiling:
         source, itemsize = self._source, self._dtype.itemsize
-        text = {**source.arguments, **self._request}.get("max_sequence_length") or _TEXT_TOKENS
+        text = {**source.arguments, **self._request}.get("max_sequence_length") or TEXT_TOKENS
         if model is self._pipe.components.get("vae"):
             return tiling_within(room, self._ways_to_decode(model)) or Tiling({}, 0)
         if stage.is_denoiser and source.spec.is_convolutional:
@@ -158,7 +157,7 @@ class Planner:
         if not self._source.spec.splits_tokens:
             return None
         layout = options.parallel or Parallel()
-        work = Workload.of(self._source.config, self.tokens + _TEXT_TOKENS, self._source.branches(self._request))
+        work = Workload.of(self._source.config, self.tokens + TEXT_TOKENS, self._source.branches(self._request))
         if options.quantize is not None and FORMATS[options.quantize].rounds_activations:
             work = replace(work, weights=work.weights * EIGHT_BIT_PRODUCTS)
         calls = math.ceil(work.branches / self._samples / layout.batch)

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..features.parallel.cost import Workload
+from ..features.parallel.cost import TEXT_TOKENS, Workload
 from ..loading.source import ModelSource
 from ..ops.formats import FORMATS
 from ..options import Options
 
 COMPILE_SECONDS = 30
-_TEXT_TOKENS, _USUAL_STEPS = 512, 28
+_USUAL_STEPS = 28
 
 
 class _Rates(NamedTuple):
@@ -27,7 +27,7 @@ def seconds_saved(source: ModelSource, request: dict[str, Any], device: torch.de
     """The time that compiled blocks are modelled to save in that request. A UNet's blocks save none to speak of."""
     if not source.spec.splits_tokens:
         return 0
-    work = Workload.of(source.config, source.tokens(request) + _TEXT_TOKENS, source.branches(request))
+    work = Workload.of(source.config, source.tokens(request) + TEXT_TOKENS, source.branches(request))
     in_a_block = 2 * work.tokens * (work.weights + 2 * work.tokens * work.heads * work.head_size)
     steps = {**source.arguments, **request}.get("num_inference_steps") or _USUAL_STEPS
     steps /= cache.speedup if (cache := options.cache_settings) else 1

@@ -12,6 +12,7 @@ LINK = 20e9  # bytes a second, one way: 70% of the 28 GB/s between any two cards
 NETWORK = 17e9  # and of a card's 200 Gb/s to other servers
 LATENCY = 50e-6  # of a collective; assumed
 CARDS_IN_A_SERVER = 8
+TEXT_TOKENS = 512  # where the pipeline does not say
 _LAYERS = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
 LEAST_SHARD, _MOST_TURNS = LINK * LATENCY, 4  # bytes. A smaller shard takes less time to send than to start
 

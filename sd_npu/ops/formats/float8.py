@@ -18,6 +18,10 @@ def _as_rows(inputs: Sequence[Tensor]) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
+def _has_scaled_mm(kernels: Kernels) -> bool:
+    return any(x.name == FP8_KERNEL for x in kernels.available)
+
+
 class _Float8(WeightFormat):
     version, bits, rounds_activations, is_float8 = 1, 8, True, True
     error_limit = 0.1  # well-behaved layers are near 4%
@@ -34,7 +38,7 @@ class Fp8(_Float8):
 
     def require(self, kernels: Kernels, dtype: torch.dtype) -> None:
         super().require(kernels, dtype)
-        if kernels.device == "cuda" and all(x.name != FP8_KERNEL for x in kernels.available):
+        if kernels.device == "cuda" and not _has_scaled_mm(kernels):
             raise UnsupportedError("quantize='fp8' needs a GPU of compute capability 8.9 or later; use quantize='int8'")
 
     @torch.no_grad()
@@ -66,7 +70,7 @@ class MxFp8(_Float8):
     def require(self, kernels: Kernels, dtype: torch.dtype) -> None:
         super().require(kernels, dtype)
         if kernels.device == "cuda":
-            instead = "fp8" if any(x.name == FP8_KERNEL for x in kernels.available) else "int8"
+            instead = "fp8" if _has_scaled_mm(kernels) else "int8"
             raise UnsupportedError(f"quantize='mxfp8' has kernels on the Ascend 950 alone; use quantize={instead!r}")
 
     @torch.no_grad()
